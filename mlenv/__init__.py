@@ -3,20 +3,21 @@
 PYTEST_DONT_REWRITE: or pytest would warn whenever mlenv is imported before its plugin loads.
 """
 
+from typing import TYPE_CHECKING
+
 from mlenv import env as env
 
 __version__ = "0.1.0"
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from mlenv.env import *  # noqa: F403
 else:
     __all__ = ["env", *env.__all__]
-    globals().update({name: item for name, item in vars(env).items() if name in env.__all__})
 
     def __getattr__(name):
         if name in env.__all__:
-            return getattr(env, name)
+            item = globals()[name] = getattr(env, name)
+            return item
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():

@@ -1,36 +1,10 @@
-"""mlenv's public face. The getters load at once, everything else on first use."""
+"""mlenv's public face. A name's module loads when the name is first used."""
 
-from mlenv.errors import (
-    AlreadySetError,
-    ConfigError,
-    MlenvError,
-    NotSetError,
-    RendezvousError,
-    SpawnError,
-)
-from mlenv.registry.getters import (
-    get_init_method,
-    get_init_method_optional,
-    get_job_id,
-    get_local_rank,
-    get_local_rank_optional,
-    get_local_world_size,
-    get_local_world_size_optional,
-    get_master_addr,
-    get_master_addr_optional,
-    get_master_port,
-    get_master_port_optional,
-    get_node_rank,
-    get_num_nodes,
-    get_rank,
-    get_rank_optional,
-    get_restart_count,
-    get_world_size,
-    get_world_size_optional,
-    is_distributed,
-    is_local_master,
-    is_master,
-)
+import importlib
+from typing import TYPE_CHECKING
+
+# At once, since it notes the working directory and watches for forks.
+import mlenv.registry.state  # noqa: F401
 
 __all__ = [
     "AlreadySetError",
@@ -42,8 +16,10 @@ __all__ = [
     "RendezvousError",
     "SpawnError",
     "Topology",
+    "Variable",
     "barrier",
     "configure_logging",
+    "declare",
     "explain",
     "get_device",
     "get_init_method",
@@ -92,16 +68,46 @@ __all__ = [
     "topology",
 ]
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from mlenv.errors import (
+        AlreadySetError,
+        ConfigError,
+        MlenvError,
+        NotSetError,
+        RendezvousError,
+        SpawnError,
+    )
     from mlenv.group.helpers import barrier, get_device, master_first, master_only
     from mlenv.group.lifecycle import init
     from mlenv.group.session import Context, is_initialized, shutdown
     from mlenv.logs import RankFilter, configure_logging
     from mlenv.ports import get_random_port
     from mlenv.registry.explain import explain
+    from mlenv.registry.exports import load_dotenv
+    from mlenv.registry.getters import (
+        get_init_method,
+        get_init_method_optional,
+        get_job_id,
+        get_local_rank,
+        get_local_rank_optional,
+        get_local_world_size,
+        get_local_world_size_optional,
+        get_master_addr,
+        get_master_addr_optional,
+        get_master_port,
+        get_master_port_optional,
+        get_node_rank,
+        get_num_nodes,
+        get_rank,
+        get_rank_optional,
+        get_restart_count,
+        get_world_size,
+        get_world_size_optional,
+        is_distributed,
+        is_local_master,
+        is_master,
+    )
     from mlenv.registry.job_clock import get_job_end_time, get_time_left
-    from mlenv.registry.loading import load_dotenv
     from mlenv.registry.registration import register_launcher
     from mlenv.registry.setters import (
         reset,
@@ -116,39 +122,22 @@ if TYPE_CHECKING:
         set_world_size,
     )
     from mlenv.registry.topology import Topology, resolve, topology
+    from mlenv.registry.variables import Variable, declare
     from mlenv.workers.spawning import spawn
 else:
-    _LAZY = {
-        "mlenv.group.helpers": ("barrier", "get_device", "master_first", "master_only"),
-        "mlenv.group.lifecycle": ("init",),
-        "mlenv.group.session": ("Context", "is_initialized", "shutdown"),
-        "mlenv.logs": ("RankFilter", "configure_logging"),
-        "mlenv.ports": ("get_random_port",),
-        "mlenv.registry.explain": ("explain",),
-        "mlenv.registry.job_clock": ("get_job_end_time", "get_time_left"),
-        "mlenv.registry.loading": ("load_dotenv",),
-        "mlenv.registry.registration": ("register_launcher",),
-        "mlenv.registry.setters": (
-            "reset",
-            "scoped",
-            "set_dist",
-            "set_init_method",
-            "set_local_rank",
-            "set_local_world_size",
-            "set_master_addr",
-            "set_master_port",
-            "set_rank",
-            "set_world_size",
-        ),
-        "mlenv.registry.topology": ("Topology", "resolve", "topology"),
-        "mlenv.workers.spawning": ("spawn",),
-    }
+    # Lightest first, since each is imported until one has the name.
+    _MODULES = (
+        *("errors", "registry.getters", "registry.setters", "registry.registration"),
+        *("registry.exports", "registry.topology", "registry.variables", "ports", "logs"),
+        *("registry.explain", "registry.job_clock", "group.session", "group.helpers"),
+        *("group.lifecycle", "workers.spawning"),
+    )
 
     def __getattr__(name):
-        for module, names in _LAZY.items():
-            if name in names:
-                globals()[name] = getattr(__import__(module, fromlist=names), name)
-                return globals()[name]
+        for module in _MODULES if name in __all__ else ():
+            if item := vars(importlib.import_module(f"mlenv.{module}")).get(name):
+                globals()[name] = item
+                return item
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():

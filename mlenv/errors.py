@@ -1,13 +1,23 @@
 """The errors that mlenv raises, and how it points at the user's code."""
 
+from __future__ import annotations
+
 import os
 import sys
+import warnings
+from collections.abc import Sequence
+from types import FrameType
+from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class MlenvError(Exception):
     """The base of every error that mlenv raises."""
+
+    def __init__(self, *args: object, check: str = "settings") -> None:
+        super().__init__(*args)
+        self.check = check  # the one of `mlenv doctor` that this fails
 
 
 class ConfigError(MlenvError, ValueError):
@@ -22,26 +32,31 @@ class NotSetError(MlenvError, RuntimeError):
     """Nothing supplies a value that has no default."""
 
 
+class PresentRank(NamedTuple):
+    rank: int
+    host: str
+    torch_version: str
+
+
 class RendezvousError(MlenvError, RuntimeError):
     """The ranks could not find each other."""
+
+    def __init__(
+        self,
+        *args: object,
+        check: str = "roll call",
+        is_relayed: bool = False,
+        is_echo: bool = False,
+        present: Sequence[PresentRank] = (),
+    ) -> None:
+        super().__init__(*args, check=check)
+        self.is_relayed = is_relayed  # the rank that took the roll has raised it too
+        self.is_echo = is_echo  # it only follows from another rank's end
+        self.present = present  # known to the rank that took the roll
 
 
 class SpawnError(MlenvError, RuntimeError):
     """A rank that `spawn()` started has failed."""
-
-
-class failing:
-    """Labels mlenv's errors in a block with the check of `mlenv doctor` that they fail."""
-
-    def __init__(self, check: str) -> None:
-        self._check = check
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, MlenvError):
-            vars(error).setdefault("_check", self._check)
 
 
 def short_path(path: str) -> str:
@@ -52,25 +67,27 @@ def short_path(path: str) -> str:
         return path
 
 
-def _caller() -> tuple[str, int, int]:
-    """Return file, line and stack depth of the nearest frame outside mlenv."""
+def _nearest_user_frame() -> tuple[FrameType, int]:
     frame, depth = sys._getframe(1), 1
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_PACKAGE)
         or frame.f_globals.get("__name__") == "contextlib"
     ):
         frame, depth = frame.f_back, depth + 1
-    return frame.f_code.co_filename, frame.f_lineno, depth
+    return frame, depth
+
+
+def calling_frame() -> FrameType:
+    """Return the frame of the user's call into mlenv."""
+    return _nearest_user_frame()[0]
 
 
 def call_site() -> str:
     """Return `file:line` of the user's call into mlenv."""
-    path, line, _ = _caller()
-    return f"{short_path(path)}:{line}"
+    frame = calling_frame()
+    return f"{short_path(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def warn(message: str) -> None:
     """Warn at the user's call into mlenv."""
-    import warnings
-
-    warnings.warn(f"mlenv: {message}", stacklevel=_caller()[2])
+    warnings.warn(f"mlenv: {message}", stacklevel=_nearest_user_frame()[1])

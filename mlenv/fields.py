@@ -1,129 +1,98 @@
-"""The field table: each field's variable, its default, and the text that it accepts.
-
-A parser raises `ValueError` with the second half of a sentence: what is wrong, then the fix.
-"""
+"""What a field is, and mlenv's own fields."""
 
 from __future__ import annotations
 
-TYPE_CHECKING = False  # importing `typing` would cost more than all of mlenv
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from collections.abc import Callable
+from types import EllipsisType
+from typing import Any, Final, Generic, TypeVar
 
-VARIABLES = {
-    "rank": "RANK",
-    "local_rank": "LOCAL_RANK",
-    "world_size": "WORLD_SIZE",
-    "local_world_size": "LOCAL_WORLD_SIZE",
-    "master_addr": "MASTER_ADDR",
-    "master_port": "MASTER_PORT",
-    "init_method": "INIT_METHOD",
-}
-WORLD_FIELDS = ("rank", "world_size")
-LOCAL_FIELDS = ("local_rank", "local_world_size")
-NODE_FIELDS = ("node_rank", "num_nodes")
-ENDPOINT_FIELDS = ("master_addr", "master_port", "init_method")
-TOPOLOGY_FIELDS = (*VARIABLES, *NODE_FIELDS)
-DEFAULTS = {
-    "rank": 0,
-    "local_rank": 0,
-    "world_size": 1,
-    "local_world_size": 1,
-    "node_rank": 0,
-    "num_nodes": 1,
-}
-LOOPBACK = "127.0.0.1"
+from mlenv.errors import NotSetError
+from mlenv.parsers import (
+    parse_count,
+    parse_host,
+    parse_index,
+    parse_init_method,
+    parse_port,
+    parse_seconds,
+    parse_switch,
+)
 
-_LARGEST_INT = 2**31 - 1  # torch keeps ranks in a C int
+T = TypeVar("T")
 
 
-def is_digits(text: str) -> bool:
-    """Tell whether `text` is a plain decimal number. `int()` also takes `1_0` and `+1`."""
-    return text.isascii() and text.isdigit() and len(text) < 20
+class Field(Generic[T]):
+    """Something that has a value of type `T`, and the variable that holds it as text."""
+
+    def __init__(
+        self,
+        name: str,
+        variable: str,
+        parse: Callable[[str], T],
+        *,
+        default: T | EllipsisType = ...,
+        if_unset: str = "",
+        secret: bool = False,
+    ) -> None:
+        self.name: Final = name
+        self.variable: Final = variable
+        self.parse: Final = parse
+        self.default: Final = default  # `...` if there is none
+        self.if_unset: Final = if_unset  # what the error then says
+        self.secret: Final = secret
+
+    def not_set(self) -> NotSetError:
+        return NotSetError(f"{self.variable} is not set in the environment or .env{self.if_unset}")
+
+    def __repr__(self) -> str:
+        return f"<field {self.name}>"
 
 
-def _whole_number(text: str, lowest: int, highest: int = _LARGEST_INT) -> int:
-    if is_digits(text) and lowest <= int(text) <= highest:
-        return int(text)
-    problem = "is out of range" if is_digits(text.removeprefix("-")) else "is not a whole number"
-    limit = "up" if highest == _LARGEST_INT and not is_digits(text) else f"to {highest}"
-    raise ValueError(f"{problem}. Use a number from {lowest} {limit}")
+# For tables and loops over fields of several types. No getter's value passes through one.
+AnyField = Field[Any]
 
+RANK = Field("rank", "RANK", parse_index, default=0)
+LOCAL_RANK = Field("local_rank", "LOCAL_RANK", parse_index, default=0)
+WORLD_SIZE = Field("world_size", "WORLD_SIZE", parse_count, default=1)
+LOCAL_WORLD_SIZE = Field("local_world_size", "LOCAL_WORLD_SIZE", parse_count, default=1)
+MASTER_ADDR = Field(
+    "master_addr",
+    "MASTER_ADDR",
+    parse_host,
+    if_unset=", or by a launcher. Set it to the host of rank 0, or call set_master_addr().",
+)
+MASTER_PORT = Field(
+    "master_port",
+    "MASTER_PORT",
+    parse_port,
+    if_unset=", or by a launcher. Set it to the same free port on every rank, or call "
+    "set_master_port().",
+)
+INIT_METHOD = Field(
+    "init_method",
+    "INIT_METHOD",
+    parse_init_method,
+    if_unset=". A lone process needs none; get_init_method_optional() returns None instead.",
+)
 
-def parse_index(text: str) -> int:
-    return _whole_number(text, 0)
+# Only launchers supply these, each in variables of its own.
+NODE_RANK = Field("node_rank", "NODE_RANK", parse_index, default=0)
+NUM_NODES = Field("num_nodes", "NUM_NODES", parse_count, default=1)
+JOB_ID: Field[str] = Field("job_id", "JOB_ID", str)
+RESTART_COUNT = Field("restart_count", "RESTART_COUNT", parse_index)
 
+LAUNCHER = Field("launcher", "MLENV_LAUNCHER", str.lower)
+DOTENV: Field[str] = Field("dotenv", "MLENV_DOTENV", str)
+RENDEZVOUS_TIMEOUT = Field("rendezvous_timeout", "MLENV_RENDEZVOUS_TIMEOUT", parse_seconds)
+ROLL_CALL = Field("roll_call", "MLENV_ROLL_CALL", parse_switch)
 
-def parse_count(text: str) -> int:
-    return _whole_number(text, 1)
+WORLD = (RANK, WORLD_SIZE)
+LOCAL = (LOCAL_RANK, LOCAL_WORLD_SIZE)
+NODE = (NODE_RANK, NUM_NODES)
+NUMBERS = (RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, *NODE)
+ENDPOINT: tuple[AnyField, ...] = (MASTER_ADDR, MASTER_PORT, INIT_METHOD)
+STANDARD: tuple[AnyField, ...] = (RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, *ENDPOINT)
+TOPOLOGY: tuple[AnyField, ...] = (*STANDARD, *NODE)
+JOB: tuple[AnyField, ...] = (JOB_ID, RESTART_COUNT)
+SETTINGS: tuple[AnyField, ...] = (LAUNCHER, DOTENV, RENDEZVOUS_TIMEOUT, ROLL_CALL)
 
-
-def parse_port(text: str) -> int:
-    if text.startswith(("tcp://", "udp://", "sctp://")):
-        raise ValueError(
-            "is no port: a Kubernetes Service named 'master' injected it. Set MASTER_PORT to a "
-            "number in the pod spec, rename the Service, or set enableServiceLinks: false"
-        )
-    return _whole_number(text, 1, 65535)
-
-
-def parse_host(text: str) -> str:
-    """Return a host name or an address; an IPv6 address loses its brackets."""
-    if text.count(":") > 1 and "/" not in text:
-        import ipaddress
-
-        address = text[1:-1] if text[0] + text[-1] == "[]" else text
-        try:
-            ipaddress.IPv6Address(address)
-        except ValueError:
-            pass
-        else:
-            return address
-    elif text and all(character.isalnum() or character in ".-_" for character in text):
-        return text
-    raise ValueError(
-        "is not a host. Use one host name or IP address, such as node01, 10.0.0.1 or ::1, "
-        "with no scheme; the port goes in MASTER_PORT"
-    )
-
-
-def split_tcp_url(url: str) -> tuple[str, int]:
-    host, _, port = url.removeprefix("tcp://").partition("?")[0].rstrip("/").rpartition(":")
-    try:
-        return parse_host(host), parse_port(port)
-    except ValueError:
-        raise ValueError("lacks a valid host or port. Use tcp://HOST:PORT") from None
-
-
-def parse_init_method(text: str) -> str:
-    scheme, separator, rest = text.partition("://")
-    if not (separator and scheme[:1].isalpha() and text.isprintable() and " " not in scheme) or (
-        scheme == "file" and not rest
-    ):
-        raise ValueError("is not an init method. Use env://, tcp://HOST:PORT or file:///PATH")
-    if scheme == "tcp":
-        split_tcp_url(text)
-    return text
-
-
-def is_loopback(host: str) -> bool:
-    """Tell from the text alone whether `host` can only ever mean this machine."""
-    host = host.lower().removeprefix("::ffff:")
-    if host.startswith("127.") and is_digits(host.replace(".", "")):
-        return True
-    names = ("localhost", "localhost.localdomain", "ip6-localhost")
-    return host.rstrip(".") in names or host in ("::1", "0:0:0:0:0:0:0:1", "0.0.0.0", "::")
-
-
-PARSERS: dict[str, Callable[[str], int | str]] = {
-    "rank": parse_index,
-    "local_rank": parse_index,
-    "world_size": parse_count,
-    "local_world_size": parse_count,
-    "master_addr": parse_host,
-    "master_port": parse_port,
-    "init_method": parse_init_method,
-    "node_rank": parse_index,
-    "num_nodes": parse_count,
-    "job_id": str,
-    "restart_count": parse_index,
-}
+STANDARD_VARIABLES: dict[str, AnyField] = {field.variable: field for field in STANDARD}

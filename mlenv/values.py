@@ -1,87 +1,159 @@
-"""Values that know where they came from, and the view of an environment that yields them."""
+"""Values that know where they came from, and the environments that they are read from.
+
+All of these are frozen. None shows its text in a `repr`, since that may be a secret.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, Final, Generic, cast
+
 from mlenv.errors import ConfigError
-from mlenv.fields import PARSERS
+from mlenv.fields import LOCAL_RANK, AnyField, Field, T
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-    from typing import Any
-
-# Not real variables: facts about the process, which launchers look up under these names.
-HOSTNAME = "<hostname>"
-# Hydra names no job. By the id of its proxy process, two jobs on one host derive different ports.
-PROXY_PID = "<Hydra's proxy>"
+HIDDEN = "***"
 
 
-class Value:
+class Value(Generic[T]):
     """A variable's text, parsed only on demand, so that a bad one breaks only its readers."""
 
-    __slots__ = ("_parse", "source", "text", "variable")
-
     def __init__(
-        self, variable: str, text: str, parse: Callable[[str], Any], source: str | None = None
+        self,
+        field: Field[T],
+        variable: str,
+        text: str,
+        source: str | None = None,
+        parse: Callable[[str], T] | None = None,
     ) -> None:
-        self.variable = variable
-        self.text = text
-        self.source = source or variable
-        self._parse = parse
+        self.field: Final = field
+        self.variable: Final = variable
+        self.text: Final = text
+        self.source: Final = source or variable
+        self._parse: Final = parse or field.parse
 
-    def get(self) -> Any:
+    def get(self) -> T:
         try:
             return self._parse(self.text)
         except ConfigError:
             raise
-        except ValueError as problem:
-            raise ConfigError(f"{self} {problem}.") from None
+        except ValueError as error:
+            problem = "is not valid. Correct it" if self.field.secret else str(error)
+        # Out here, so that the parser's own exception, which may quote a secret, is not attached.
+        raise ConfigError(f"{self} {problem}.")
+
+    def as_field(self, field: Field[T]) -> Value[T]:
+        return Value(field, self.variable, self.text, self.source, self._parse)
+
+    @property
+    def shown(self) -> str:
+        if self.field.secret:
+            return HIDDEN
+        text = self.text if len(self.text) <= 200 else self.text[:200] + "..."
+        return text if text.isprintable() and text and " " not in text else repr(text)
 
     def __str__(self) -> str:
-        text = self.text if len(self.text) <= 200 else self.text[:200] + "..."
-        if not text.isprintable() or " " in text or not text:
-            text = repr(text)
         inherited = self.source in (self.variable, f"derived from {self.variable}")
-        return f"{self.variable}={text} (from {'the environment' if inherited else self.source})"
+        origin = "the environment" if inherited else self.source
+        return f"{self.variable}={self.shown} (from {origin})"
 
 
-def known(field: str, value: int | str, source: str) -> Value:
+def known(field: Field[T], value: T, source: str) -> Value[T]:
     """Wrap a value that mlenv worked out by itself."""
-    return Value(field.upper(), str(value), PARSERS[field], source)
+    return Value(field, field.variable, str(value), source)
+
+
+def deferred(field: Field[T], work_out: Callable[[Field[T]], Value[T] | None]) -> Value[T] | None:
+    """Call `work_out`. If that meets a bad value, the error waits for a reader of `field`."""
+    try:
+        return work_out(field)
+    except ConfigError as error:
+        message = str(error)
+
+    def fail(_: str) -> T:
+        raise ConfigError(message)
+
+    return Value(field, field.variable, "?", "unset", fail)
+
+
+class Values:
+    """At most one value for each field. Of several that are given, the last counts."""
+
+    def __init__(self, *values: Value[Any] | None) -> None:
+        self._by_field: Final[Mapping[object, object]] = {
+            value.field: value for value in values if value is not None
+        }
+
+    def get(self, field: Field[T]) -> Value[T] | None:
+        return self[field] if field in self._by_field else None
+
+    def __getitem__(self, field: Field[T]) -> Value[T]:
+        return cast("Value[T]", self._by_field[field])  # each is filed under its own field
+
+    def __contains__(self, field: AnyField) -> bool:
+        return field in self._by_field
+
+    def __iter__(self) -> Iterator[Value[Any]]:
+        return iter(cast("Iterable[Value[Any]]", self._by_field.values()))
+
+    def has(self, *fields: AnyField) -> bool:
+        return all(field in self._by_field for field in fields)
+
+    def only(self, fields: Collection[AnyField]) -> Values:
+        return Values(*(value for value in self if value.field in fields))
+
+    def where(self, counts: Callable[[Value[Any]], bool]) -> Values:
+        def kept(value: Value[T]) -> Value[T] | None:
+            return deferred(value.field, lambda _: value if counts(value) else None)
+
+        return Values(*map(kept, self))
 
 
 def significant(variable: str, text: str | None) -> str | None:
     """Return `text` without outer spaces, or None where it means unset."""
     text = text and text.strip()
-    return None if not text or (variable, text) == ("LOCAL_RANK", "-1") else text
+    return None if not text or (variable, text) == (LOCAL_RANK.variable, "-1") else text
 
 
-class Variables:
-    """A read-only view of an environment. It notes each name that was asked for."""
+class Environment:
+    """Variables, and the few other facts about a process that launchers go by."""
 
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        self._environ = environ
-        self.asked: set[str] = set()
-        self.replaced: dict[str, str | None] = {}
+    def __init__(
+        self,
+        texts: Mapping[str, str],
+        *,
+        sources: Mapping[str, str] | None = None,
+        hostname: str | None = None,
+        peer_pid: Callable[[str], int | None] = lambda _: None,
+    ) -> None:
+        self.texts: Final = texts
+        self._sources: Final = sources or {}  # where that is not the variable itself
+        self.hostname: Final = hostname
+        self.peer_pid: Final = peer_pid  # of an inherited socket, by its descriptor
 
     def text(self, variable: str) -> str | None:
-        self.asked.add(variable)
-        if variable in self.replaced:
-            return significant(variable, self.replaced[variable])
-        return significant(variable, self._environ.get(variable))
+        return significant(variable, self.texts.get(variable))
 
-    def value(self, variable: str, parse: Callable[[str], Any]) -> Value | None:
+    def read(
+        self, field: Field[T], variable: str = "", parse: Callable[[str], T] | None = None
+    ) -> Value[T] | None:
+        """Read `field` from its own variable, or from the one named."""
+        variable = variable or field.variable
         text = self.text(variable)
-        return None if text is None else Value(variable, text, parse)
+        return Value(field, variable, text, self._sources.get(variable), parse) if text else None
 
-    def derived(self, variable: str, derive: Callable[[str], Any]) -> Value | None:
+    def derive(self, field: Field[T], variable: str, how: Callable[[str], T]) -> Value[T] | None:
         text = self.text(variable)
-        return None if text is None else Value(variable, text, derive, f"derived from {variable}")
+        return Value(field, variable, text, f"derived from {variable}", how) if text else None
 
-    def read(self, table: Mapping[str, str]) -> dict[str, Value]:
-        """Return a value for each field of `table` whose variable is set."""
-        return present({field: self.value(name, PARSERS[field]) for field, name in table.items()})
+    def read_table(self, table: Mapping[AnyField, str]) -> Values:
+        return Values(*(self.read(field, variable) for field, variable in table.items()))
 
+    def changed(self, changes: Mapping[str, str | None]) -> Environment:
+        """Return a copy with other texts. None unsets a variable."""
+        texts = {name: text for name, text in {**self.texts, **changes}.items() if text is not None}
+        return Environment(
+            texts, sources=self._sources, hostname=self.hostname, peer_pid=self.peer_pid
+        )
 
-def present(values: Mapping[str, Value | None]) -> dict[str, Value]:
-    return {field: value for field, value in values.items() if value is not None}
+    def without(self, variables: Iterable[str]) -> Environment:
+        return self.changed(dict.fromkeys(variables))

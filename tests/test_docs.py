@@ -4,7 +4,7 @@ import pytest
 from support import PYTHON, ROOT, script
 
 from mlenv import env
-from mlenv.launchers import LAUNCHERS
+from mlenv.launchers import in_order
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
@@ -24,8 +24,7 @@ def test_an_example_runs(processes, name):
 def test_the_launcher_table_is_the_codes():
     rows = re.findall(r"(?m)^\| `(\w+)` \|.*\|(.*)\|$", (ROOT / "docs/launchers.md").read_text())
     assert [(name, set(re.findall(r"`(\w+)`", cell))) for name, cell in rows] == [
-        (each.name, {*each.signs, *each.module.VARIABLES.values(), *each.module.ALSO_READS})
-        for each in LAUNCHERS
+        (each.name, each.variables()) for each in in_order()
     ]
 
 

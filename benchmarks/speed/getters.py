@@ -10,13 +10,22 @@ import torch.distributed as dist
 from mlenv import env
 
 CALLS = 50_000
+PEER = "int(os.environ.get('RANK', 0))"
+STEPS = env.declare("STEPS", int)
 
 
-def compare(peer: str) -> list[float]:
-    names = {"env": env, "dist": dist, "os": os}
-    timers = [timeit.Timer(statement, globals=names) for statement in ("env.get_rank()", peer)]
+def compare(ours: str, peer: str = PEER) -> list[float]:
+    names = {"env": env, "dist": dist, "os": os, "STEPS": STEPS}
+    timers = [timeit.Timer(statement, globals=names) for statement in (ours, peer)]
     runs = [[timer.timeit(CALLS) for timer in timers] for _ in range(9)]
     return [min(column) / CALLS * 1e9 for column in zip(*runs, strict=True)]
+
+
+def fill_environment(size: int) -> None:
+    """A getter's check of its cache grows with the number of variables."""
+    for name in sorted(os.environ.keys() - {"RANK", "WORLD_SIZE", "STEPS"}):
+        del os.environ[name]
+    os.environ.update({f"FILLER_{number}": "text" for number in range(size - len(os.environ))})
 
 
 def count_graphs() -> int:
@@ -30,9 +39,14 @@ def count_graphs() -> int:
     return len(graphs)
 
 
-found: dict[str, object] = {"unset": compare("int(os.environ.get('RANK', 0))")}
-os.environ.update(RANK="0", WORLD_SIZE="1")
-found["set"] = compare("int(os.environ.get('RANK', 0))")
+os.environ.update(RANK="0", WORLD_SIZE="1", STEPS="1000")
+fill_environment(50)
+others = {"`get_rank()` before `init()`": compare("env.get_rank()")}
 with env.init():
-    found |= {"after": compare("dist.get_rank()"), "graphs": count_graphs()}
-print(json.dumps(found))
+    calls = ("get_rank()", "get_world_size()", "is_master()")
+    fast = {call: compare(f"env.{call}", "dist.get_rank()") for call in calls}
+    for size in (50, 200):
+        fill_environment(size)
+        others[f"`get_local_rank()`, {size} variables"] = compare("env.get_local_rank()")
+        others[f"`Variable.get()`, {size} variables"] = compare("STEPS.get()")
+    print(json.dumps({"fast": fast, "others": others, "graphs": count_graphs()}))

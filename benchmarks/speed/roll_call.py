@@ -8,7 +8,7 @@ import torch.distributed as dist
 from mlenv import env
 from mlenv.rendezvous import hosting, protocol
 from mlenv.rendezvous.collector import Collector
-from mlenv.rendezvous.protocol import DOOR, Admission, CheckIn, Go, Queue, Readiness
+from mlenv.rendezvous.protocol import CHECK_INS, Admission, CheckIn, Go, Queue, Readiness
 from mlenv.rendezvous.waiting import Deadline
 
 size, port = int(sys.argv[1]), env.get_random_port()
@@ -21,12 +21,12 @@ store = dist.TCPStore("127.0.0.1", port)
 
 start = time.perf_counter()
 collector.start()
-seats = []
+tickets = []
 for me in ranks:
     protocol.peek(store, protocol.NOTICE, protocol.Notice)
-    seats.append(DOOR.post(store, me))
-for me, seat in zip(ranks, seats, strict=True):
-    nonce = protocol.decode(store.get(DOOR.answer(seat)), Admission).round
+    tickets.append(CHECK_INS.post(store, me))
+for me, ticket in zip(ranks, tickets, strict=True):
+    nonce = protocol.decode(store.get(CHECK_INS.answer(ticket)), Admission).round
     Queue(protocol.round_prefix(nonce)).post(store, Readiness(me.rank, "gloo", "cpu", "", ""))
 for _ in ranks:
     assert protocol.decode(store.get(protocol.verdict_key(nonce)), Go)

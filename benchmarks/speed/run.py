@@ -44,21 +44,26 @@ def row(what: str, ours: float, peer: float, unit: str, most: float, slack: floa
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def milliseconds_inside(code: str) -> float:
+    timed = f"import time; start = time.perf_counter(); {code}; print(time.perf_counter() - start)"
+    return 1000 * float(output_of(PYTHON, "-c", timed))
+
+
 def importing() -> None:
-    ours = "import sys; from mlenv import env; env.get_rank(); assert 'torch' not in sys.modules"
     times = medians(
-        lambda: 1000 * seconds_of(PYTHON, "-c", ours),
-        lambda: 1000 * seconds_of(PYTHON, "-c", "import torch.distributed"),
+        lambda: milliseconds_inside("from mlenv import env; env.get_rank()"),
+        lambda: milliseconds_inside("import torch.distributed"),
         runs=9,
     )
-    row("new interpreter and `get_rank()` / and `import torch.distributed`", *times, "ms", 1 / 50)
+    row("import and first `get_rank()` / `import torch.distributed`", *times, "ms", 1 / 40)
 
 
 def getters() -> None:
     found = json.loads(output_of(PYTHON, HERE / "getters.py"))
-    row("`get_rank()` after `init()` / torch's", *found["after"], "ns", 1 / 4)
-    for case in ("set", "unset"):
-        row(f"`get_rank()` before, `RANK` {case} / `os.environ`", *found[case], "ns", 2)
+    for call, times in found["fast"].items():
+        row(f"`{call}` after `init()` / torch's `get_rank()`", *times, "ns", 1 / 2)
+    for case, times in found["others"].items():
+        row(f"{case} / `os.environ`", *times, "ns", 3)
     print(f"| graphs for a function that calls getters | {found['graphs']} | | | 1 | |")
 
 

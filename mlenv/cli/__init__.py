@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Sequence
 
 from mlenv import __version__
-from mlenv.fields import parse_count
+from mlenv.parsers import parse_count
 
 
 def _count(text: str) -> int:
@@ -24,8 +24,16 @@ def _parser() -> argparse.ArgumentParser:
 
     show = commands.add_parser("show", help="print each field, its value and its source")
     show.add_argument("--json", action="store_true", help="print JSON")
+    show.add_argument(
+        "--import",
+        dest="modules",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="import this first, for the variables and launchers that it declares",
+    )
 
-    commands.add_parser("doctor", help="try a whole start-up, under any launcher")
+    commands.add_parser("doctor", help="try a full start-up, under any launcher")
 
     run = commands.add_parser(
         "run",

@@ -1,4 +1,4 @@
-"""`mlenv doctor`: a whole start-up and an all-reduce, reported by one rank."""
+"""`mlenv doctor`: a full start-up and an all-reduce, reported by one rank."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ import socket
 import sys
 from argparse import Namespace
 
-from mlenv.errors import MlenvError
+from mlenv.errors import MlenvError, RendezvousError
 from mlenv.group import options as init_options
 from mlenv.group.lifecycle import init
 from mlenv.group.session import Context
-from mlenv.registry.current import resolve_now
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
 from mlenv.tables import format_table
 
@@ -24,40 +23,42 @@ EXIT_STATUS = {
     "interface": 8,
     "all-reduce": 9,
 }
-_DEFAULT_PATIENCE = 60.0
+_DEFAULT_TIMEOUT = 60.0
 _HEADER = ["host", "rank", "local rank", "device", "interface", "torch"]
 
 
 def main(options: Namespace) -> int:
     try:
-        patience = init_options.rendezvous_seconds(resolve_now().sources, _DEFAULT_PATIENCE)
-        context = init(timeout=patience, rendezvous_timeout=patience)
+        timeout = init_options.rendezvous_seconds(_DEFAULT_TIMEOUT)
+        context = init(timeout=timeout, rendezvous_timeout=timeout)
     except MlenvError as error:
-        details = vars(error)
-        check = details.get("_check", "settings")
-        if not details.get("_relayed"):  # the rank that took the roll speaks for those it told
-            rows = [
-                [entry.host, str(entry.rank), "-", "-", "-", entry.torch_version]
-                for entry in sorted(details.get("_roster", []), key=lambda entry: entry.rank)
-            ]
-            _print(rows, [[check, "FAILED", f"on {socket.gethostname()}: {error}"]])
-        return EXIT_STATUS[check]
+        _report_failure(error)
+        return EXIT_STATUS[error.check]
 
     try:
         with context:
             waiting = f"rank {context.rank} is waiting for the all-reduce"
-            rows = wait_for(lambda: _all_reduce(context), Deadline(patience), lambda: waiting)
+            rows = wait_for(lambda: _all_reduce(context), Deadline(timeout), lambda: waiting)
     except (RuntimeError, Overdue) as error:
         fix = (
             "Name the nodes' network in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME; "
             "NCCL_DEBUG=INFO shows what NCCL tried."
         )
-        reason = str(error) or f"no result in {patience:g} s"
+        reason = str(error) or f"no result in {timeout:g} s"
         _print([], [["all-reduce", "FAILED", f"on rank {context.rank}: {reason}. {fix}"]])
         return EXIT_STATUS["all-reduce"]
     if context.is_master:
         _print(rows, _passed(context, rows))
     return 0
+
+
+def _report_failure(error: MlenvError) -> None:
+    rows = []
+    if isinstance(error, RendezvousError):
+        if error.is_relayed:
+            return  # the rank that took the roll speaks for those it told
+        rows = [[e.host, str(e.rank), "-", "-", "-", e.torch_version] for e in error.present]
+    _print(rows, [[error.check, "FAILED", f"on {socket.gethostname()}: {error}"]])
 
 
 def _all_reduce(context: Context) -> list[list[str]]:

@@ -3,38 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from mlenv.errors import ConfigError, call_site, failing
-from mlenv.values import Value, Variables
+from mlenv.errors import ConfigError, call_site
+from mlenv.fields import LOCAL_RANK, LOCAL_WORLD_SIZE
+from mlenv.launchers.base import Launcher
+from mlenv.values import Environment, Values
 
 if TYPE_CHECKING:
     import torch
 
-_VISIBILITY = (
-    "CUDA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "ZE_AFFINITY_MASK",
-)
 
-
-def choose_index(
-    values: Mapping[str, Value], visible: int, launcher: str, environ: Mapping[str, str]
-) -> int:
+def choose_index(values: Values, visible: int, launcher: Launcher, environ: Environment) -> int:
     """Return the index of this rank's GPU among `visible` ones. Pure."""
-    local_rank, local_size = values.get("local_rank"), values.get("local_world_size")
+    local_rank, local_size = values.get(LOCAL_RANK), values.get(LOCAL_WORLD_SIZE)
     if local_rank is None:
         raise ConfigError(
             f"{visible} GPU(s) are visible, but nothing supplies the local rank that would choose "
-            "one. Set LOCAL_RANK, or pass init(device=...)."
+            "one. Set LOCAL_RANK, or pass init(device=...).",
+            check="gpu",
         )
-    index: int = local_rank.get()
+    index = local_rank.get()
     if visible == 1:
         # Local rank 0 cannot tell one GPU each from one for all; the other ranks object.
-        if index == 0 or _one_gpu_each(local_size, launcher, Variables(environ)):
+        if index == 0 or launcher.gives_own_gpu(environ, local_size):
             return 0
     elif index < visible and (local_size is None or local_size.get() <= visible):
         return index
@@ -42,18 +35,9 @@ def choose_index(
     raise ConfigError(
         f"{needs} needs more than the {visible} visible GPU(s), and ranks never share one "
         f"silently. Start at most {visible} rank(s) on this node, make more GPUs visible, or "
-        "pass init(device='cpu')."
+        "pass init(device='cpu').",
+        check="gpu",
     )
-
-
-def _one_gpu_each(local_size: Value | None, launcher: str, variables: Variables) -> bool:
-    if launcher == "slurm":
-        on_node = variables.text("SLURM_GPUS_ON_NODE") or ""
-        bound = variables.text("SLURM_GPUS_PER_TASK") or variables.text("SLURM_TRES_PER_TASK")
-        return bool(bound) or on_node != "1" or local_size is None
-    # These show all ranks the same GPUs; torchrun, where it does not, gives each local rank 0.
-    shows_the_same = launcher in ("torchrun", "mlenv", "deepspeed", "lightning")
-    return not shows_the_same and any(variables.text(name) for name in _VISIBILITY)
 
 
 def parse_backends(backend: str) -> dict[str, str]:
@@ -113,23 +97,23 @@ class Placement:
     backend: str  # the one that serves the device
     torch_backend: str  # what init_process_group is given
 
-    def device(self, values: Mapping[str, Value], launcher: str) -> torch.device:
+    def device(self, values: Values, launcher: Launcher) -> torch.device:
         import torch
 
         module = device_module(self.device_type)
         if self.device_type == "cpu" or not hasattr(module, "set_device"):
             return torch.device(self.device_type)
         visible = module.device_count()
-        with failing("gpu"):
-            if self.index is not None and self.index >= visible:
-                raise ConfigError(
-                    f"device='{self.device_type}:{self.index}' (from {call_site()}) is not among "
-                    f"the {visible} visible GPU(s). Pass a lower index, or none."
-                )
-            index = self.index
-            if index is None:
-                index = choose_index(values, visible, launcher, os.environ)
-        return torch.device(self.device_type, index)
+        if self.index is None:
+            index = choose_index(values, visible, launcher, Environment(os.environ))
+            return torch.device(self.device_type, index)
+        if self.index >= visible:
+            raise ConfigError(
+                f"device='{self.device_type}:{self.index}' (from {call_site()}) is not among "
+                f"the {visible} visible GPU(s). Pass a lower index, or none.",
+                check="gpu",
+            )
+        return torch.device(self.device_type, self.index)
 
 
 def place(backend: str | None, device: object, *, add_cpu_backend: bool = True) -> Placement:
@@ -142,13 +126,13 @@ def place(backend: str | None, device: object, *, add_cpu_backend: bool = True) 
     wanted = None if device is None else to_device(device)
     device_type = wanted.type if wanted else _device_type_for(backends)
     module = device_module(device_type)
-    with failing("gpu"):
-        if device_type != "cpu" and not (module and module.is_available()):
-            asked = f"device={device!r}" if wanted else f"backend={backend!r}"
-            raise ConfigError(
-                f"{asked} (from {call_site()}) needs a {device_type} device, and torch sees none. "
-                "Leave the argument out to run on the CPU."
-            )
+    if device_type != "cpu" and not (module and module.is_available()):
+        asked = f"device={device!r}" if wanted else f"backend={backend!r}"
+        raise ConfigError(
+            f"{asked} (from {call_site()}) needs a {device_type} device, and torch sees none. "
+            "Leave the argument out to run on the CPU.",
+            check="gpu",
+        )
     name = backends.get(device_type) or backends.get("") or default_backend(device_type)
     serves = dist.Backend.backend_capability.get(name or "", [device_type])
     if name is None or (backends and name != "gloo" and device_type not in serves):

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from mlenv.errors import NotSetError, call_site
 from mlenv.group import device
-from mlenv.registry.current import resolve_now
+from mlenv.group.session import open_session, parents_context
+from mlenv.registry.current import current
 from mlenv.registry.getters import get_local_rank_optional, get_world_size, is_master
-from mlenv.registry.state import state, usable_group
+from mlenv.registry.state import usable_group
 from mlenv.registry.topology import current_values
+from mlenv.registry.tracing import traceable
 
 if TYPE_CHECKING:
     import torch
@@ -21,22 +23,23 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 
+@traceable
 def get_device() -> torch.device:
     """Return this rank's device; before `init()`, the one that it would choose."""
-    if state.session is not None:
-        return state.session.context.device
-    if state.parent_topology is not None:
-        return state.parent_topology.device  # type: ignore[no-any-return]
+    if (session := open_session()) and session.is_live():
+        return session.context.device
     if usable_group() is not None:
         return device.of_existing_group()[0]
+    if context := parents_context():
+        return context.device
     resolution, values = current_values()
-    return device.place(None, None).device(values, resolution.launcher()[0])
+    return device.place(None, None).device(values, resolution.launcher_in_use())
 
 
 def _has_peers(helper: str) -> bool:
     if usable_group() is not None:
         return get_world_size() > 1
-    if resolve_now().is_alone():
+    if current().resolution.is_alone():
         return False
     raise NotSetError(
         f"{helper} at {call_site()} needs a process group, and this process is one of several "

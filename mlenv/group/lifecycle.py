@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from mlenv.errors import ConfigError, call_site
-from mlenv.fields import ENDPOINT_FIELDS, VARIABLES, WORLD_FIELDS, is_digits
+from mlenv.fields import ENDPOINT, RANK, WORLD, WORLD_SIZE
 from mlenv.group import device as devices
 from mlenv.group import options
-from mlenv.group.exports import export_topology, export_torch_settings
-from mlenv.group.session import Context, Session, take_back_exports
-from mlenv.registry import handoff
-from mlenv.registry.checks import check_complete
-from mlenv.registry.current import warn_once
+from mlenv.group.session import Context, Session, open_session, parents_context
+from mlenv.parsers import is_digits
+from mlenv.registry.cautions import about_being_alone
+from mlenv.registry.checks import check_complete, check_launcher
+from mlenv.registry.current import current
+from mlenv.registry.exports import export_topology, export_torch_settings
 from mlenv.registry.resolution import Resolution
-from mlenv.registry.state import default_group, state, usable_group, world_variables
+from mlenv.registry.slips import slips
+from mlenv.registry.state import held, state, usable_group, world_variables
 from mlenv.registry.topology import current_values, to_topology
+from mlenv.registry.torch_group import default_group
 from mlenv.rendezvous.endpoint import find_endpoint
-from mlenv.values import Value
+from mlenv.values import Values
 
 if TYPE_CHECKING:
     import torch
@@ -42,61 +46,65 @@ def init(
     options.refuse_topology_arguments(kwargs)
     if collective_seconds := options.seconds("timeout", timeout):
         kwargs["timeout"] = timedelta(seconds=collective_seconds)
-    patience = options.seconds("rendezvous_timeout", rendezvous_timeout)
+    meeting_seconds = options.seconds("rendezvous_timeout", rendezvous_timeout)
     if device is None:
         device = kwargs.get("device_id")
 
+    state.close_dead_session()
     resolution, values = _settle(require_distributed)
-    if state.session is not None:
-        _refuse_change(state.session.context, backend, device, state.session.site)
-        state.session.borrowed = True
-        return state.session.context
-    try:
+    if session := open_session():
+        _refuse_change(session.context, backend, device, session.site)
+        session.note_later_init()
+        return session.context
+
+    with ExitStack() as resources:
+        resources.callback(state.take_back_exports)
         export_torch_settings(resolution)
-        if usable_group() is not None:
-            session = _adopt(resolution, values, backend, device)
+        is_adopted = usable_group() is not None
+        if is_adopted:
+            context = _adopt(resolution, values, backend, device)
         else:
-            session = _create(resolution, values, backend, device, patience, kwargs)
-    except BaseException:
-        take_back_exports()
-        raise
-    with state.lock:
-        state.session = session
-        handoff.publish()
-    return session.context
+            _refuse_in_child(resolution, values)
+            context = _create(
+                resolution, values, backend, device, meeting_seconds, kwargs, resources
+            )
+        group = default_group()
+        assert group is not None
+        state.begin_session(Session(context, group, resources.pop_all(), made_group=not is_adopted))
+    return context
 
 
-def _settle(require_distributed: bool) -> tuple[Resolution, dict[str, Value]]:
-    live = state.session is not None and state.session.is_live()
+def _settle(require_distributed: bool) -> tuple[Resolution, Values]:
+    for message in slips(current()):  # first, since a slip may be the cause of an error below
+        state.warn_once(message)
+    check_launcher(current().resolution)
     resolution, values = current_values()
     check_complete(values, resolution)
     if require_distributed and resolution.is_alone():
         raise ConfigError(
             f"init(require_distributed=True) at {call_site()}, but this process is alone: "
-            f"{values['world_size']}, and {resolution.launcher()[1]}. "
+            f"{values[WORLD_SIZE]}, and {resolution.launcher()[1]}. "
             "Start several ranks with mlenv run, torchrun, srun or mpirun."
         )
-    if not live and usable_group() is None:
-        _refuse_in_child(resolution, values)
     return resolution, values
 
 
-def _refuse_in_child(resolution: Resolution, values: dict[str, Value]) -> None:
-    """A rank's child inherits its topology, and would claim the rank a second time."""
-    if state.writes.held().keys() & {VARIABLES[field] for field in WORLD_FIELDS}:
+def _refuse_in_child(resolution: Resolution, values: Values) -> None:
+    """A rank's child inherits its topology, and would join as that rank a second time."""
+    if held(state.data.writes, os.environ).keys() & {field.variable for field in WORLD}:
         return
-    if (parent := state.parent_topology) is not None:
+    if parent := parents_context():
         now = to_topology(values, "")
-        fields = (*WORLD_FIELDS, *ENDPOINT_FIELDS)
-        inherited = all(getattr(now, field) == getattr(parent, field) for field in fields)
+        names = [field.name for field in (*WORLD, *ENDPOINT)]
+        inherited = all(getattr(now, name) == getattr(parent, name) for name in names)
     elif default_group() is not None:
-        inherited = world_variables() == state.forked_world
+        inherited = world_variables() == state.parent.world
     else:
-        inherited = resolution.sources.inheritance.initialised_pid not in (None, os.getpid())
+        inherited = resolution.inheritance.initialised_pid not in (None, os.getpid())
     if inherited:
         raise ConfigError(
             f"init() at {call_site()} runs in a child of a process that is already rank "
-            f"{values['rank'].get()}, such as a DataLoader worker. The getters work here without "
+            f"{values[RANK].get()}, such as a DataLoader worker. The getters work here without "
             "init(). For a job of its own, give the child a new topology with set_dist()."
         )
 
@@ -122,9 +130,7 @@ def _matches(wanted: torch.device, actual: torch.device) -> bool:
     return wanted.type == actual.type and wanted.index in (None, actual.index or 0)
 
 
-def _context(
-    resolution: Resolution, values: dict[str, Value], device: torch.device, backend: str
-) -> Context:
+def _context(resolution: Resolution, values: Values, device: torch.device, backend: str) -> Context:
     topology = to_topology(values, resolution.launcher()[0])
     return Context(
         **vars(topology),
@@ -135,52 +141,50 @@ def _context(
     )
 
 
-def _adopt(
-    resolution: Resolution, values: dict[str, Value], backend: str | None, wanted: object
-) -> Session:
+def _adopt(resolution: Resolution, values: Values, backend: str | None, wanted: object) -> Context:
     device, backends = devices.of_existing_group()
     if wanted is not None and not _matches(asked := devices.to_device(wanted), device):
         device = asked
     name = backends.get(device.type) or next(iter(backends.values()))
     context = _context(resolution, values, device, name)
     _refuse_change(context, backend, None, "init_process_group")
-    export_topology(values)
-    return Session(context, made_group=False)
+    export_topology(values, resolution)
+    return context
 
 
 def _warn_of_idle_gpus(resolution: Resolution) -> None:
-    platform = resolution.supplier("rank")
+    platform = resolution.supplier(RANK)
     if platform is None or not platform.per_node:
         return
-    stated = platform.gpus.text if platform.gpus else ""
+    stated = platform.gpus or ""
     count = int(stated) if is_digits(stated) else devices.visible_gpus()
     if count > 1:
-        warn_once(
-            f"{platform.name} starts one process on each node, so {count - 1} of this node's "
-            f"{count} GPUs stay idle. Start the script with `mlenv run` to use them all."
+        state.warn_once(
+            f"{platform.launcher.name} starts one process on each node, so {count - 1} of "
+            f"this node's {count} GPUs stay idle. Start the script with `mlenv run` to use them."
         )
 
 
 def _create(
     resolution: Resolution,
-    values: dict[str, Value],
+    values: Values,
     backend: str | None,
     device: object,
-    patience: float | None,
+    timeout: float | None,
     kwargs: dict[str, Any],
-) -> Session:
-    patience = patience or options.rendezvous_seconds(resolution.sources)
-    roll_call = options.roll_call_enabled(resolution.sources)
-    for message in resolution.advice():
-        warn_once(message)
-    values, endpoint = find_endpoint(resolution, values, patience)
+    resources: ExitStack,
+) -> Context:
+    timeout = timeout or options.rendezvous_seconds()
+    roll_call = options.roll_call_enabled()
+    for message in about_being_alone(resolution):
+        state.warn_once(message)
+    values, endpoint = find_endpoint(resolution, values, timeout)
 
     from mlenv.group.creation import Creation
 
     # Ranks that do not use mlenv would not take part in an extra CPU backend.
     placement = devices.place(backend, device, add_cpu_backend=roll_call)
     _warn_of_idle_gpus(resolution)
-    creation = Creation(resolution, values, placement, kwargs)
-    release = creation.run(endpoint, patience, roll_call=roll_call)
-    context = _context(resolution, creation.values, creation.device, placement.backend)
-    return Session(context, made_group=True, release=release)
+    creation = Creation(resolution, values, placement, kwargs, resources)
+    creation.run(endpoint, timeout, roll_call=roll_call)
+    return _context(resolution, creation.values, creation.device, placement.backend)

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from datetime import timedelta
 
 from mlenv.errors import ConfigError, call_site
-from mlenv.registry.sources import Sources
+from mlenv.fields import RENDEZVOUS_TIMEOUT, ROLL_CALL
+from mlenv.parsers import LONGEST_WAIT
+from mlenv.registry.current import current
 
 DEFAULT_RENDEZVOUS_TIMEOUT = 600.0
-_LONGEST_WAIT = 10 * 365 * 86400  # longer ones overflow the clocks of threads and of torch
 _REFUSED = {
     "rank": "set_rank()",
     "world_size": "set_world_size()",
@@ -41,27 +42,14 @@ def seconds(name: str, time: object) -> float | None:
             f"{name}={time!r} (from {call_site()}) is not a time. "
             "Pass a positive number of seconds or a timedelta."
         )
-    return min(float(count), _LONGEST_WAIT)
+    return min(float(count), LONGEST_WAIT)
 
 
-def _parse_seconds(text: str) -> float:
-    try:
-        return seconds("", float(text)) or 0
-    except ValueError:
-        raise ValueError("is not a time. Use a positive number of seconds") from None
+def rendezvous_seconds(default: float = DEFAULT_RENDEZVOUS_TIMEOUT) -> float:
+    setting = current().setting(RENDEZVOUS_TIMEOUT)
+    return setting.get() if setting else default
 
 
-def _parse_switch(text: str) -> bool:
-    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise ValueError("is not a switch. Use 1 or 0")
-    return text.lower() in ("1", "true", "yes", "on")
-
-
-def rendezvous_seconds(sources: Sources, default: float = DEFAULT_RENDEZVOUS_TIMEOUT) -> float:
-    setting = sources.setting("MLENV_RENDEZVOUS_TIMEOUT", _parse_seconds)
-    return float(setting.get()) if setting else default
-
-
-def roll_call_enabled(sources: Sources) -> bool:
-    setting = sources.setting("MLENV_ROLL_CALL", _parse_switch)
-    return setting is None or bool(setting.get())
+def roll_call_enabled() -> bool:
+    setting = current().setting(ROLL_CALL)
+    return setting is None or setting.get()

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import atexit
 import sys
-import weakref
-from collections.abc import Callable
+import traceback
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from types import CodeType
+from typing import TYPE_CHECKING
 
-from mlenv.errors import call_site
+from mlenv.errors import call_site, calling_frame
 from mlenv.group.teardown import destroy_group
-from mlenv.registry import handoff
-from mlenv.registry.state import default_group, state
+from mlenv.registry.state import state
 from mlenv.registry.topology import Topology
+from mlenv.registry.torch_group import BaseSession, Group
+from mlenv.registry.tracing import traceable
 
 if TYPE_CHECKING:
     import torch
@@ -31,82 +33,89 @@ class Context(Topology):
     is_distributed: bool
 
     def __enter__(self) -> Context:
-        session = state.session
-        if session is not None and session.context is self:
-            session.blocks.append(not (session.blocks or session.borrowed))
-            session.borrowed = False
+        if (session := open_session()) and session.context is self:
+            session.enter_block()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        session = state.session
-        if session and session.context is self and session.blocks and session.blocks.pop():
-            session.end(failed=_is_failure(error))
+        if (session := open_session()) and session.context is self and session.leave_block():
+            session.close(failed=_is_failure(error))
 
 
 def _is_failure(error: BaseException | None) -> bool:
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 
-class Session:
+class Session(BaseSession):
     def __init__(
-        self, context: Context, *, made_group: bool, release: Callable[[], None] | None = None
+        self, context: Context, group: Group, resources: ExitStack, *, made_group: bool
     ) -> None:
+        super().__init__(group, call_site())
         self.context = context
-        self.site = call_site()
-        self.borrowed = False  # the latest init() only returned the live context
-        self.blocks: list[bool] = []  # for each open `with`: does leaving it end the session?
+        self._resources = resources
         self._made_group = made_group
-        self._release = release
-        # Weak, so that a group which the user destroys gives up its sockets.
-        self._group = weakref.ref(default_group())
+        self._blocks: list[bool] = []  # for each open `with`: does leaving it close the session?
+        self._first_callers = _callers()
+        self._later_callers: dict[CodeType, int] | None = None  # of an `init()` with no `with` yet
 
-    def owns(self, group: Any) -> bool:
-        return self._made_group and group is not None and group is self._group()
+    def note_later_init(self) -> None:
+        self._later_callers = _callers()
 
-    def stands(self) -> bool:
-        group = default_group()
-        return group is not None and group is self._group()
+    def enter_block(self) -> None:
+        self._blocks.append(not self._blocks and not self._is_block_of_later_init())
+        self._later_callers = None
 
-    def is_live(self) -> bool:
-        """Tell whether the group still stands, and tidy up if somebody else destroyed it."""
-        if not self.stands():
-            self.end()
-        return state.session is self
+    def _is_block_of_later_init(self) -> bool:
+        """Every `init()` returns the same context, so only a `with`'s place tells whose it is.
 
-    def end(self, *, failed: bool = False) -> None:
-        with state.lock:
-            try:
-                if self.owns(default_group()):
+        It is the first one's if it stands in a function that led to the first `init()`, and the
+        later one was called before its own line.
+        """
+        if self._later_callers is None:
+            return False
+        frame = calling_frame()
+        is_in_statement = self._later_callers.get(frame.f_code, -1) >= frame.f_lineno
+        return is_in_statement or frame.f_code not in self._first_callers
+
+    def leave_block(self) -> bool:
+        return bool(self._blocks) and self._blocks.pop()
+
+    def close(self, *, failed: bool = False) -> None:
+        if state.end_session(self):
+            with self._resources:
+                if self._made_group and self.is_live():
                     destroy_group(failed=failed)
-            finally:
-                state.session = None
-                take_back_exports()
-                if self._release is not None:
-                    self._release()
-                    self._release = None
 
 
-def take_back_exports() -> None:
-    state.exports.undo()
-    state.exported_nodes = {}
-    handoff.publish()
+def _callers() -> dict[CodeType, int]:
+    """Return the line at which each function on the user's stack stands."""
+    frames = list(traceback.walk_stack(calling_frame()))
+    return {frame.f_code: line for frame, line in reversed(frames)}
 
 
+def open_session() -> Session | None:
+    """Return the session of `init()`, even if somebody else has since destroyed its group."""
+    return state.session if isinstance(state.session, Session) else None
+
+
+def parents_context() -> Context | None:
+    """Return the context of the process that this one was forked from."""
+    return state.parent.session.context if isinstance(state.parent.session, Session) else None
+
+
+@traceable
 def is_initialized() -> bool:
     """Tell whether this process is between `init()` and `shutdown()`."""
-    if state.session is None:
-        return False
-    # Older torch cannot trace a weak reference.
-    return bool(sys.modules["torch.compiler"].is_dynamo_compiling() or state.session.stands())
+    return state.session is not None and state.session.is_live()
 
 
 def shutdown() -> None:
     """Destroy the group if `init()` made it, and take back what `init()` exported."""
-    if state.session is not None:
-        state.session.end(failed=_is_failure(sys.exc_info()[1]))
+    if session := open_session():
+        session.close(failed=_is_failure(sys.exc_info()[1]))
 
 
 @atexit.register
 def _shutdown_at_exit() -> None:
-    if state.session is not None:
-        state.session.end(failed=hasattr(sys, "last_value"))
+    if session := open_session():
+        session.close(failed=hasattr(sys, "last_value"))

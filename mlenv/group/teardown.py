@@ -9,7 +9,7 @@ import time
 import weakref
 from typing import Any
 
-from mlenv.registry.state import default_group
+from mlenv.registry.torch_group import default_group
 
 _TIME_TO_FREE_TENSORS = 0.1
 _TIME_TO_CLOSE = 0.3
@@ -32,7 +32,7 @@ def destroy_group(*, failed: bool) -> None:
     forgotten = threading.Event()
 
     def abandon() -> None:
-        group = default_group()
+        group: Any = default_group()
         _abandoned.add(group)
         with contextlib.suppress(AttributeError, RuntimeError):
             group.abort()  # ends NCCL's pending work; older torch and some backends lack it

@@ -1,85 +1,71 @@
-"""What each launcher says about this process: variables in, a `Claim` out.
-
-A launcher's module holds `VARIABLES` (field to variable), `ALSO_READS` and `detect()`.
-"""
+"""What each launcher says about this process: an environment in, a `Source` out."""
 
 from __future__ import annotations
 
-from mlenv.fields import WORLD_FIELDS
+from collections.abc import Sequence
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from mlenv.fields import LOCAL_RANK, RANK, WORLD, WORLD_SIZE
+from mlenv.launchers.awsbatch import AwsBatch
+from mlenv.launchers.azureml import AzureML
+from mlenv.launchers.base import Launcher, NodeLauncher, Source
+from mlenv.launchers.deepspeed import DeepSpeed
+from mlenv.launchers.hydra import Hydra
+from mlenv.launchers.jsrun import Jsrun
+from mlenv.launchers.kubeflow import Kubeflow
+from mlenv.launchers.kubernetes import Kubernetes
+from mlenv.launchers.lightning import Lightning
+from mlenv.launchers.mvapich import Mvapich
+from mlenv.launchers.openmpi import OpenMPI
+from mlenv.launchers.pals import Pals
+from mlenv.launchers.plain import Plain
+from mlenv.launchers.sagemaker import SageMaker
+from mlenv.launchers.skypilot import SkyPilot
+from mlenv.launchers.slurm import Slurm
+from mlenv.launchers.tables import Flux, Lsf, Pbs, Submitit
+from mlenv.launchers.torchrun import MlenvRun, Torchrun
+from mlenv.launchers.vertex import Vertex
+from mlenv.values import Environment
 
-    from mlenv.launchers.claim import Claim
-    from mlenv.values import Variables
-
-
-class Launcher:
-    """An entry of the list. Its module loads only if one of its `signs` is set."""
-
-    def __init__(self, name: str, *signs: str, module: Any = None) -> None:
-        self.name = name
-        self.signs = signs
-        self._module = module or name
-
-    @property
-    def module(self) -> Any:
-        if isinstance(self._module, str):
-            self._module = __import__(f"{__name__}.{self._module}", fromlist=["detect"])
-        return self._module
-
-    def detect(self, variables: Variables) -> Claim | None:
-        if self.signs and not any(map(variables.text, self.signs)):
-            return None
-        claim: Claim | None = self.module.detect(variables)
-        return claim
-
-
-# Innermost first: each of these can be started by the ones below it.
-LAUNCHERS = [
-    Launcher("mlenv", "MLENV_RUN_ID", module="own"),
-    Launcher("torchrun", "TORCHELASTIC_RUN_ID"),
-    Launcher("deepspeed", "CROSS_RANK"),
-    Launcher("lightning", "NODE_RANK"),
-    Launcher("env", module="plain"),
-    Launcher("submitit", "SUBMITIT_LOCAL_GLOBALID"),
-    Launcher("jsrun", "JSM_NAMESPACE_RANK"),
-    Launcher("openmpi", "OMPI_COMM_WORLD_RANK"),
-    Launcher("mvapich", "MV2_COMM_WORLD_RANK"),
-    Launcher("hydra", "PMI_RANK", "PMI_ID"),
-    Launcher("flux", "FLUX_TASK_RANK"),
-    Launcher("pals", "PALS_RANKID"),
-    Launcher("slurm", "SLURM_PROCID", "SLURM_JOB_ID", "SLURM_JOBID"),
-    Launcher("pbs", "PBS_JOBID"),
-    Launcher("lsf", "LSB_JOBID"),
-    Launcher("kubeflow", "PET_NNODES"),
-    Launcher("skypilot", "SKYPILOT_NODE_RANK"),
-    Launcher("kubernetes", "JOB_COMPLETION_INDEX"),
-    Launcher("sagemaker", "SM_HOSTS"),
-    Launcher("vertex", "CLUSTER_SPEC"),
-    Launcher("awsbatch", "AWS_BATCH_JOB_NODE_INDEX"),
-    Launcher("azureml", "AZUREML_RUN_ID", "AZ_BATCH_MASTER_NODE", "AZ_BATCHAI_MPI_MASTER_NODE"),
-]
+_STANDARD_VARIABLES = (MlenvRun(), Torchrun(), DeepSpeed(), Lightning(), Plain())
+_MPI = (Submitit(), Jsrun(), OpenMPI(), Mvapich(), Hydra(), Flux(), Pals())
+_SCHEDULERS = (Slurm(), Pbs(), Lsf())
+_PLATFORMS = (Kubeflow(), SkyPilot(), Kubernetes(), SageMaker(), Vertex(), AwsBatch(), AzureML())
 
 
-def detect_all(variables: Variables, *, plain_wins: bool = False) -> list[Claim]:
-    found = [claim for launcher in LAUNCHERS if (claim := launcher.detect(variables))]
-    claims = [claim for index, claim in enumerate(found) if not _echoes(claim, found[index + 1 :])]
-    owned = {variable for claim in claims for variable in claim.owns}
-    for claim in claims:
-        if claim.name == "env" and owned and not plain_wins:
-            claim.values = {f: v for f, v in claim.values.items() if v.variable not in owned}
-            claim.whole = claim.values.keys() >= set(WORLD_FIELDS)
-    return claims
+def in_order(registered: Sequence[Launcher] = ()) -> tuple[Launcher, ...]:
+    """Return all launchers, innermost first: each can be started by those after it."""
+    of_nodes = [launcher for launcher in registered if isinstance(launcher, NodeLauncher)]
+    of_ranks = [launcher for launcher in registered if launcher not in of_nodes]
+    return (*_STANDARD_VARIABLES, *of_ranks, *_MPI, *_SCHEDULERS, *of_nodes, *_PLATFORMS)
 
 
-def _echoes(claim: Claim, outer: list[Claim]) -> bool:
-    """Tell whether a claim that rests on common variables only repeats an outer launcher's."""
-    for other in outer if claim.doubtful else ():
-        shared = claim.values.keys() & other.values.keys()
-        main = "world_size" if "world_size" in shared else "rank"
-        same = {field for field in shared if claim.values[field].text == other.values[field].text}
-        if other.whole and other.name != "env" and same >= {main} | (shared & {"local_rank"}):
+def detect(
+    launchers: Sequence[Launcher], environ: Environment, *, plain_wins: bool = False
+) -> list[Source]:
+    """Return what the launchers that are present say, innermost first."""
+    present = [each for each in launchers if each.is_plain or any(map(environ.text, each.markers))]
+    found = [source for launcher in present if (source := launcher.detect(environ))]
+    found = [
+        source for index, source in enumerate(found) if not _echoes(source, found[index + 1 :])
+    ]
+    explained = {variable for source in found for variable in source.explains}
+
+    def unexplained(plain: Source) -> Source:
+        values = plain.values.where(lambda value: value.variable not in explained)
+        return plain._replace(values=values, defines_world=values.has(*WORLD))
+
+    return [unexplained(s) if s.launcher.is_plain and not plain_wins else s for s in found]
+
+
+def _echoes(source: Source, outer: Sequence[Source]) -> bool:
+    """Tell whether a source that rests on common variables only repeats an outer launcher."""
+    for other in outer if source.may_be_echo else ():
+        same = {
+            value.field: value.text == other.values[value.field].text
+            for value in source.values
+            if value.field in other.values
+        }
+        agrees = same.get(WORLD_SIZE, same.get(RANK, False)) and same.get(LOCAL_RANK, True)
+        if agrees and other.defines_world and not other.launcher.is_plain:
             return True
     return False

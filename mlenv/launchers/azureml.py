@@ -2,40 +2,52 @@
 
 from __future__ import annotations
 
-from mlenv.launchers.claim import Claim
+from mlenv.fields import (
+    JOB_ID,
+    LOCAL_RANK,
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    RANK,
+    WORLD_SIZE,
+)
+from mlenv.launchers.base import (
+    Launcher,
+    Source,
+    port_from,
+)
 from mlenv.launchers.formats import listed_host
-from mlenv.launchers.kinds import port_from
-from mlenv.values import Variables, present
-
-VARIABLES = {
-    "rank": "RANK",
-    "local_rank": "LOCAL_RANK",
-    "world_size": "WORLD_SIZE",
-    "node_rank": "NODE_RANK",
-    "master_addr": "MASTER_ADDR",
-    "master_port": "MASTER_PORT",
-    "job_id": "AZUREML_RUN_ID",
-}
-ALSO_READS = ("AZ_BATCH_MASTER_NODE", "AZ_BATCHAI_MPI_MASTER_NODE")
+from mlenv.values import Environment, Values
 
 
-def detect(variables: Variables) -> Claim:
-    values = variables.read(VARIABLES)
-    whole = values.keys() >= {"rank", "world_size", "node_rank", "job_id"}
-    derived = {
-        # The port in this variable is Azure Batch's own.
-        "master_addr": variables.derived(
-            "AZ_BATCH_MASTER_NODE", lambda text: listed_host(text.partition(":")[0])
-        )
-        or variables.derived("AZ_BATCHAI_MPI_MASTER_NODE", listed_host),
-        "master_port": port_from(values.get("job_id")),
+class AzureML(Launcher):
+    name = "azureml"
+    markers = ("AZUREML_RUN_ID", "AZ_BATCH_MASTER_NODE", "AZ_BATCHAI_MPI_MASTER_NODE")
+    table = {
+        RANK: "RANK",
+        LOCAL_RANK: "LOCAL_RANK",
+        WORLD_SIZE: "WORLD_SIZE",
+        NODE_RANK: "NODE_RANK",
+        MASTER_ADDR: "MASTER_ADDR",
+        MASTER_PORT: "MASTER_PORT",
+        JOB_ID: "AZUREML_RUN_ID",
     }
-    claim = Claim(
-        "azureml",
-        values if whole else present({"job_id": values.get("job_id")}),
-        why="AZUREML_RUN_ID is set" if whole else "",
-        whole=whole,
-        derived=present(derived),
-    )
-    claim.owns = ("RANK", "WORLD_SIZE", "LOCAL_RANK") if whole else ()
-    return claim
+    prefixes = ("AZ_BATCH",)
+
+    def detect(self, environ: Environment) -> Source:
+        values = environ.read_table(self.table)
+        # The port in this variable is Azure Batch's own.
+        master = environ.derive(
+            MASTER_ADDR, "AZ_BATCH_MASTER_NODE", lambda text: listed_host(text.partition(":")[0])
+        ) or environ.derive(MASTER_ADDR, "AZ_BATCHAI_MPI_MASTER_NODE", listed_host)
+        derived = Values(master, port_from(values.get(JOB_ID)))
+        if not values.has(RANK, WORLD_SIZE, NODE_RANK, JOB_ID):
+            return Source(values.only([JOB_ID]), self, derived=derived)
+        return Source(
+            values,
+            self,
+            why="AZUREML_RUN_ID is set",
+            defines_world=True,
+            derived=derived,
+            explains=("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+        )

@@ -2,28 +2,43 @@
 
 from __future__ import annotations
 
-from mlenv.launchers.claim import Claim
-from mlenv.launchers.kinds import starts_ranks
-from mlenv.values import Variables
+from mlenv.fields import (
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    NUM_NODES,
+    RANK,
+    WORLD,
+    WORLD_SIZE,
+)
+from mlenv.launchers.base import (
+    RankLauncher,
+    Source,
+)
+from mlenv.values import Environment, Values
 
-VARIABLES = {
-    "rank": "RANK",
-    "local_rank": "LOCAL_RANK",
-    "world_size": "WORLD_SIZE",
-    "local_world_size": "LOCAL_SIZE",
-    "node_rank": "CROSS_RANK",
-    "num_nodes": "CROSS_SIZE",
-    "master_addr": "MASTER_ADDR",
-    "master_port": "MASTER_PORT",
-}
-ALSO_READS = ("LOCAL_WORLD_SIZE",)
 
+class DeepSpeed(RankLauncher):
+    name = "deepspeed"
+    markers = ("CROSS_RANK",)
+    table = {
+        RANK: "RANK",
+        LOCAL_RANK: "LOCAL_RANK",
+        WORLD_SIZE: "WORLD_SIZE",
+        LOCAL_WORLD_SIZE: "LOCAL_SIZE",
+        NODE_RANK: "CROSS_RANK",
+        NUM_NODES: "CROSS_SIZE",
+        MASTER_ADDR: "MASTER_ADDR",
+        MASTER_PORT: "MASTER_PORT",
+    }
+    also_reads = ("LOCAL_WORLD_SIZE",)
+    shows_all_the_same_gpus = True
 
-def detect(variables: Variables) -> Claim | None:
-    values = variables.read(VARIABLES) | variables.read({"local_world_size": "LOCAL_WORLD_SIZE"})
-    if not ("rank" in values and "world_size" in values):
-        return None
-    claim = starts_ranks("deepspeed", values)
-    claim.why = "CROSS_RANK is set"
-    claim.process_id = f"{variables.text('CROSS_RANK')} {variables.text('LOCAL_SIZE')}"
-    return claim
+    def detect(self, environ: Environment) -> Source | None:
+        values = Values(*environ.read_table(self.table), environ.read(LOCAL_WORLD_SIZE))
+        if not values.has(*WORLD):
+            return None
+        process_id = f"{environ.text('CROSS_RANK')} {environ.text('LOCAL_SIZE')}"
+        return self.source(values)._replace(why="CROSS_RANK is set", process_id=process_id)

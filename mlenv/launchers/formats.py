@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
+from typing import Any
 
-from mlenv.fields import parse_host
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from mlenv.parsers import parse_host
 
 _HEAD_SIZE = 4096
 LEAVE_IT = "Leave it as the platform set it"
@@ -32,8 +30,6 @@ def first_hosts_in_file(path: str) -> list[str]:
 
 
 def parse_json(text: str) -> Any:
-    import json
-
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -5,16 +5,15 @@ Nothing is expanded up front, so a range of a billion hosts costs no more than o
 
 from __future__ import annotations
 
-from mlenv.fields import is_digits, parse_host
+import re
+from collections.abc import Iterator
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
+from mlenv.parsers import is_digits, parse_host
 
-    # First number, last number, and the width that both are padded to.
-    Span = tuple[int, int, int]
-    # The text before each pair of brackets with the spans inside it, then the text after them.
-    Pattern = tuple[list[tuple[str, list[Span]]], str]
+# First number, last number, and the width that both are padded to.
+Span = tuple[int, int, int]
+# The text before each pair of brackets with the spans inside it, then the text after them.
+Pattern = tuple[list[tuple[str, list[Span]]], str]
 
 
 def _malformed(reason: str) -> ValueError:
@@ -36,8 +35,6 @@ def _parse_spans(text: str) -> list[Span]:
 
 
 def _parse(nodelist: str) -> list[Pattern]:
-    import re
-
     patterns = []
     # An unpaired bracket becomes part of a name here, and is refused below.
     for entry in re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", nodelist):

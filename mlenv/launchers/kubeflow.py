@@ -2,33 +2,54 @@
 
 from __future__ import annotations
 
-from mlenv.fields import parse_count
-from mlenv.launchers.claim import Claim
-from mlenv.launchers.kinds import starts_nodes
-from mlenv.values import Variables
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-VARIABLES = {
-    "node_rank": "PET_NODE_RANK",
-    "num_nodes": "PET_NNODES",
-    "master_addr": "PET_MASTER_ADDR",
-    "master_port": "PET_MASTER_PORT",
-}
-ALSO_READS = ("PET_NPROC_PER_NODE", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+from mlenv.fields import (
+    LOCAL_WORLD_SIZE,
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    NUM_NODES,
+)
+from mlenv.launchers.base import (
+    NodeLauncher,
+    Source,
+)
+from mlenv.values import Environment, Values
+
+if TYPE_CHECKING:
+    from mlenv.launchers.fake_rank import FakeRank
 
 
-def detect(variables: Variables) -> Claim | None:
-    values = variables.read(VARIABLES)
-    if "node_rank" not in values and not variables.text("LOCAL_RANK"):
-        values |= variables.read({"node_rank": "RANK"})
-    if ":" in values["num_nodes"].text or "node_rank" not in values:
-        advice = (
-            f"{values['num_nodes']} describes an elastic Kubeflow job, in which torchrun numbers "
-            "the nodes, so this process runs alone. Start it with torchrun."
-        )
-        claim = Claim("kubeflow", {}, advice="" if values["num_nodes"].text == "1" else advice)
-        claim.has_idle_nodes = True
-        return claim
-    promised = variables.value("PET_NPROC_PER_NODE", parse_count)
-    if promised and promised.text in ("auto", "cpu", "gpu", "xpu"):
-        promised = None
-    return starts_nodes("kubeflow", variables, values, promised_ranks=promised)
+class Kubeflow(NodeLauncher):
+    name = "kubeflow"
+    markers = ("PET_NNODES",)
+    table = {
+        NODE_RANK: "PET_NODE_RANK",
+        NUM_NODES: "PET_NNODES",
+        MASTER_ADDR: "PET_MASTER_ADDR",
+        MASTER_PORT: "PET_MASTER_PORT",
+    }
+    also_reads = ("PET_NPROC_PER_NODE", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    prefixes = ("PET_",)
+
+    def detect(self, environ: Environment) -> Source | None:
+        values = environ.read_table(self.table)
+        if not environ.text("LOCAL_RANK"):
+            values = Values(environ.read(NODE_RANK, "RANK"), *values)
+        nodes = values[NUM_NODES]
+        if ":" in nodes.text or NODE_RANK not in values:
+            advice = (
+                f"{nodes} describes an elastic Kubeflow job, in which torchrun numbers "
+                "the nodes, so this process runs alone. Start it with torchrun."
+            )
+            advice = "" if nodes.text == "1" else advice
+            return Source(Values(), self, advice=advice, has_idle_nodes=True)
+        promised = environ.read(LOCAL_WORLD_SIZE, "PET_NPROC_PER_NODE")
+        if promised and promised.text in ("auto", "cpu", "gpu", "xpu"):
+            promised = None
+        return self.source(environ, values, promised_ranks=promised)
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        return {"PET_NPROC_PER_NODE": "auto"}

@@ -3,51 +3,69 @@
 from __future__ import annotations
 
 from mlenv.errors import ConfigError
-from mlenv.launchers.claim import Claim
-from mlenv.values import Value, Variables, known
+from mlenv.fields import (
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    NUM_NODES,
+    RANK,
+    WORLD_SIZE,
+)
+from mlenv.launchers.base import (
+    Launcher,
+    Source,
+)
+from mlenv.values import Environment, Values, known
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-VARIABLES = {
-    "local_rank": "LOCAL_RANK",
-    "world_size": "WORLD_SIZE",
-    "node_rank": "NODE_RANK",
-    "master_addr": "MASTER_ADDR",
-    "master_port": "MASTER_PORT",
-}
-ALSO_READS = ("RANK", "LOCAL_WORLD_SIZE")
 _MOST_RANKS_A_NODE = 1024
 
 
-def detect(variables: Variables) -> Claim | None:
-    values = variables.read(VARIABLES)
-    if variables.text("RANK") or not ("local_rank" in values and "world_size" in values):
-        return None
-    values |= variables.read({"local_world_size": "LOCAL_WORLD_SIZE"})
-    why = "NODE_RANK and LOCAL_RANK are set, but no RANK"
-    claim = Claim("lightning", values | _implied(values), why=why, whole=True)
-    claim.doubtful = True
-    return claim
+class Lightning(Launcher):
+    name = "lightning"
+    markers = ("NODE_RANK",)
+    table = {
+        LOCAL_RANK: "LOCAL_RANK",
+        WORLD_SIZE: "WORLD_SIZE",
+        NODE_RANK: "NODE_RANK",
+        MASTER_ADDR: "MASTER_ADDR",
+        MASTER_PORT: "MASTER_PORT",
+    }
+    also_reads = ("RANK", "LOCAL_WORLD_SIZE")
+    shows_all_the_same_gpus = True
+
+    def detect(self, environ: Environment) -> Source | None:
+        values = Values(*environ.read_table(self.table), environ.read(LOCAL_WORLD_SIZE))
+        if environ.text("RANK") or not values.has(LOCAL_RANK, WORLD_SIZE):
+            return None
+        return Source(
+            Values(*values, *_implied(values)),
+            self,
+            why="NODE_RANK and LOCAL_RANK are set, but no RANK",
+            defines_world=True,
+            may_be_echo=True,
+        )
 
 
-def _implied(values: dict[str, Value]) -> dict[str, Value]:
+def _implied(values: Values) -> Values:
     """Lightning gives each node the same number of ranks, but does not say how many."""
-    source = "derived from NODE_RANK and LOCAL_RANK"
-    numbers: dict[str, Any] = {}
-    for field in ("node_rank", "local_rank", "world_size", "local_world_size"):
+    for value in filter(
+        None, map(values.get, (NODE_RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE))
+    ):
         try:
-            numbers[field] = values[field].get() if field in values else None
+            value.get()
         except ConfigError:
-            return {"rank": values[field]}  # which raises when it is read
-    node, local, size, stated = numbers.values()
-    possible = [stated] if stated else range(local + 1, min(size, _MOST_RANKS_A_NODE) + 1)
+            return Values(value.as_field(RANK))  # which raises when it is read
+    node, local, size = (values[field].get() for field in (NODE_RANK, LOCAL_RANK, WORLD_SIZE))
+    stated = values.get(LOCAL_WORLD_SIZE)
+    possible = [stated.get()] if stated else range(local + 1, min(size, _MOST_RANKS_A_NODE) + 1)
     fitting = [count for count in possible if size % count == 0 and size // count > node]
-    if len(fitting) == 1:
-        return {
-            "rank": known("rank", node * fitting[0] + local, source),
-            "local_world_size": known("local_world_size", fitting[0], source),
-            "num_nodes": known("num_nodes", size // fitting[0], source),
-        }
-    return {"rank": known("rank", local, source)} if node == 0 else {}
+    source = "derived from NODE_RANK and LOCAL_RANK"
+    if len(fitting) != 1:
+        return Values(known(RANK, local, source) if node == 0 else None)
+    return Values(
+        known(RANK, node * fitting[0] + local, source),
+        known(LOCAL_WORLD_SIZE, fitting[0], source),
+        known(NUM_NODES, size // fitting[0], source),
+    )

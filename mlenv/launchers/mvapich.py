@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-from mlenv.launchers.claim import Claim
-from mlenv.launchers.kinds import starts_ranks
-from mlenv.values import Variables
+from mlenv.fields import (
+    JOB_ID,
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    RANK,
+    WORLD_SIZE,
+)
+from mlenv.launchers.base import (
+    RankLauncher,
+    Source,
+)
+from mlenv.values import Environment
 
-VARIABLES = {
-    "rank": "MV2_COMM_WORLD_RANK",
-    "local_rank": "MV2_COMM_WORLD_LOCAL_RANK",
-    "world_size": "MV2_COMM_WORLD_SIZE",
-    "local_world_size": "MV2_COMM_WORLD_LOCAL_SIZE",
-    "job_id": "MPIRUN_ID",
-}
-ALSO_READS = ("PMI_FD",)
 
+class Mvapich(RankLauncher):
+    name = "mvapich"
+    markers = ("MV2_COMM_WORLD_RANK",)
+    table = {
+        RANK: "MV2_COMM_WORLD_RANK",
+        LOCAL_RANK: "MV2_COMM_WORLD_LOCAL_RANK",
+        WORLD_SIZE: "MV2_COMM_WORLD_SIZE",
+        LOCAL_WORLD_SIZE: "MV2_COMM_WORLD_LOCAL_SIZE",
+        JOB_ID: "MPIRUN_ID",
+    }
+    also_reads = ("PMI_FD",)
+    prefixes = ("MV2_COMM_WORLD_", "MPIRUN_")
+    master_option = "MASTER_ADDR=<first host>"
 
-def detect(variables: Variables) -> Claim:
-    claim = starts_ranks("mvapich", variables.read(VARIABLES))
-    claim.line_to_add = "MASTER_ADDR=<first host>"
-    if variables.text("PMI_FD"):  # mpirun_rsh's own PMI_PORT speaks a dialect
-        claim.protocol = "pmi"
-    return claim
+    def detect(self, environ: Environment) -> Source:
+        source = self.source(environ.read_table(self.table))
+        # mpirun_rsh's own PMI_PORT speaks a dialect.
+        return source._replace(protocol="pmi") if environ.text("PMI_FD") else source

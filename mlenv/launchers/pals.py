@@ -2,33 +2,58 @@
 
 from __future__ import annotations
 
-from mlenv.launchers.claim import Claim
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from mlenv.fields import (
+    JOB_ID,
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    RANK,
+    WORLD_SIZE,
+)
+from mlenv.launchers.base import (
+    RankLauncher,
+    Source,
+    derive_port,
+)
 from mlenv.launchers.formats import first_hosts_in_file
-from mlenv.launchers.kinds import port_from, starts_ranks
-from mlenv.values import Variables
+from mlenv.values import Environment
 
-# Without PMI_SIZE the user gives the size: the node file lists the job's slots, not its ranks.
-VARIABLES = {
-    "rank": "PALS_RANKID",
-    "local_rank": "PALS_LOCAL_RANKID",
-    "world_size": "PMI_SIZE",
-    "local_world_size": "PALS_LOCAL_SIZE",
-    "node_rank": "PALS_NODEID",
-    "job_id": "PBS_JOBID",
-}
-ALSO_READS = ("PALS_APID", "PBS_NODEFILE")
+if TYPE_CHECKING:
+    from mlenv.launchers.fake_rank import FakeRank
 
 
-def detect(variables: Variables) -> Claim:
-    values = variables.read(VARIABLES)
-    launch = variables.value("PALS_APID", str) or values.get("job_id") or values.get("world_size")
-    claim = starts_ranks(
-        "pals",
-        values,
-        master_addr=variables.derived("PBS_NODEFILE", lambda path: first_hosts_in_file(path)[0]),
-        master_port=port_from(launch),
-    )
-    claim.process_id += f" {variables.text('PALS_APID')}"
-    claim.doubtful = "job_id" not in values  # on Cray machines srun and Flux set PALS_* too
-    claim.line_to_add = "--env MASTER_ADDR=<first host>"
-    return claim
+class Pals(RankLauncher):
+    name = "pals"
+    markers = ("PALS_RANKID",)
+    # Without PMI_SIZE the user gives the size: the node file lists the job's slots, not its ranks.
+    table = {
+        RANK: "PALS_RANKID",
+        LOCAL_RANK: "PALS_LOCAL_RANKID",
+        WORLD_SIZE: "PMI_SIZE",
+        LOCAL_WORLD_SIZE: "PALS_LOCAL_SIZE",
+        NODE_RANK: "PALS_NODEID",
+        JOB_ID: "PBS_JOBID",
+    }
+    also_reads = ("PALS_APID", "PBS_NODEFILE")
+    prefixes = ("PALS_",)
+    master_option = "--env MASTER_ADDR=<first host>"
+
+    def detect(self, environ: Environment) -> Source:
+        values = environ.read_table(self.table)
+        source = self.source(
+            values,
+            environ.derive(MASTER_ADDR, "PBS_NODEFILE", lambda path: first_hosts_in_file(path)[0]),
+            environ.derive(MASTER_PORT, "PALS_APID", derive_port),
+        )
+        return source._replace(
+            process_id=f"{source.process_id} {environ.text('PALS_APID')}",
+            may_be_echo=JOB_ID not in values,  # on Cray machines srun and Flux set PALS_* too
+        )
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        return {"PBS_NODEFILE": rank.host_file(), "PALS_APID": f"app-{rank.job_id}"}

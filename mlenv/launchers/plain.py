@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-from mlenv.fields import VARIABLES as STANDARD
-from mlenv.launchers.claim import Claim
-from mlenv.values import Variables
+from mlenv.fields import (
+    NODE_RANK,
+    STANDARD,
+    WORLD,
+    WORLD_SIZE,
+)
+from mlenv.launchers.base import (
+    Launcher,
+    Source,
+)
+from mlenv.values import Environment
 
-VARIABLES = {**STANDARD, "node_rank": "NODE_RANK"}
-ALSO_READS = ()
 
+class Plain(Launcher):
+    name = "env"
+    table = {field: field.variable for field in (*STANDARD, NODE_RANK)}
+    is_plain = True
 
-def detect(variables: Variables) -> Claim:
-    values = variables.read(STANDARD)
-    whole = "rank" in values and "world_size" in values
-    if whole and values["world_size"].text not in ("1", variables.text("LOCAL_WORLD_SIZE")):
-        values |= variables.read({"node_rank": "NODE_RANK"})
-    return Claim("env", values, why="RANK and WORLD_SIZE are set", whole=whole)
+    def detect(self, environ: Environment) -> Source:
+        values = environ.read_table(self.table)
+        defines_world = values.has(*WORLD)
+        if not defines_world or values[WORLD_SIZE].text in ("1", environ.text("LOCAL_WORLD_SIZE")):
+            values = values.only(STANDARD)  # NODE_RANK is then about some other world
+        return Source(values, self, why="RANK and WORLD_SIZE are set", defines_world=defines_world)

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-from mlenv.launchers.claim import Claim
-from mlenv.launchers.formats import LEAVE_IT, listed_host, parse_json
-from mlenv.launchers.kinds import starts_nodes
-from mlenv.values import Value, Variables, present
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-VARIABLES = {"master_addr": "SM_MASTER_ADDR", "master_port": "SM_MASTER_PORT"}
-ALSO_READS = ("SM_HOSTS", "SM_CURRENT_HOST", "SM_NUM_GPUS")
+from mlenv.fields import (
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    NUM_NODES,
+    Field,
+)
+from mlenv.launchers.base import (
+    NodeLauncher,
+    Source,
+)
+from mlenv.launchers.formats import LEAVE_IT, listed_host, parse_json
+from mlenv.values import Environment, Values
+
+if TYPE_CHECKING:
+    from mlenv.launchers.fake_rank import FakeRank
 
 
 def _parse_hosts(text: str) -> list[str]:
@@ -19,24 +32,39 @@ def _parse_hosts(text: str) -> list[str]:
     return hosts
 
 
-def detect(variables: Variables) -> Claim | None:
-    hosts = Value("SM_HOSTS", variables.text("SM_HOSTS") or "", _parse_hosts)
+_HOSTS = Field("hosts", "SM_HOSTS", _parse_hosts)
 
-    def position(host: str) -> int:
-        master = variables.text("SM_MASTER_ADDR")
-        ordered: list[str] = sorted(hosts.get(), key=lambda other: other != master)
-        if host not in ordered:
-            raise ValueError(f"is not among {hosts}. {LEAVE_IT}")
-        return ordered.index(host)
 
-    nodes = {
-        "node_rank": variables.derived("SM_CURRENT_HOST", position),
-        "num_nodes": variables.derived("SM_HOSTS", lambda _: len(hosts.get())),
-    }
-    return starts_nodes(
-        "sagemaker",
-        variables,
-        variables.read(VARIABLES) | present(nodes),
-        gpus=variables.value("SM_NUM_GPUS", str),
-        master_addr=variables.derived("SM_HOSTS", lambda text: listed_host(_parse_hosts(text)[0])),
-    )
+class SageMaker(NodeLauncher):
+    name = "sagemaker"
+    markers = ("SM_HOSTS",)
+    table = {MASTER_ADDR: "SM_MASTER_ADDR", MASTER_PORT: "SM_MASTER_PORT"}
+    also_reads = ("SM_CURRENT_HOST", "SM_NUM_GPUS")
+    prefixes = ("SM_",)
+
+    def detect(self, environ: Environment) -> Source | None:
+        hosts = environ.read(_HOSTS)
+        if hosts is None:
+            return None
+
+        def position(host: str) -> int:
+            master = environ.text("SM_MASTER_ADDR")
+            ordered = sorted(hosts.get(), key=lambda other: other != master)
+            if host not in ordered:
+                raise ValueError(f"is not among {hosts}. {LEAVE_IT}")
+            return ordered.index(host)
+
+        values = Values(
+            *environ.read_table(self.table),
+            environ.derive(NODE_RANK, "SM_CURRENT_HOST", position),
+            environ.derive(NUM_NODES, "SM_HOSTS", lambda _: len(hosts.get())),
+        )
+        master = environ.derive(MASTER_ADDR, "SM_HOSTS", lambda _: listed_host(hosts.get()[0]))
+        return self.source(environ, values, master, gpus=environ.text("SM_NUM_GPUS"))
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        return {
+            "SM_HOSTS": json.dumps(list(rank.hosts)),
+            "SM_CURRENT_HOST": rank.hosts[rank.node_rank],
+            **dict.fromkeys(self.table.values()),
+        }

@@ -2,38 +2,37 @@
 
 from __future__ import annotations
 
-from mlenv.fields import is_digits, parse_index
-from mlenv.launchers import hostlist
-from mlenv.launchers.claim import Claim, derive_port
-from mlenv.values import HOSTNAME, Value, Variables, present
+import itertools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-VARIABLES = {
-    "rank": "SLURM_PROCID",
-    "local_rank": "SLURM_LOCALID",
-    "world_size": "SLURM_STEP_NUM_TASKS",
-    "node_rank": "SLURM_NODEID",
-    "num_nodes": "SLURM_STEP_NUM_NODES",
-    "job_id": "SLURM_JOB_ID",
-    "restart_count": "SLURM_RESTART_COUNT",
-}
-ALSO_READS = (
-    *("SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE", "SLURM_GTIDS"),
-    *("SLURM_JOB_NODELIST", "SLURM_JOB_NUM_NODES", "SLURM_NTASKS", "SLURMD_NODENAME"),
-    *("SLURM_HET_SIZE", "SLURM_PACK_SIZE", "SLURM_JOBID", "SLURM_STEPID"),
+from mlenv.fields import (
+    JOB_ID,
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    NUM_NODES,
+    RANK,
+    RESTART_COUNT,
+    WORLD_SIZE,
+    Field,
 )
+from mlenv.launchers import hostlist
+from mlenv.launchers.base import (
+    Launcher,
+    Source,
+    derive_port,
+)
+from mlenv.parsers import is_digits
+from mlenv.values import Environment, Value, Values
+
+if TYPE_CHECKING:
+    from mlenv.launchers.fake_rank import FakeRank
+
 # From here up, ids mark the batch script, salloc's shell and other steps that srun did not start.
 _FIRST_RESERVED_STEP = 0xFFFFFFF0
-
-
-def detect(variables: Variables) -> Claim:
-    job = variables.value("SLURM_JOB_ID", str) or variables.value("SLURM_JOBID", str)
-    facts = present({"job_id": job}) | variables.read({"restart_count": "SLURM_RESTART_COUNT"})
-    step = variables.value("SLURM_STEP_ID", _parse_step) or variables.value(
-        "SLURM_STEPID", _parse_step
-    )
-    if _in_step(variables, step):
-        return Step(variables, facts, job, step)
-    return _allocation(variables, facts, job)
 
 
 def _parse_step(text: str) -> int:
@@ -42,23 +41,150 @@ def _parse_step(text: str) -> int:
     return int(text)
 
 
-def _in_step(variables: Variables, step: Value | None) -> bool:
-    if not variables.text("SLURM_PROCID"):
+_STEP = Field("step", "SLURM_STEP_ID", _parse_step)
+
+
+class Slurm(Launcher):
+    name = "slurm"
+    markers = ("SLURM_PROCID", "SLURM_JOB_ID", "SLURM_JOBID")
+    table = {
+        RANK: "SLURM_PROCID",
+        LOCAL_RANK: "SLURM_LOCALID",
+        WORLD_SIZE: "SLURM_STEP_NUM_TASKS",
+        NODE_RANK: "SLURM_NODEID",
+        NUM_NODES: "SLURM_STEP_NUM_NODES",
+        JOB_ID: "SLURM_JOB_ID",
+        RESTART_COUNT: "SLURM_RESTART_COUNT",
+    }
+    also_reads = (
+        *("SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE", "SLURM_GTIDS"),
+        *("SLURM_JOB_NODELIST", "SLURM_JOB_NUM_NODES", "SLURM_NTASKS", "SLURMD_NODENAME"),
+        *("SLURM_HET_SIZE", "SLURM_PACK_SIZE", "SLURM_STEPID", "SLURM_PTY_PORT"),
+        *("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"),
+        *("SLURM_JOB_END_TIME", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"),
+    )
+    prefixes = ("SLURM_", "SLURMD_")
+
+    def detect(self, environ: Environment) -> Source:
+        values = Values(environ.read(JOB_ID, "SLURM_JOBID"), *environ.read_table(self.table))
+        step = environ.read(_STEP) or environ.read(_STEP, "SLURM_STEPID")
+        if _in_step(environ, step):
+            return self._task(environ, values, step)
+        allocation = self._allocation(environ, values)
+        rank = values.get(RANK)
+        if step or not rank or rank.text == "0":
+            return allocation
+        # Only srun gives a number above 0, so something has dropped the step's variables.
+        problem = (
+            f"{rank} shows that srun started this process as one of several, but the step's "
+            "variables are missing, as in a container that drops them. Pass in every SLURM_* "
+            "variable, or at least SLURM_STEP_ID, SLURM_STEP_NUM_TASKS and SLURM_STEP_NODELIST. "
+            "For independent tasks, set MLENV_LAUNCHER=none."
+        )
+        return allocation._replace(values=Values(rank, *allocation.values), problem=problem)
+
+    def _task(self, environ: Environment, values: Values, step: Value[int] | None) -> Source:
+        job = values.get(JOB_ID)
+        launch_id = f"Slurm step {job.text if job else '?'}.{step.text if step else '?'}"
+        master = environ.derive(MASTER_ADDR, "SLURM_STEP_NODELIST", hostlist.first_host)
+        return Source(
+            Values(environ.read(WORLD_SIZE, "SLURM_NTASKS"), _local_size(environ), *values),
+            self,
+            why=f"SLURM_PROCID is set, inside {launch_id}",
+            defines_world=True,
+            derived=Values(master, _port(job, step)),
+            launch_id=launch_id,
+            process_id=f"{launch_id} {values[RANK].text}",
+        )
+
+    def _allocation(self, environ: Environment, values: Values) -> Source:
+        advice = ""
+        for variable, unit in (("SLURM_JOB_NUM_NODES", "nodes"), ("SLURM_NTASKS", "tasks")):
+            count = environ.text(variable) or ""
+            if is_digits(count) and int(count) > 1:
+                advice = (
+                    f"this Slurm job has {count} {unit} ({variable}), but srun did not start this "
+                    "process, so it runs alone. Put `srun` in front of the command, or set "
+                    "MLENV_LAUNCHER=none if one process is what you want."
+                )
+        job = values.get(JOB_ID)
+        master = environ.derive(MASTER_ADDR, "SLURM_JOB_NODELIST", hostlist.first_host)
+        return Source(
+            values.only([JOB_ID, RESTART_COUNT]),
+            self,
+            why="this is a Slurm allocation, but no srun step",
+            derived=Values(master, _port(job, None)),
+            process_id=f"job {job.text}" if job else "",
+            advice=advice,
+            has_idle_nodes=environ.text("SLURM_JOB_NUM_NODES") not in (None, "1"),
+        )
+
+    def gives_own_gpu(self, environ: Environment, local_size: Value[int] | None) -> bool:
+        bound = environ.text("SLURM_GPUS_PER_TASK") or environ.text("SLURM_TRES_PER_TASK")
+        return bool(bound) or environ.text("SLURM_GPUS_ON_NODE") != "1" or local_size is None
+
+    def serves_store(self, environ: Environment, host: str) -> bool | None:
+        # The node list is sorted, so its first host need not hold rank 0.
+        first = environ.derive(MASTER_ADDR, "SLURM_STEP_NODELIST", hostlist.first_host)
+        local_rank, position = environ.text("SLURM_LOCALID"), _position(environ)
+        if first is None or local_rank is None or position is None or host != first.get():
+            return None
+        return (position, local_rank) == (0, "0")
+
+    def tasks_by_host(self, environ: Environment) -> dict[str, int]:
+        counts = environ.text("SLURM_STEP_TASKS_PER_NODE")
+        nodelist = environ.text("SLURM_STEP_NODELIST")
+        if not (counts and nodelist):
+            return {}
+        try:
+            # A list with more hosts than counts ends in ValueError.
+            hosts = zip(hostlist.hosts(nodelist), range(100_000), strict=False)
+            return {host: hostlist.tasks_on_node(counts, node) for host, node in hosts}
+        except ValueError:
+            return {}
+
+    def waiting_hint(self, environ: Environment) -> str:
+        if not environ.text("SLURM_PTY_PORT"):
+            return ""
+        return " In the shell of `srun --pty` no other rank runs: set MLENV_LAUNCHER=none."
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        runs = [(count, len(list(nodes))) for count, nodes in itertools.groupby(rank.counts)]
+        counts = ",".join(
+            f"{count}(x{nodes})" if nodes > 1 else str(count) for count, nodes in runs
+        )
+        nodelist, first = ",".join(rank.hosts), rank.rank - rank.local_rank
+        if rank.num_nodes > 1 and rank.has_numbered_hosts:
+            nodelist = f"node[01-{rank.num_nodes:02}]"
+        return {
+            **dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_STEP_NODELIST"), nodelist),
+            **dict.fromkeys(("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"), counts),
+            **dict.fromkeys(("SLURM_JOB_NUM_NODES", "SLURM_NNODES"), rank.num_nodes),
+            "SLURM_NTASKS": rank.world_size,
+            "SLURM_STEP_ID": 0,
+            "SLURM_GTIDS": ",".join(map(str, range(first, first + rank.local_world_size))),
+            "SLURMD_NODENAME": rank.hosts[rank.node_rank],
+            "SLURM_RESTART_COUNT": None,
+        }
+
+
+def _in_step(environ: Environment, step: Value[int] | None) -> bool:
+    if not environ.text("SLURM_PROCID"):
         return False
     if step is None:
-        return variables.text("SLURM_STEP_NUM_TASKS") is not None
+        return environ.text("SLURM_STEP_NUM_TASKS") is not None
     if step.text.startswith("-") or (is_digits(step.text) and step.get() >= _FIRST_RESERVED_STEP):
         return False
-    return not _step_is_the_submitters(variables)
+    return not _step_is_the_submitters(environ)
 
 
-def _step_is_the_submitters(variables: Variables) -> bool:
+def _step_is_the_submitters(environ: Environment) -> bool:
     """A job submitted from inside a step inherits that step's variables, which do not fit it."""
-    if variables.text("SLURM_GTIDS") != "0" or variables.text("ENVIRONMENT") != "BATCH":
+    if environ.text("SLURM_GTIDS") != "0" or environ.text("ENVIRONMENT") != "BATCH":
         return False
-    node, nodelist = variables.text("SLURMD_NODENAME"), variables.text("SLURM_STEP_NODELIST")
-    counts = variables.text("SLURM_STEP_TASKS_PER_NODE")
-    if not (node and nodelist and counts) or variables.text("SLURM_PROCID") != "0":
+    node, nodelist = environ.text("SLURMD_NODENAME"), environ.text("SLURM_STEP_NODELIST")
+    counts = environ.text("SLURM_STEP_TASKS_PER_NODE")
+    if not (node and nodelist and counts) or environ.text("SLURM_PROCID") != "0":
         return False
     try:
         position = hostlist.position_of(node, nodelist)
@@ -67,110 +193,45 @@ def _step_is_the_submitters(variables: Variables) -> bool:
         return False  # the getter that needs the bad value reports it
 
 
-def _port(job: Value | None, step: Value | None) -> Value | None:
+def _port(job: Value[str] | None, step: Value[int] | None) -> Value[int] | None:
     if job is None:
         return None
     return Value(
+        MASTER_PORT,
         job.variable,
         job.text,
-        lambda job_id: derive_port(job_id, step.get() if step else -1),
         f"derived from {job.variable}" + (f" and {step.variable}" if step else ""),
+        lambda job_id: derive_port(job_id, step.get() if step else -1),
     )
 
 
-def _allocation(variables: Variables, facts: dict[str, Value], job: Value | None) -> Claim:
-    advice = ""
-    for variable, unit in (("SLURM_JOB_NUM_NODES", "nodes"), ("SLURM_NTASKS", "tasks")):
-        count = variables.text(variable) or ""
-        if is_digits(count) and int(count) > 1:
-            advice = (
-                f"this Slurm job has {count} {unit} ({variable}), but srun did not start this "
-                "process, so it runs alone. Put `srun` in front of the command, or set "
-                "MLENV_LAUNCHER=none if one process is what you want."
-            )
-    derived = {
-        "master_addr": variables.derived("SLURM_JOB_NODELIST", hostlist.first_host),
-        "master_port": _port(job, None),
-    }
-    claim = Claim(
-        "slurm",
-        facts,
-        why="this is a Slurm allocation, but no srun step",
-        derived=present(derived),
-        process_id=f"job {job.text}" if job else "",
-        advice=advice,
-    )
-    claim.has_idle_nodes = variables.text("SLURM_JOB_NUM_NODES") not in (None, "1")
-    return claim
+def _local_size(environ: Environment) -> Value[int] | None:
+    # A heterogeneous job numbers nodes by component but lists task counts by host name.
+    mixed = environ.text("SLURM_HET_SIZE") or environ.text("SLURM_PACK_SIZE")
+    if mixed and environ.text("SLURM_GTIDS"):
+        return environ.read(LOCAL_WORLD_SIZE, "SLURM_GTIDS", lambda ranks: len(ranks.split(",")))
+    node = environ.read(NODE_RANK, "SLURM_NODEID")
+    position = None if node and not mixed else _position(environ)
+    if node is None and position is None:
+        return None
+
+    def count(counts: str) -> int:
+        index = node.get() if node and position is None else position
+        return hostlist.tasks_on_node(counts, index or 0)
+
+    return environ.read(LOCAL_WORLD_SIZE, "SLURM_STEP_TASKS_PER_NODE", count)
 
 
-class Step(Claim):
-    """A task that srun started."""
-
-    def __init__(
-        self, variables: Variables, facts: dict[str, Value], job: Value | None, step: Value | None
-    ) -> None:
-        self._variables = variables
-        self._nodelist = variables.derived("SLURM_STEP_NODELIST", hostlist.first_host)
-        values = variables.read(VARIABLES) | present({"local_world_size": self._local_size()})
-        if "world_size" not in values:
-            values |= variables.read({"world_size": "SLURM_NTASKS"})
-        launch_id = f"Slurm step {job.text if job else '?'}.{step.text if step else '?'}"
-        super().__init__(
-            "slurm",
-            values | facts,
-            why=f"SLURM_PROCID is set, inside {launch_id}",
-            whole=True,
-            derived=present({"master_addr": self._nodelist, "master_port": _port(job, step)}),
-            launch_id=launch_id,
-            process_id=f"{launch_id} {values['rank'].text}",
-        )
-
-    def _local_size(self) -> Value | None:
-        variables = self._variables
-        # A heterogeneous job numbers nodes by component but lists task counts by host name.
-        mixed = variables.text("SLURM_HET_SIZE") or variables.text("SLURM_PACK_SIZE")
-        if mixed and variables.text("SLURM_GTIDS"):
-            return variables.value("SLURM_GTIDS", lambda ranks: len(ranks.split(",")))
-        node = variables.value("SLURM_NODEID", parse_index)
-        position = None if node and not mixed else self._position()
-        if node is None and position is None:
-            return None
-
-        def count(counts: str) -> int:
-            index = node.get() if node and position is None else position
-            return hostlist.tasks_on_node(counts, index or 0)
-
-        return variables.value("SLURM_STEP_TASKS_PER_NODE", count)
-
-    def _position(self) -> int | None:
-        """Return this node's place in the step's node list."""
-        name = self._variables.text("SLURMD_NODENAME") or self._variables.text(HOSTNAME)
-        if not (name and self._nodelist):
-            return None
-        try:
-            position = hostlist.position_of(name, self._nodelist.text)
-            if position is None:
-                position = hostlist.position_of(name.partition(".")[0], self._nodelist.text)
-        except ValueError:
-            return None
-        return position
-
-    def serves_store(self, host: str) -> bool | None:
-        # The node list is sorted, so its first host need not hold rank 0.
-        local_rank = self._variables.text("SLURM_LOCALID")
-        position = self._position()
-        if not self._nodelist or local_rank is None or position is None:
-            return None
-        return (position, local_rank) == (0, "0") if host == self._nodelist.get() else None
-
-    def tasks_by_host(self) -> dict[str, int]:
-        counts = self._variables.text("SLURM_STEP_TASKS_PER_NODE")
-        if not (counts and self._nodelist):
-            return {}
-        try:
-            # A list with more hosts than counts ends in ValueError.
-            hosts = zip(hostlist.hosts(self._nodelist.text), range(100_000), strict=False)
-            return {host: hostlist.tasks_on_node(counts, node) for host, node in hosts}
-        except ValueError:
-            return {}
+def _position(environ: Environment) -> int | None:
+    """Return this node's place in the step's node list."""
+    name = environ.text("SLURMD_NODENAME") or environ.hostname
+    nodelist = environ.text("SLURM_STEP_NODELIST")
+    if not (name and nodelist):
+        return None
+    try:
+        position = hostlist.position_of(name, nodelist)
+        if position is None:
+            position = hostlist.position_of(name.partition(".")[0], nodelist)
+    except ValueError:
+        return None
+    return position

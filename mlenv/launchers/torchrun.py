@@ -1,42 +1,93 @@
-"""torchrun, and whatever else starts workers through torch's elastic agent."""
+"""torchrun and torch's elastic agent, and mlenv's own launchers, which set the same variables."""
 
 from __future__ import annotations
 
-from mlenv.launchers.claim import Claim
-from mlenv.values import Variables
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-VARIABLES = {
-    "rank": "RANK",
-    "local_rank": "LOCAL_RANK",
-    "world_size": "WORLD_SIZE",
-    "local_world_size": "LOCAL_WORLD_SIZE",
-    "node_rank": "GROUP_RANK",
-    "num_nodes": "GROUP_WORLD_SIZE",
-    "master_addr": "MASTER_ADDR",
-    "master_port": "MASTER_PORT",
-    "job_id": "TORCHELASTIC_RUN_ID",
-    "restart_count": "TORCHELASTIC_RESTART_COUNT",
-}
-ALSO_READS = ("TORCHELASTIC_ERROR_FILE",)
+from mlenv.fields import (
+    JOB_ID,
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    NUM_NODES,
+    RANK,
+    RESTART_COUNT,
+    WORLD,
+    WORLD_SIZE,
+)
+from mlenv.launchers.base import (
+    Launcher,
+    Source,
+)
+from mlenv.values import Environment
+
+if TYPE_CHECKING:
+    from mlenv.launchers.fake_rank import FakeRank
+
+PRIVATE_RUN = "mlenv-spawn"  # how the run id of `spawn()` begins
 
 
-def detect(variables: Variables) -> Claim | None:
-    if variables.text("MLENV_RUN_ID") == variables.text("TORCHELASTIC_RUN_ID"):
-        return None  # mlenv's own launchers set torchrun's variables
-    return read(variables)
+class Torchrun(Launcher):
+    name = "torchrun"
+    markers = ("TORCHELASTIC_RUN_ID",)
+    table = {
+        RANK: "RANK",
+        LOCAL_RANK: "LOCAL_RANK",
+        WORLD_SIZE: "WORLD_SIZE",
+        LOCAL_WORLD_SIZE: "LOCAL_WORLD_SIZE",
+        NODE_RANK: "GROUP_RANK",
+        NUM_NODES: "GROUP_WORLD_SIZE",
+        MASTER_ADDR: "MASTER_ADDR",
+        MASTER_PORT: "MASTER_PORT",
+        JOB_ID: "TORCHELASTIC_RUN_ID",
+        RESTART_COUNT: "TORCHELASTIC_RESTART_COUNT",
+    }
+    copies = {"RANK": "ROLE_RANK", "WORLD_SIZE": "ROLE_WORLD_SIZE"}
+    also_reads = ("TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_USE_AGENT_STORE", *copies.values())
+    prefixes = ("TORCHELASTIC_",)
+    sets_every_variable = True
+    # Where it does not, with --virtual-local-rank, it gives each rank local rank 0.
+    shows_all_the_same_gpus = True
+
+    def detect(self, environ: Environment) -> Source | None:
+        return None if _is_mlenvs(environ) else self._read(environ)
+
+    def _read(self, environ: Environment) -> Source | None:
+        values = environ.read_table(self.table)
+        if not values.has(*WORLD, JOB_ID):
+            return None
+        run_id = values[JOB_ID].text
+        if run_id == "none":  # torchrun's default under a static rendezvous
+            values = values.where(lambda value: value.field is not JOB_ID)
+        return Source(
+            values,
+            self,
+            why=f"{self.markers[0]} is set",
+            defines_world=True,
+            process_id=f"{run_id} {environ.text('TORCHELASTIC_ERROR_FILE')}",
+            is_private=run_id.startswith(PRIVATE_RUN),
+        )
+
+    def has_own_store(self, environ: Environment) -> bool:
+        return environ.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def read(variables: Variables) -> Claim | None:
-    run_id = variables.text("TORCHELASTIC_RUN_ID")
-    if not (run_id and variables.text("RANK") and variables.text("WORLD_SIZE")):
-        return None
-    values = variables.read(VARIABLES)
-    if run_id == "none":  # torchrun's default under a static rendezvous
-        del values["job_id"]
-    return Claim(
-        "torchrun",
-        values,
-        why="TORCHELASTIC_RUN_ID is set",
-        whole=True,
-        process_id=f"{run_id} {variables.text('TORCHELASTIC_ERROR_FILE')}",
-    )
+class MlenvRun(Torchrun):
+    """`mlenv run` and `spawn()`."""
+
+    name = "mlenv"
+    markers = ("MLENV_RUN_ID",)
+    clears_settings = True
+
+    def detect(self, environ: Environment) -> Source | None:
+        return self._read(environ) if _is_mlenvs(environ) else None
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        return {"MLENV_RUN_ID": rank.job_id}
+
+
+def _is_mlenvs(environ: Environment) -> bool:
+    return environ.text("MLENV_RUN_ID") == environ.text("TORCHELASTIC_RUN_ID")

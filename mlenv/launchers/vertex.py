@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
-from mlenv.fields import split_tcp_url
-from mlenv.launchers.claim import Claim
-from mlenv.launchers.formats import LEAVE_IT, parse_json
-from mlenv.launchers.kinds import starts_nodes
-from mlenv.values import Variables, present
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-VARIABLES = {"job_id": "CLOUD_ML_JOB_ID"}
-ALSO_READS = ("CLUSTER_SPEC",)
+from mlenv.fields import (
+    JOB_ID,
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    NUM_NODES,
+)
+from mlenv.launchers.base import (
+    NodeLauncher,
+    Source,
+)
+from mlenv.launchers.formats import LEAVE_IT, parse_json
+from mlenv.parsers import split_tcp_url
+from mlenv.values import Environment, Values
+
+if TYPE_CHECKING:
+    from mlenv.launchers.fake_rank import FakeRank
+
 # Pools 2 and 3 hold parameter or reduction servers and evaluators.
 _WORKER_POOLS = ("workerpool0", "chief", "master", "workerpool1", "worker")
 
@@ -45,20 +59,36 @@ def _master(text: str) -> tuple[str, int]:
         raise ValueError(f"lists {address[:80]!r}, which is no HOST:PORT. {LEAVE_IT}") from None
 
 
-def detect(variables: Variables) -> Claim | None:
-    try:
-        if _parse_spec(variables.text("CLUSTER_SPEC") or "")[0] is None:
-            return Claim("vertex", variables.read(VARIABLES), why="this Vertex task is no worker")
-    except ValueError:
-        pass  # the getter that needs the bad value reports it
-    nodes = {
-        "node_rank": variables.derived("CLUSTER_SPEC", lambda text: _parse_spec(text)[0]),
-        "num_nodes": variables.derived("CLUSTER_SPEC", lambda text: len(_parse_spec(text)[1])),
-    }
-    return starts_nodes(
-        "vertex",
-        variables,
-        variables.read(VARIABLES) | present(nodes),
-        master_addr=variables.derived("CLUSTER_SPEC", lambda text: _master(text)[0]),
-        master_port=variables.derived("CLUSTER_SPEC", lambda text: _master(text)[1]),
-    )
+def _node_rank(text: str) -> int:
+    return _parse_spec(text)[0] or 0
+
+
+class Vertex(NodeLauncher):
+    name = "vertex"
+    markers = ("CLUSTER_SPEC",)
+    table = {JOB_ID: "CLOUD_ML_JOB_ID"}
+
+    def detect(self, environ: Environment) -> Source | None:
+        job = environ.read_table(self.table)
+        try:
+            if _parse_spec(environ.text("CLUSTER_SPEC") or "")[0] is None:
+                return Source(job, self, why="this Vertex task is no worker")
+        except ValueError:
+            pass  # the getter that needs the bad value reports it
+        values = Values(
+            *job,
+            environ.derive(NODE_RANK, "CLUSTER_SPEC", _node_rank),
+            environ.derive(NUM_NODES, "CLUSTER_SPEC", lambda text: len(_parse_spec(text)[1])),
+        )
+        return self.source(
+            environ,
+            values,
+            environ.derive(MASTER_ADDR, "CLUSTER_SPEC", lambda text: _master(text)[0]),
+            environ.derive(MASTER_PORT, "CLUSTER_SPEC", lambda text: _master(text)[1]),
+        )
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        first, *others = (f"{host}:{rank.master_port}" for host in rank.hosts)
+        task = {"type": f"workerpool{min(rank.rank, 1)}", "index": max(rank.rank - 1, 0)}
+        cluster = {"workerpool0": [first], "workerpool1": others}
+        return {"CLUSTER_SPEC": json.dumps({"cluster": cluster, "task": task})}

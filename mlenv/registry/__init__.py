@@ -1,4 +1,3 @@
-"""From variables to values: `sources` gathers, `resolution` chooses, `current` keeps up to date.
-
-Nothing here imports torch.
+"""From variables to values: `state` holds all that changes, `precedence` chooses among the sources,
+and `current` puts the two together for the getters. See docs/architecture.md.
 """

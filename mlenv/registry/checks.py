@@ -2,65 +2,90 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from mlenv.errors import ConfigError
-from mlenv.fields import DEFAULTS
+from mlenv.fields import (
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    NODE_RANK,
+    NUM_NODES,
+    NUMBERS,
+    RANK,
+    TOPOLOGY,
+    WORLD_SIZE,
+)
 from mlenv.registry.resolution import Resolution
-from mlenv.values import Value
+from mlenv.values import Values
 
 _BELOW = (
-    ("rank", "world_size"),
-    ("local_rank", "local_world_size"),
-    ("local_rank", "world_size"),
-    ("node_rank", "num_nodes"),
+    (RANK, WORLD_SIZE),
+    (LOCAL_RANK, LOCAL_WORLD_SIZE),
+    (LOCAL_RANK, WORLD_SIZE),
+    (NODE_RANK, NUM_NODES),
 )
 
 
-def check_ranges(values: Mapping[str, Value]) -> None:
+def checked_values(resolution: Resolution) -> Values:
+    """Return the topology's values, each well-formed and at odds with no other."""
+    values = Values(*map(resolution.value_or_default, TOPOLOGY))
+    for value in values:
+        value.get()
+    _check_rank_fits_world(resolution)
+    check_ranges(values)
+    return values
+
+
+def check_ranges(values: Values) -> None:
     for index, count in _BELOW:
-        if index in values and count in values and values[index].get() >= values[count].get():
+        if values.has(index, count) and values[index].get() >= values[count].get():
             raise ConfigError(
                 f"{values[index]} must be below {values[count]}, since counting starts at 0. "
                 "Correct one of them."
             )
-    local, world = values.get("local_world_size"), values.get("world_size")
+    local, world = values.get(LOCAL_WORLD_SIZE), values.get(WORLD_SIZE)
     if local and world and local.get() > world.get():
         raise ConfigError(f"{local} must not exceed {world}. Correct one of them.")
 
 
-def check_rank_fits_world(resolution: Resolution) -> None:
+def _check_rank_fits_world(resolution: Resolution) -> None:
     """A launcher's rank means nothing in a world of another size."""
-    supplier = next((c for c in resolution.launchers if c is resolution.supplier("rank")), None)
-    if supplier is None or not supplier.whole:
+    supplier = resolution.supplier(RANK)
+    if supplier is None or supplier.kind != "launcher" or not supplier.defines_world:
         return
-    if not resolution.agrees(supplier, ("world_size",)):
+    if not resolution.agrees(supplier, [WORLD_SIZE]):
         raise ConfigError(
-            f"{resolution.value('world_size')} is at odds with {supplier.values['world_size']}, "
-            f"set by the launcher that supplies the rank ({supplier.name}). "
+            f"{resolution.value(WORLD_SIZE)} is at odds with {supplier.values[WORLD_SIZE]}, "
+            f"set by the launcher that supplies the rank ({supplier.launcher.name}). "
             "Leave WORLD_SIZE unset, or set RANK along with it."
         )
 
 
-def check_complete(values: Mapping[str, Value], resolution: Resolution) -> None:
+def check_launcher(resolution: Resolution) -> None:
+    """Refuse a rank whose launcher has left too few of its variables."""
+    supplier = resolution.supplier(RANK)
+    if supplier and supplier.problem:
+        raise ConfigError(supplier.problem)
+
+
+def check_complete(values: Values, resolution: Resolution) -> None:
     """Refuse a rank or a world size that could only be guessed."""
-    if "world_size" in values and "rank" not in values:
+    check_launcher(resolution)
+    if WORLD_SIZE in values and RANK not in values:
         raise ConfigError(
-            f"{values['world_size']} is set, but nothing supplies the rank. Set RANK for each "
+            f"{values[WORLD_SIZE]} is set, but nothing supplies the rank. Set RANK for each "
             "process, start them with a launcher, or unset WORLD_SIZE to run alone."
         )
     starter = resolution.starter()
-    if "world_size" not in values and not (starter and starter.protocol == "pmi"):
-        hints = " and ".join(str(values[field]) for field in DEFAULTS if field in values)
+    if WORLD_SIZE not in values and not (starter and starter.protocol == "pmi"):
+        hints = " and ".join(map(str, values.only(NUMBERS)))
         raise ConfigError(
             f"{hints}: this process is one of several, but nothing supplies the world size. "
             f"Set {'WORLD_SIZE' if starter else 'RANK and WORLD_SIZE'}, or set "
             "MLENV_LAUNCHER=none to run alone."
         )
-    supplier = resolution.supplier("rank")
+    supplier = resolution.supplier(RANK)
     if supplier and (promised := supplier.promised_ranks) and promised.get() > 1:
         raise ConfigError(
-            f"{promised} promises {promised.get()} ranks on each node, but {supplier.name} starts "
-            "only one process there. Start the script with `mlenv run` or torchrun, or set the "
-            "job's processes per node to 1."
+            f"{promised} promises {promised.get()} ranks on each node, but "
+            f"{supplier.launcher.name} starts only one process there. Start the script with "
+            "`mlenv run` or torchrun, or set the job's processes per node to 1."
         )

@@ -2,75 +2,135 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import EllipsisType
 
 from mlenv.errors import ConfigError
-from mlenv.fields import TOPOLOGY_FIELDS
-from mlenv.registry.checks import check_complete
-from mlenv.registry.current import resolve_now
-from mlenv.registry.resolution import Resolution
+from mlenv.fields import JOB, TOPOLOGY, AnyField
+from mlenv.registry import cautions
+from mlenv.registry.checks import check_complete, checked_values
+from mlenv.registry.current import Current, current
+from mlenv.registry.declaration import AnyDeclaration
+from mlenv.registry.resolution import DEFAULT, Resolution
+from mlenv.registry.slips import slips
 from mlenv.registry.state import state
-from mlenv.registry.topology import checked_values, value_or_default
 from mlenv.tables import format_table
+from mlenv.values import HIDDEN
 
-_FIELDS = (*TOPOLOGY_FIELDS, "job_id", "restart_count")
+
+@dataclass
+class FieldRow:
+    value: object = None
+    source: str = "unset"
+    shadowed: list[dict[str, str]] = field(default_factory=list)
 
 
-def report() -> dict[str, Any]:
-    """Return what `mlenv show --json` prints."""
-    errors: list[str] = []
-    warnings: list[str] = []
-    launcher, why = None, "it depends on a value that is in error"
-    fields = {name: _unset() for name in _FIELDS}
-    with state.lock:
+@dataclass
+class VariableRow:
+    value: object = None
+    source: str = "unset"
+    doc: str = ""
+
+
+@dataclass
+class DotenvRow:
+    files: list[str] = field(default_factory=list)
+    searched: str = "see the error"
+
+
+@dataclass
+class Report:
+    """As a dict, this is what `mlenv show --json` prints."""
+
+    launcher: str | None = None
+    why: str = "it depends on a value that is in error"
+    fields: dict[str, FieldRow] = field(default_factory=dict)
+    variables: dict[str, VariableRow] = field(default_factory=dict)
+    dotenv: DotenvRow = field(default_factory=DotenvRow)
+    warnings: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def noting_errors(self) -> Iterator[None]:
         try:
-            resolution = resolve_now()
-            fields = {name: _describe(resolution, name, errors) for name in _FIELDS}
-            warnings += resolution.warnings.values()
-            launcher, why = resolution.launcher()
-            warnings += resolution.advice()
-            check_complete(checked_values(resolution), resolution)
+            yield
         except ConfigError as error:
-            errors.append(str(error))
-    return {
-        "launcher": launcher,
-        "why": why,
-        "fields": fields,
-        "warnings": warnings,
-        "errors": list(dict.fromkeys(errors)),
-    }
+            if str(error) not in self.errors:
+                self.errors.append(str(error))
 
 
-def _unset() -> dict[str, Any]:
-    return {"value": None, "source": "unset", "shadowed": []}
+def report() -> Report:
+    result = Report(
+        fields={each.name: FieldRow() for each in (*TOPOLOGY, *JOB)},
+        variables={name: VariableRow(doc=each.doc) for name, each in state.data.declared.items()},
+    )
+    with result.noting_errors():
+        now = current()
+        dotenv = now.inputs.dotenv
+        result.dotenv = DotenvRow([file.path for file in dotenv.files], dotenv.searched)
+        for name, row in result.variables.items():
+            with result.noting_errors():
+                _fill_variable(row, now.data.declared[name], now)
+        resolution = now.resolution
+        for each in (*TOPOLOGY, *JOB):
+            with result.noting_errors():
+                _fill_field(result.fields[each.name], each, resolution)
+        result.warnings += [*now.warnings(*TOPOLOGY), *slips(now)]
+        result.launcher, result.why = resolution.launcher()
+        result.warnings += cautions.about_being_alone(resolution)
+        check_complete(checked_values(resolution), resolution)
+    return result
 
 
-def _describe(resolution: Resolution, name: str, errors: list[str]) -> dict[str, Any]:
-    entry = _unset()
-    try:
-        entry["shadowed"] = [
-            {"value": other.text, "source": other.source} for other in resolution.shadowed(name)
-        ]
-        if value := value_or_default(resolution, name):
-            entry["source"] = value.source
-            entry["value"] = value.get()
-    except ConfigError as error:
-        errors.append(str(error))
-    return entry
+def _fill_field(row: FieldRow, field: AnyField, resolution: Resolution) -> None:
+    row.shadowed = [{"value": v.text, "source": v.source} for v in resolution.shadowed(field)]
+    if value := resolution.value_or_default(field):
+        row.source = value.source
+        row.value = value.get()
 
 
-def render(details: dict[str, Any]) -> str:
-    rows = [["field", "value", "source", "shadows"]]
-    for name, entry in details["fields"].items():
-        shadows = ", ".join(f"{other['value']} ({other['source']})" for other in entry["shadowed"])
-        value = "-" if entry["value"] is None else str(entry["value"])
-        rows.append([name, value, entry["source"], shadows])
-    sections = [f"launcher: {details['launcher'] or '?'} ({details['why']})", format_table(rows)]
-    sections += [f"warning: {message}" for message in details["warnings"]]
-    sections += [f"error: {message}" for message in details["errors"]]
+def _fill_variable(row: VariableRow, declaration: AnyDeclaration, now: Current) -> None:
+    if value := now.inputs.setting(declaration.field):
+        row.source = value.source
+        row.value = _for_json(value.get(), declaration)
+    elif not isinstance(declaration.default, EllipsisType):
+        row.source = DEFAULT
+        row.value = _for_json(declaration.default, declaration)
+
+
+def _for_json(value: object, declaration: AnyDeclaration) -> object:
+    if value is not None and declaration.secret:
+        return HIDDEN
+    is_number = type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
+    return value if value is None or is_number else declaration.conversion.format(value)
+
+
+def _cell(value: object) -> str:
+    text = "-" if value is None else str(value)
+    return text if text.isprintable() else repr(text)
+
+
+def render(report: Report) -> str:
+    fields = [["field", "value", "source", "shadows"]]
+    for name, row in report.fields.items():
+        shadows = ", ".join(f"{other['value']} ({other['source']})" for other in row.shadowed)
+        fields.append([name, _cell(row.value), row.source, shadows])
+    variables = [
+        [n, _cell(each.value), each.source, each.doc] for n, each in report.variables.items()
+    ]
+    files = ", ".join(report.dotenv.files) or f"none ({report.dotenv.searched})"
+    sections = [f"launcher: {report.launcher or '?'} ({report.why})\n.env: {files}"]
+    sections.append(format_table(fields))
+    if variables:
+        sections.append(format_table([["variable", "value", "source", "doc"], *variables]))
+    sections += [f"warning: {message}" for message in report.warnings]
+    sections += [f"error: {message}" for message in report.errors]
     return "\n\n".join(sections)
 
 
 def explain() -> str:
-    """Return each field with its source and what it shadowed, and why this launcher won."""
+    """Return each field and declared variable with its source, and why this launcher won."""
     return render(report())

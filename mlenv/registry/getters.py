@@ -2,139 +2,172 @@
 
 from __future__ import annotations
 
-import sys
-
-from mlenv.registry.current import read, read_and_pin
+from mlenv.fields import (
+    INIT_METHOD,
+    JOB_ID,
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    NUM_NODES,
+    RANK,
+    RESTART_COUNT,
+    WORLD_SIZE,
+)
+from mlenv.registry.current import current, getter
 from mlenv.registry.state import state
+
+# The first three are called at every step. While the group of `init()` is still torch's default,
+# they answer from the session. The test is `is_live()` written out, since a call costs a quarter.
 
 
 def get_rank() -> int:
     """Return this process's number in the job; 0 if nothing supplies it."""
-    pin = state.pin
-    if pin is not None and pin.excepthook is sys.excepthook:
-        return pin.rank
-    rank: int = read("rank") if state.session is None else read_and_pin("rank")
-    return rank
-
-
-def get_rank_optional() -> int | None:
-    """Return this process's number in the job, or None if nothing supplies it."""
-    rank: int | None = read("rank?")
-    return rank
-
-
-def get_local_rank() -> int:
-    """Return this process's number on its node; 0 if nothing supplies it."""
-    local_rank: int = read("local_rank")
-    return local_rank
-
-
-def get_local_rank_optional() -> int | None:
-    """Return this process's number on its node, or None if nothing supplies it."""
-    local_rank: int | None = read("local_rank?")
-    return local_rank
+    session = state.session
+    if session and not session.is_compiling() and session.groups.WORLD is (session.group() or 0):
+        return session.rank
+    return _rank()
 
 
 def get_world_size() -> int:
     """Return the number of processes in the job; 1 if nothing supplies it."""
-    pin = state.pin
-    if pin is not None and pin.excepthook is sys.excepthook:
-        return pin.world_size
-    size: int = read("world_size") if state.session is None else read_and_pin("world_size")
-    return size
-
-
-def get_world_size_optional() -> int | None:
-    """Return the number of processes in the job, or None if nothing supplies it."""
-    world_size: int | None = read("world_size?")
-    return world_size
-
-
-def get_local_world_size() -> int:
-    """Return the number of processes on this node; 1 if nothing supplies it."""
-    local_world_size: int = read("local_world_size")
-    return local_world_size
-
-
-def get_local_world_size_optional() -> int | None:
-    """Return the number of processes on this node, or None if nothing supplies it."""
-    local_world_size: int | None = read("local_world_size?")
-    return local_world_size
-
-
-def get_master_addr() -> str:
-    """Return the host at which the ranks meet, or raise `NotSetError`."""
-    master_addr: str = read("master_addr")
-    return master_addr
-
-
-def get_master_addr_optional() -> str | None:
-    """Return the host at which the ranks meet, or None if nothing supplies it."""
-    master_addr: str | None = read("master_addr?")
-    return master_addr
-
-
-def get_master_port() -> int:
-    """Return the port at which the ranks meet, or raise `NotSetError`."""
-    master_port: int = read("master_port")
-    return master_port
-
-
-def get_master_port_optional() -> int | None:
-    """Return the port at which the ranks meet, or None if nothing supplies it."""
-    master_port: int | None = read("master_port?")
-    return master_port
-
-
-def get_init_method() -> str:
-    """Return torch's rendezvous URL. Unset, it is `env://`, or `NotSetError` in a world of one."""
-    init_method: str = read("init_method")
-    return init_method
-
-
-def get_init_method_optional() -> str | None:
-    """Return torch's rendezvous URL, or None if nothing supplies it."""
-    init_method: str | None = read("init_method?")
-    return init_method
-
-
-def get_node_rank() -> int:
-    """Return this node's number in the job; 0 if nothing supplies it."""
-    node_rank: int = read("node_rank")
-    return node_rank
-
-
-def get_num_nodes() -> int:
-    """Return the number of nodes in the job; 1 if nothing supplies it."""
-    num_nodes: int = read("num_nodes")
-    return num_nodes
-
-
-def get_job_id() -> str | None:
-    """Return the id that the outermost launcher gave the job, or None."""
-    job_id: str | None = read("job_id?")
-    return job_id
-
-
-def get_restart_count() -> int:
-    """Return how often torchrun restarted this node's ranks, or else the scheduler the job."""
-    return read("restart_count?") or 0
+    session = state.session
+    if session and not session.is_compiling() and session.groups.WORLD is (session.group() or 0):
+        return session.world_size
+    return _world_size()
 
 
 def is_master() -> bool:
     """Tell whether this is rank 0."""
+    session = state.session
+    if session and not session.is_compiling() and session.groups.WORLD is (session.group() or 0):
+        return session.rank == 0
+    return _is_master()
+
+
+@getter
+def _rank() -> int:
+    return current().get(RANK)
+
+
+@getter
+def _world_size() -> int:
+    return current().get(WORLD_SIZE)
+
+
+@getter
+def _is_master() -> bool:
     if get_rank() != 0:
         return False
     # Where 0 is only a guess, the other numbers may still rule it out.
-    is_known = read("rank?") is not None
-    return is_known or not (read("local_rank?") or read("node_rank?"))
+    get = current().get_optional
+    return get(RANK) is not None or not (get(LOCAL_RANK) or get(NODE_RANK))
 
 
+@getter
+def get_rank_optional() -> int | None:
+    """Return this process's number in the job, or None if nothing supplies it."""
+    return current().get_optional(RANK)
+
+
+@getter
+def get_local_rank() -> int:
+    """Return this process's number on its node; 0 if nothing supplies it."""
+    return current().get(LOCAL_RANK)
+
+
+@getter
+def get_local_rank_optional() -> int | None:
+    """Return this process's number on its node, or None if nothing supplies it."""
+    return current().get_optional(LOCAL_RANK)
+
+
+@getter
+def get_world_size_optional() -> int | None:
+    """Return the number of processes in the job, or None if nothing supplies it."""
+    return current().get_optional(WORLD_SIZE)
+
+
+@getter
+def get_local_world_size() -> int:
+    """Return the number of processes on this node; 1 if nothing supplies it."""
+    return current().get(LOCAL_WORLD_SIZE)
+
+
+@getter
+def get_local_world_size_optional() -> int | None:
+    """Return the number of processes on this node, or None if nothing supplies it."""
+    return current().get_optional(LOCAL_WORLD_SIZE)
+
+
+@getter
+def get_master_addr() -> str:
+    """Return the host at which the ranks meet, or raise `NotSetError`."""
+    return current().get(MASTER_ADDR)
+
+
+@getter
+def get_master_addr_optional() -> str | None:
+    """Return the host at which the ranks meet, or None if nothing supplies it."""
+    return current().get_optional(MASTER_ADDR)
+
+
+@getter
+def get_master_port() -> int:
+    """Return the port at which the ranks meet, or raise `NotSetError`."""
+    return current().get(MASTER_PORT)
+
+
+@getter
+def get_master_port_optional() -> int | None:
+    """Return the port at which the ranks meet, or None if nothing supplies it."""
+    return current().get_optional(MASTER_PORT)
+
+
+@getter
+def get_init_method() -> str:
+    """Return torch's rendezvous URL. Unset, it is `env://`, or `NotSetError` in a world of one."""
+    return current().get(INIT_METHOD)
+
+
+@getter
+def get_init_method_optional() -> str | None:
+    """Return torch's rendezvous URL, or None if nothing supplies it."""
+    return current().get_optional(INIT_METHOD)
+
+
+@getter
+def get_node_rank() -> int:
+    """Return this node's number in the job; 0 if nothing supplies it."""
+    return current().get(NODE_RANK)
+
+
+@getter
+def get_num_nodes() -> int:
+    """Return the number of nodes in the job; 1 if nothing supplies it."""
+    return current().get(NUM_NODES)
+
+
+@getter
+def get_job_id() -> str | None:
+    """Return the id that the outermost launcher gave the job, or None."""
+    return current().get_optional(JOB_ID)
+
+
+@getter
+def get_restart_count() -> int:
+    """Return how often torchrun restarted this node's ranks, or else the scheduler the job."""
+    return current().get_optional(RESTART_COUNT) or 0
+
+
+@getter
 def is_local_master() -> bool:
     """Tell whether this is local rank 0."""
     return get_local_rank() == 0
 
 
+@getter
 def is_distributed() -> bool:
     """Tell whether the world is above 1, or the user set an init method."""
     return get_world_size() > 1 or get_init_method_optional() is not None

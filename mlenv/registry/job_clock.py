@@ -7,9 +7,9 @@ import subprocess
 import time
 from datetime import datetime
 
-from mlenv.fields import is_digits
+from mlenv.parsers import is_digits
 from mlenv.registry.state import state
-from mlenv.values import Variables
+from mlenv.values import Environment
 
 SQUEUE_TIME_LIMIT = 5.0
 # A training loop may ask at every step, and squeue loads the cluster's one controller.
@@ -18,19 +18,19 @@ CACHE_SECONDS = 30.0
 
 def get_job_end_time() -> float | None:
     """Return the Unix time at which Slurm ends the job; None if unknown or unreadable."""
-    variables = Variables(os.environ)
-    if stated := variables.text("SLURM_JOB_END_TIME"):
+    environ = Environment(os.environ)
+    if stated := environ.text("SLURM_JOB_END_TIME"):
         return _parse_time(stated)
-    job = variables.text("SLURM_JOB_ID") or variables.text("SLURM_JOBID")
+    job = environ.text("SLURM_JOB_ID") or environ.text("SLURM_JOBID")
     if not (job and is_digits(job)):
         return None
     # One task of an array has the array's own id, under which squeue lists them all.
-    if job == variables.text("SLURM_ARRAY_JOB_ID") and variables.text("SLURM_ARRAY_TASK_ID"):
-        job += f"_{variables.text('SLURM_ARRAY_TASK_ID')}"
+    if job == environ.text("SLURM_ARRAY_JOB_ID") and environ.text("SLURM_ARRAY_TASK_ID"):
+        job += f"_{environ.text('SLURM_ARRAY_TASK_ID')}"
     asked_at, end_time = state.end_times.get(job, (None, None))
     if asked_at is None or time.monotonic() - asked_at >= CACHE_SECONDS:
         end_time = _ask_squeue(job, fallback=end_time)
-        state.end_times[job] = time.monotonic(), end_time
+        state.note_end_time(job, time.monotonic(), end_time)
     return end_time
 
 

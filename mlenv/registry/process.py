@@ -4,22 +4,35 @@ from __future__ import annotations
 
 import os
 
-from mlenv.registry.state import state
+from mlenv.values import Environment
 
 
-def startup_environment() -> dict[str, str]:
-    """Return the variables that the process started with; empty where the system cannot tell."""
-    if state.startup_environment is not None:
-        return state.startup_environment
+def environment() -> Environment:
+    """Return a copy of `os.environ`, with the facts that launchers go by."""
+    # Not `dict(os.environ)`, which fails if another thread deletes a variable meanwhile.
+    texts = {name: text for name in list(os.environ) if (text := os.environ.get(name)) is not None}
+    hostname = os.uname().nodename if hasattr(os, "uname") else None
+    return Environment(texts, hostname=hostname, peer_pid=_peer_pid)
+
+
+def startup_environment() -> Environment:
+    """Return the variables that the process started with; none where the system cannot tell."""
     try:
         with open("/proc/self/environ", "rb") as file:
             entries = os.fsdecode(file.read()).split("\0")
     except OSError:
-        return {}
-    return dict(entry.split("=", 1) for entry in entries if "=" in entry)
+        entries = []
+    return Environment(dict(entry.split("=", 1) for entry in entries if "=" in entry))
 
 
-def socket_peer_pid(descriptor: str) -> str | None:
+def working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:  # it has been deleted
+        return None
+
+
+def _peer_pid(descriptor: str) -> int | None:
     """Return the id of the process at the other end of an inherited Unix socket."""
     import socket
     import struct
@@ -30,7 +43,7 @@ def socket_peer_pid(descriptor: str) -> str | None:
         return None
     try:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        return str(struct.unpack("3i", credentials)[0])
+        return int(struct.unpack("3i", credentials)[0])
     except (OSError, AttributeError):
         return None
     finally:

@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from mlenv.errors import ConfigError, call_site
-from mlenv.launchers import LAUNCHERS, Launcher
-from mlenv.launchers.claim import Claim
-from mlenv.launchers.kinds import starts_nodes, starts_ranks
+from mlenv.fields import (
+    JOB_ID,
+    LOCAL,
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    NUM_NODES,
+    RANK,
+    WORLD_SIZE,
+    AnyField,
+)
+from mlenv.launchers.base import Launcher, NodeLauncher, RankLauncher
 from mlenv.registry.state import state
-from mlenv.values import Variables
-
-
-@dataclass
-class _Table:
-    """Stands where a built-in launcher has its module."""
-
-    name: str
-    VARIABLES: dict[str, str]
-    ALSO_READS = ()
-
-    def detect(self, variables: Variables) -> Claim | None:
-        values = variables.read(self.VARIABLES)
-        if "rank" in self.VARIABLES:
-            return starts_ranks(self.name, values)
-        return starts_nodes(self.name, variables, values)
 
 
 def register_launcher(
@@ -45,28 +38,33 @@ def register_launcher(
     Name `rank` for one that starts each rank, or else `node_rank` and `num_nodes` for one that
     starts a process on each node.
     """
-    table = {
-        f: variable
-        for f, variable in dict(locals()).items()
-        if f != "name" and variable is not None
+    given: dict[AnyField, str | None] = {
+        RANK: rank,
+        LOCAL_RANK: local_rank,
+        WORLD_SIZE: world_size,
+        LOCAL_WORLD_SIZE: local_world_size,
+        NODE_RANK: node_rank,
+        NUM_NODES: num_nodes,
+        MASTER_ADDR: master_addr,
+        MASTER_PORT: master_port,
+        JOB_ID: job_id,
     }
+    table = {field: variable for field, variable in given.items() if variable is not None}
     call = f"register_launcher({name!r}) at {call_site()}"
     if not (isinstance(name, str) and name.replace("-", "_").isidentifier() and name.islower()):
         raise ConfigError(f"{call} has a bad name. Use one word in lower case.")
     for field, variable in table.items():
         if not (isinstance(variable, str) and variable.isidentifier()):
-            raise ConfigError(f"{call} has {field}={variable!r}. Pass the name of a variable.")
-    sign = rank or (num_nodes and node_rank)
-    if not sign or (not rank and table.keys() & {"local_rank", "world_size", "local_world_size"}):
+            raise ConfigError(f"{call} has {field.name}={variable!r}. Pass the name of a variable.")
+    marker = rank or (num_nodes and node_rank)
+    if not marker or (not rank and table.keys() & {WORLD_SIZE, *LOCAL}):
         raise ConfigError(f"{call} names no rank. Pass rank, or only node_rank and num_nodes.")
 
-    module = _Table(name, table)
+    launcher = RankLauncher() if rank else NodeLauncher()
+    launcher.name, launcher.markers, launcher.table = name, (marker,), table
     with state.lock:
-        names = [launcher.name for launcher in LAUNCHERS]
-        if name in names and LAUNCHERS[names.index(name)].module == module:
+        if any((each.name, each.table) == (name, table) for each in state.data.registered):
             return  # a notebook's cell may run twice
-        if name in (*names, "none", "group"):
+        if name in (Launcher.name, *(each.name for each in state.data.launchers)):
             raise ConfigError(f"{call} takes a name that is in use. Choose another.")
-        place = names.index("env" if rank else "lsf") + 1
-        LAUNCHERS.insert(place, Launcher(name, sign, module=module))
-        state.changed()
+        state.register(launcher)

@@ -2,90 +2,91 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import SupportsIndex
 
 from mlenv.errors import AlreadySetError, ConfigError, call_site
-from mlenv.fields import LOCAL_FIELDS, PARSERS, VARIABLES, WORLD_FIELDS
-from mlenv.registry import handoff
+from mlenv.fields import (
+    INIT_METHOD,
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    MASTER_ADDR,
+    MASTER_PORT,
+    RANK,
+    WORLD_SIZE,
+    Field,
+    T,
+)
 from mlenv.registry.checks import check_ranges
-from mlenv.registry.state import Ledger, put_variable, state
-from mlenv.values import Value
-
-_TEXT_FIELDS = ("master_addr", "init_method")
+from mlenv.registry.state import state
+from mlenv.values import HIDDEN, Value, Values, known
 
 
 def set_rank(rank: int, *, override: bool = False) -> None:
     """Assign `RANK`. A second assignment needs `override=True`."""
-    _assign({"rank": rank}, override)
+    _set(Values(number(RANK, rank)), override)
 
 
 def set_local_rank(rank: int, *, override: bool = False) -> None:
     """Assign `LOCAL_RANK`. A second assignment needs `override=True`."""
-    _assign({"local_rank": rank}, override)
+    _set(Values(number(LOCAL_RANK, rank)), override)
 
 
 def set_world_size(world_size: int, *, override: bool = False) -> None:
     """Assign `WORLD_SIZE`. A second assignment needs `override=True`."""
-    _assign({"world_size": world_size}, override)
+    _set(Values(number(WORLD_SIZE, world_size)), override)
 
 
 def set_local_world_size(local_world_size: int, *, override: bool = False) -> None:
     """Assign `LOCAL_WORLD_SIZE`. A second assignment needs `override=True`."""
-    _assign({"local_world_size": local_world_size}, override)
+    _set(Values(number(LOCAL_WORLD_SIZE, local_world_size)), override)
 
 
 def set_master_addr(master_addr: str, *, override: bool = False) -> None:
     """Assign `MASTER_ADDR`. A second assignment needs `override=True`."""
-    _assign({"master_addr": master_addr}, override)
+    _set(Values(text(MASTER_ADDR, master_addr)), override)
 
 
 def set_master_port(port: int, *, override: bool = False) -> None:
     """Assign `MASTER_PORT`. A second assignment needs `override=True`."""
-    _assign({"master_port": port}, override)
+    _set(Values(number(MASTER_PORT, port)), override)
 
 
 def set_init_method(init_method: str, *, override: bool = False) -> None:
     """Assign `INIT_METHOD`. A second assignment needs `override=True`."""
-    _assign({"init_method": init_method}, override)
+    _set(Values(text(INIT_METHOD, init_method)), override)
 
 
 def set_dist(
     rank: int,
-    local_rank: int | None,
-    world_size: int,
-    local_world_size: int | None,
-    master_addr: str | None,
-    master_port: int | None,
+    local_rank: int | None = None,
+    world_size: int | None = None,
+    local_world_size: int | None = None,
+    master_addr: str | None = None,
+    master_port: int | None = None,
     init_method: str = "env://",
     *,
     override: bool = False,
 ) -> None:
-    """Check the fields together, then assign all or none. None leaves a field alone."""
-    optional = _given(
-        local_rank=local_rank,
-        local_world_size=local_world_size,
-        master_addr=master_addr,
-        master_port=master_port,
-    )
-    required = {"rank": rank, "world_size": world_size, "init_method": init_method}
-    _assign(required | optional, override)
+    """Check the fields together, then assign all or none.
+
+    `world_size` is required: it has a default only so that `local_rank`, before it, can have one.
+    None leaves any other field alone.
+    """
+    required = number(RANK, rank), number(WORLD_SIZE, world_size), text(INIT_METHOD, init_method)
+    numbers = {LOCAL_RANK: local_rank, LOCAL_WORLD_SIZE: local_world_size, MASTER_PORT: master_port}
+    _set(Values(*required, *_given(numbers, {MASTER_ADDR: master_addr})), override)
 
 
 def reset() -> None:
     """Forget assignments and the cached `.env`; restore variables that hold what mlenv wrote."""
-    with state.lock:
-        refuse_while_initialized("reset()")
-        state.writes.undo()
-        state.displaced = {}
-        handoff.publish()
-        state.forget_caches()
+    with before_init("reset()"):
+        state.reset()
 
 
-@contextmanager
+@contextlib.contextmanager
 def scoped(
     *,
     rank: int | None = None,
@@ -97,75 +98,81 @@ def scoped(
     init_method: str | None = None,
 ) -> Iterator[None]:
     """Assign fields for one block, over any earlier assignment, then put everything back."""
-    fields = _given(
-        rank=rank,
-        local_rank=local_rank,
-        world_size=world_size,
-        local_world_size=local_world_size,
-        master_addr=master_addr,
-        master_port=master_port,
-        init_method=init_method,
-    )
-    with state.lock:
-        refuse_while_initialized("scoped()")
-        environ, writes = dict(os.environ), Ledger(state.writes)
-        displaced, dotenv = state.displaced, state.dotenv
-        _assign(fields, override=True)
-    try:
-        yield
-    finally:
-        with state.lock:
-            loaded = [name for name, w in state.writes.held().items() if w is not writes.get(name)]
-            for variable in (*VARIABLES.values(), *loaded):
-                put_variable(variable, environ.get(variable))
-                state.exports.pop(variable, None)  # of an init() that outlives the block
-            state.writes, state.displaced, state.dotenv = writes, displaced, dotenv
-            handoff.publish()
-
-
-def _given(**fields: object) -> dict[str, Any]:
-    return {field: value for field, value in fields.items() if value is not None}
-
-
-def refuse_while_initialized(action: str) -> None:
-    if state.session is not None and state.session.is_live():
-        raise ConfigError(
-            f"{action} at {call_site()} would contradict the process group, in use since init() "
-            f"at {state.session.site}. Do this before init(), or call shutdown() first."
-        )
-
-
-def checked(field: str, given: Any, site: str) -> Value:
-    variable, parse = VARIABLES[field], PARSERS[field]
-    try:
-        is_bool = isinstance(given, bool) or "bool" in str(getattr(given, "dtype", ""))
-        if is_bool or isinstance(given, str) != (field in _TEXT_FIELDS):
-            raise TypeError
-        text = given.strip() if isinstance(given, str) else str(operator.index(given))
-    except TypeError:
-        raise ConfigError(
-            f"{variable}={given!r} (from {site}) is a {type(given).__name__}. "
-            f"Pass {'a str' if field in _TEXT_FIELDS else 'an int'}."
-        ) from None
-    return Value(variable, str(Value(variable, text, parse, site).get()), parse, site)
-
-
-def _assign(fields: dict[str, Any], override: bool) -> None:
-    site = call_site()
-    values = {field: checked(field, given, site) for field, given in fields.items()}
+    numbers = {RANK: rank, LOCAL_RANK: local_rank, WORLD_SIZE: world_size}
+    numbers |= {LOCAL_WORLD_SIZE: local_world_size, MASTER_PORT: master_port}
+    values = _given(numbers, {MASTER_ADDR: master_addr, INIT_METHOD: init_method})
     check_ranges(values)
+    with contextlib.ExitStack() as stack:
+        with before_init("scoped()"):
+            stack.enter_context(state.scope([value.variable for value in values], fully=True))
+            assign(values, override=True)
+        yield
+
+
+def number(field: Field[int], given: object, site: str | None = None) -> Value[int]:
+    """Check an argument that gives a number."""
+    site = site or call_site()
+    is_bool = isinstance(given, bool) or "bool" in str(getattr(given, "dtype", ""))
+    if isinstance(given, SupportsIndex) and not is_bool:
+        with contextlib.suppress(TypeError):  # an array or a tensor that is not one integer
+            return _parsed(field, str(operator.index(given)), site)
+    raise _wrong_type(field, given, site, "an int")
+
+
+def text(field: Field[str], given: object, site: str | None = None) -> Value[str]:
+    """Check an argument that gives text."""
+    site = site or call_site()
+    if isinstance(given, str):
+        return _parsed(field, given.strip(), site)
+    raise _wrong_type(field, given, site, "a str")
+
+
+def _parsed(field: Field[T], given: str, site: str) -> Value[T]:
+    return known(field, Value(field, field.variable, given, site).get(), site)
+
+
+def _wrong_type(field: Field[T], given: object, site: str, wanted: str) -> ConfigError:
+    problem = "is missing" if given is None else f"is a {type(given).__name__}"
+    return ConfigError(f"{field.variable}={given!r} (from {site}) {problem}. Pass {wanted}.")
+
+
+def _given(
+    numbers: Mapping[Field[int], int | None], texts: Mapping[Field[str], str | None]
+) -> Values:
+    return Values(
+        *(number(field, given) for field, given in numbers.items() if given is not None),
+        *(text(field, given) for field, given in texts.items() if given is not None),
+    )
+
+
+@contextlib.contextmanager
+def before_init(action: str) -> Iterator[None]:
+    """Hold the state's lock for a change that would contradict a process group of `init()`."""
+    state.close_dead_session()
     with state.lock:
-        refuse_while_initialized(f"Setting {', '.join(v.variable for v in values.values())}")
-        assigned = {name: write for name, write in state.writes.held().items() if write.assigned}
-        for value in values.values():
-            if not override and (first := assigned.get(value.variable)):
+        if state.session is not None:
+            raise ConfigError(
+                f"{action} at {call_site()} would contradict the process group, in use since "
+                f"init() at {state.session.site}. Do this before init(), or call shutdown() first."
+            )
+        yield
+
+
+def _set(values: Values, override: bool) -> None:
+    check_ranges(values)
+    with before_init(f"Setting {', '.join(value.variable for value in values)}"):
+        assign(values, override=override)
+
+
+def assign(values: Values, *, override: bool) -> None:
+    """Write checked values, all or none."""
+    with state.lock:
+        earlier = state.assignments()
+        for value in values:
+            if not override and (first := earlier.get(value.variable)):
+                shown = HIDDEN if value.field.secret else first.text
                 raise AlreadySetError(
-                    f"Cannot set {value}: it was already set to {first.text} at {first.source}. "
+                    f"Cannot set {value}: it was already set to {shown} at {first.source}. "
                     "Remove one of the calls, or pass override=True."
                 )
-        if not any(VARIABLES[field] in assigned for field in WORLD_FIELDS):
-            local = [VARIABLES[field] for field in LOCAL_FIELDS]
-            state.displaced = {variable: os.environ.get(variable) for variable in local}
-        for value in values.values():
-            state.writes.write(value.variable, value.text, site, assigned=True)
-        handoff.publish()
+        state.assign({value.variable: (value.text, value.source) for value in values})

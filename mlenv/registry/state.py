@@ -1,159 +1,360 @@
-"""All of mlenv's mutable state, in one object."""
+"""All of mlenv's mutable state, and the only code that changes it or writes to `os.environ`."""
 
 from __future__ import annotations
 
-import _thread
+import contextlib
 import os
-import sys
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Final, NamedTuple
 
-from mlenv.fields import VARIABLES, WORLD_FIELDS
+from mlenv import launchers
+from mlenv.errors import ConfigError, warn
+from mlenv.fields import LOCAL, NODE, STANDARD_VARIABLES, WORLD
+from mlenv.launchers.base import Launcher
+from mlenv.registry import dotenv_file, inheritance, process
+from mlenv.registry.dotenv_file import Dotenv
+from mlenv.registry.torch_group import BaseSession, Group, default_group
+from mlenv.values import Environment, Values
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from mlenv.registry.declaration import AnyDeclaration
 
-    from mlenv.group.session import Session
-    from mlenv.registry.current import View
-    from mlenv.values import Value
+Texts = Mapping[str, tuple[str, str]]  # by variable: the text to write, and its source
 
 
 class Write:
     """A variable that mlenv wrote."""
 
-    __slots__ = ("assigned", "previous", "source", "text")
-
-    def __init__(self, text: str, previous: str | None, source: str, assigned: bool) -> None:
-        self.text = text
-        self.previous = previous
-        self.source = source
-        self.assigned = assigned  # by a setter, as opposed to `load_dotenv()` or `init()`
+    def __init__(self, text: str, previous: str | None, source: str, is_assignment: bool) -> None:
+        self.text: Final = text
+        self.previous: Final = previous
+        self.source: Final = source
+        self.is_assignment: Final = is_assignment  # by a setter, not `load_dotenv()` or `init()`
 
 
-class Ledger(dict[str, Write]):
-    """Writes to `os.environ` that can be taken back, by variable."""
-
-    def held(self) -> dict[str, Write]:
-        """Return the writes that nobody has changed or deleted since."""
-        return {name: write for name, write in self.items() if os.environ.get(name) == write.text}
-
-    def write(self, variable: str, text: str, source: str, *, assigned: bool = False) -> None:
-        previous = os.environ.get(variable)
-        if variable in self and self[variable].text == previous:
-            previous = self[variable].previous
-        os.environ[variable] = text
-        self[variable] = Write(text, previous, source, assigned)
-
-    def undo(self) -> None:
-        for variable, write in self.held().items():
-            put_variable(variable, write.previous)
-        self.clear()
+def held(writes: Mapping[str, Write], texts: Mapping[str, str]) -> dict[str, Write]:
+    """Return the writes that nobody has changed or deleted since."""
+    return {name: write for name, write in writes.items() if texts.get(name) == write.text}
 
 
-class Pin:
-    """Rank and world size of the group that `init()` made, for the getters' fastest path.
+class Data(NamedTuple):
+    """What the values depend on, beside `os.environ` and torch. A change replaces the record."""
 
-    Asking torch whether the group still stands takes longer than a getter may. But torch installs
-    a new `sys.excepthook` with each default group, so the pin holds while the hook is the same.
-    """
+    writes: Mapping[str, Write] = {}  # by setters and `load_dotenv()`
+    exports: Mapping[str, Write] = {}  # by `init()`
+    exported_nodes: Values = Values()  # node fields have no variable to export
+    exported_launcher: str | None = None
+    # The local variables as they stood when a setter first replaced rank or world size.
+    locals_at_assignment: Mapping[str, str | None] = {}
+    dotenv: Dotenv | None = None  # None until it is first needed
+    import_directory: str | None = None
+    # In a rank that mlenv forked, the system reports the environment of an ancestor.
+    startup_environment: Environment | None = None
+    registered: tuple[Launcher, ...] = ()
+    declared: Mapping[str, AnyDeclaration] = {}
 
-    __slots__ = ("excepthook", "rank", "watcher", "world_size")
+    @property
+    def launchers(self) -> Sequence[Launcher]:
+        return launchers.in_order(self.registered)
 
-    def __init__(self, group: Any) -> None:
-        import weakref
+    def without_exports(self) -> Data:
+        return self._replace(exports={}, exported_nodes=Values(), exported_launcher=None)
 
-        self.rank: int = group.rank()
-        self.world_size: int = group.size()
-        self.excepthook = sys.excepthook
-        self.watcher = weakref.ref(group, lambda _: state.changed())
+
+class Snapshot(NamedTuple):
+    data: Data
+    environ: Environment
+
+    def reverted(self, variables: Collection[str], earlier: Snapshot, *, fully: bool) -> Snapshot:
+        """Return this with `variables` as they were `earlier`, and if `fully`, `.env` as well."""
+        data, old = self.data, earlier.data
+        writes = {name: write for name, write in data.writes.items() if name not in variables}
+        writes |= {name: write for name, write in old.writes.items() if name in variables}
+        # An `init()` may outlive the block that it was called in.
+        exports = {name: write for name, write in data.exports.items() if name not in variables}
+        data = data._replace(writes=writes, exports=exports)
+        if fully:
+            data = data._replace(dotenv=old.dotenv, locals_at_assignment=old.locals_at_assignment)
+        texts = {name: earlier.environ.texts.get(name) for name in variables}
+        return Snapshot(data, self.environ.changed(texts))
+
+
+class _Scope:
+    def __init__(self, before: Snapshot, assigned: Collection[str]) -> None:
+        self.before = before
+        self.assigned = assigned
+
+
+class Parent(NamedTuple):
+    """What a fork copied from the parent process, and only the parent may use."""
+
+    session: BaseSession | None = None
+    group: Group | None = None
+    world: tuple[str | None, ...] = ()  # `world_variables()` at the fork
 
 
 class State:
     def __init__(self) -> None:
-        self.dotenv: dict[str, Value] | None = None
-        self.warned: set[str] = set()
-        self.end_times: dict[str, tuple[float, float | None]] = {}  # job: when asked, answer
-        # A fork copies the parent's group, which only the parent may use.
-        self.forked_group: Any = None
-        self.forked_world: tuple[str | None, ...] = ()
-        self.parent_topology: Any = None
-        # In a rank that mlenv forked, the system reports the environment of an ancestor.
-        self.startup_environment: dict[str, str] | None = None
-        self._begin_process()
+        self.lock = threading.RLock()
+        self.name = os.urandom(6).hex()  # of this process, in MLENV_EXPORTED
+        self.data = Data(import_directory=process.working_directory())
+        self.session: BaseSession | None = None
+        self.parent = Parent()
+        self.end_times: dict[str, tuple[float, float | None]] = {}  # by job: when asked, answer
+        self.launcher_answers: dict[str, Values] = {}  # by protocol; each can be asked only once
+        self.visited_endpoints: set[tuple[str, int]] = set()
+        self._kept_store: object = None
+        self._copied_by_fork: list[object] = []  # destructors would wait for the parent's threads
+        self._scopes: list[_Scope] = []
+        self._warned: set[str] = set()
 
-    def _begin_process(self) -> None:
-        self.token = os.urandom(6).hex()
-        self.lock = _thread.RLock()
-        self.writes = Ledger()  # by setters and `load_dotenv()`
-        self.exports = Ledger()  # by `init()`
-        self.exported_nodes: dict[str, Value] = {}  # node fields have no variable to export
-        # The local variables as they stood when a setter first replaced rank or world size.
-        self.displaced: dict[str, str | None] = {}
-        self.session: Session | None = None
-        self.changed()
+    # Snapshots
 
-    def changed(self) -> None:
-        """Drop what was computed from this state."""
-        self.view: View | None = None
-        self.pin: Pin | None = None
-        self.stamp = os.urandom(6).hex()  # compiled code is guarded on this
+    def snapshot(self) -> Snapshot:
+        with self.lock:
+            return Snapshot(self.data, process.environment())
 
-    def forget_caches(self) -> None:
-        self.dotenv = None
-        self.warned.clear()
-        self.end_times.clear()
-        self.changed()
+    def restore(self, snapshot: Snapshot, variables: Collection[str]) -> None:
+        """Go back to `snapshot`. Of `os.environ`, only `variables` are put back."""
+        with self.lock:
+            for variable in variables:
+                _put(variable, snapshot.environ.texts.get(variable))
+            self.data = snapshot.data
 
-    def become_rank(self) -> None:
-        """Make a forked process as good as one that started with its present environment."""
-        self.startup_environment = dict(os.environ)
-        self.forked_world, self.parent_topology = (), None
-        self.forget_caches()
+    @contextlib.contextmanager
+    def scope(self, assigned: Collection[str], *, fully: bool) -> Iterator[None]:
+        """Put back `assigned` after a block; if `fully`, the standard variables and all writes."""
+        with self.lock:
+            scope = _Scope(self.snapshot(), assigned)
+            self._scopes.append(scope)
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._leave(scope, fully)
+
+    def _leave(self, scope: _Scope, fully: bool) -> None:
+        variables = set(scope.assigned)
+        if fully:
+            writes, earlier = held(self.data.writes, os.environ), scope.before.data.writes
+            variables |= {
+                *STANDARD_VARIABLES,
+                *(n for n in writes if writes[n] is not earlier.get(n)),
+            }
+        # Blocks in threads or tasks need not nest. One that began later and is still open must not
+        # bring back this block's values, and takes over the variables that it has assigned too.
+        for later in self._scopes[self._scopes.index(scope) + 1 :]:
+            later.before = later.before.reverted(variables, scope.before, fully=fully)
+            variables -= set(later.assigned)
+        self._scopes.remove(scope)
+        self.restore(self.snapshot().reverted(variables, scope.before, fully=fully), variables)
+        self._commit(self.data)
+
+    def reset(self) -> None:
+        with self.lock:
+            _undo(self.data.writes)
+            self._warned, self.end_times = set(), {}
+            self._commit(self.data._replace(writes={}, locals_at_assignment={}, dotenv=None))
+
+    # Setters, `.env` and registrations
+
+    def assign(self, texts: Texts) -> None:
+        with self.lock:
+            data, assigned = self.data, self.assignments()
+            is_standard = texts.keys() <= STANDARD_VARIABLES.keys()
+            if is_standard and not any(field.variable in assigned for field in WORLD):
+                local = {field.variable: os.environ.get(field.variable) for field in LOCAL}
+                data = data._replace(locals_at_assignment=local)
+            self._write(data, texts, True)
+
+    def assignments(self) -> dict[str, Write]:
+        writes = held(self.data.writes, os.environ)
+        return {name: write for name, write in writes.items() if write.is_assignment}
+
+    def load(self, dotenv: Dotenv, texts: Texts) -> None:
+        """Take `dotenv` for the file, and write `texts` from it."""
+        with self.lock:
+            self._write(self.data._replace(dotenv=dotenv), texts, False)
+
+    def dotenv(self) -> Dotenv:
+        """Return the `.env` file, which the first call looks for."""
+        with self.lock:
+            dotenv = self.data.dotenv
+            if dotenv is None:
+                dotenv = dotenv_file.find_and_read(self.data.import_directory)
+                self.data = self.data._replace(dotenv=dotenv)
+            return dotenv
+
+    def register(self, launcher: Launcher) -> None:
+        with self.lock:
+            self.data = self.data._replace(registered=(launcher, *self.data.registered))
+
+    def declare(self, declaration: AnyDeclaration) -> None:
+        with self.lock:
+            declared = {**self.data.declared, declaration.name: declaration}
+            self.data = self.data._replace(declared=declared)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
+
+    # The session
+
+    def export(self, texts: Texts) -> None:
+        with self.lock:
+            self._commit(self.data._replace(exports=_written(self.data.exports, texts, False)))
+
+    def export_topology(self, values: Values, launcher: str) -> None:
+        standard = values.only(STANDARD_VARIABLES.values())
+        with self.lock:
+            self.data = self.data._replace(
+                exported_nodes=values.only(NODE), exported_launcher=launcher
+            )
+            self.export({v.field.variable: (str(v.get()), v.source) for v in standard})
+
+    def take_back_exports(self) -> None:
+        with self.lock:
+            _undo(self.data.exports)
+            self._commit(self.data.without_exports())
+
+    def begin_session(self, session: BaseSession) -> None:
+        self.session = session
+
+    def end_session(self, session: BaseSession) -> bool:
+        """Return whether `session` was still the open one, so that only one caller closes it."""
+        with self.lock:
+            is_open = self.session is session
+            self.session = None if is_open else self.session
+            return is_open
+
+    def close_dead_session(self) -> None:
+        """Tidy up after an `init()` whose group somebody else has destroyed."""
+        if (session := self.session) is not None and not session.is_live():
+            session.close()
+
+    def keep_store(self, store: object) -> None:
+        """Keep a store serving until the next call, for ranks that await the next `init()`."""
+        self._kept_store = store
+
+    def note_visit(self, host: str, port: int) -> None:
+        self.visited_endpoints.add((host, port))
+
+    def note_launcher_answer(self, protocol: str, answer: Values) -> None:
+        self.launcher_answers[protocol] = answer
+
+    def note_end_time(self, job: str, asked_at: float, end_time: float | None) -> None:
+        self.end_times[job] = asked_at, end_time
+
+    # New processes
+
+    def start_afresh(self, changes: Mapping[str, str | None], import_directory: str | None) -> None:
+        """Become as good as a process that has just started, with `changes` to its environment."""
+        with self.lock:
+            for variable, text in changes.items():
+                _put(variable, text)
+            self._warned, self.end_times = set(), {}
+            self.data = Data(
+                import_directory=import_directory,
+                startup_environment=process.environment(),
+                registered=self.data.registered,
+                declared=self.data.declared,
+            )
+
+    def forget_parent(self) -> None:
+        self.parent = Parent(group=self.parent.group)
 
     def after_fork(self) -> None:
         """What the parent assigned and exported is merely inherited in the child."""
-        if self.session is not None:
-            self.parent_topology = self.session.context
-            _kept_from_parent.append(self.session)
-        group = default_group()
-        if group is not None and group is not self.forked_group:
-            _kept_from_parent.append(group)
-            self.forked_group = group
-            self.forked_world = world_variables()
-        self._begin_process()
+        parent, group = self.parent, default_group()
+        if group is not None and group is not parent.group:
+            parent = parent._replace(group=group, world=world_variables())
+        self.parent = parent._replace(session=self.session or parent.session)
+        self._copied_by_fork += [self.parent, self._kept_store]
+        self.lock, self.name, self.session = threading.RLock(), os.urandom(6).hex(), None
+        self.data = self.data.without_exports()._replace(writes={}, locals_at_assignment={})
+
+    def _write(self, data: Data, texts: Texts, is_assignment: bool) -> None:
+        # A write ends `init()`'s export of that variable, and is undone to what came before both.
+        replaced = {n: w for n, w in held(data.exports, os.environ).items() if n in texts}
+        exports = {name: write for name, write in data.exports.items() if name not in replaced}
+        writes = _written({**data.writes, **replaced}, texts, is_assignment)
+        self._commit(data._replace(writes=writes, exports=exports))
+
+    def _commit(self, data: Data) -> None:
+        """Take `data`, and bring this process's note to its children up to date."""
+        self.data = data
+        environ = process.environment()
+        notes = inheritance.ancestors_notes(environ, self.name)
+        written = held(data.writes, environ.texts) | held(data.exports, environ.texts)
+        if values := {name: written[name].text for name in STANDARD_VARIABLES if name in written}:
+            init: dict[str, object] = {}
+            if data.exported_launcher is not None:
+                init = {value.field.name: value.get() for value in data.exported_nodes}
+                init |= {"launcher": data.exported_launcher, "pid": os.getpid()}
+            found = launchers.detect(data.launchers, environ)
+            notes.append(inheritance.new_note(self.name, environ, found, values, init))
+        _put(inheritance.VARIABLE, inheritance.encode(notes) if notes else None)
 
 
-# Their destructors would wait for threads that a fork does not copy.
-_kept_from_parent: list[object] = []
-_modules = sys.modules  # one look-up less in every getter
+def _written(writes: Mapping[str, Write], texts: Texts, is_assignment: bool) -> dict[str, Write]:
+    """Write all of `texts` to `os.environ`, or none. Return `writes` with these added."""
+    for variable, (text, source) in texts.items():
+        if problem := _why_unwritable(variable, text):
+            raise ConfigError(f"{variable!a} (from {source}) {problem}.")
+    earlier, result = held(writes, os.environ), dict(writes)
+    for variable, (text, source) in texts.items():
+        previous = earlier[variable].previous if variable in earlier else os.environ.get(variable)
+        os.environ[variable] = text
+        result[variable] = Write(text, previous, source, is_assignment)
+    return result
 
 
-def default_group() -> Any:
-    """Return torch's default process group, without importing torch."""
+def _why_unwritable(variable: str, text: str) -> str | None:
+    if "\0" in variable + text or "=" in variable:
+        return "cannot be an environment variable. Remove it"
     try:
+        os.fsencode(variable + text)
+    except UnicodeEncodeError as error:
         return (
-            _modules["torch.distributed"].group.WORLD if "torch.distributed" in _modules else None
+            f"has characters that this locale's encoding, {error.encoding}, lacks. "
+            "Set LC_ALL=C.UTF-8 or PYTHONUTF8=1"
         )
-    except AttributeError:  # it is still being imported
-        return None
+    return None
 
 
-def usable_group() -> Any:
-    """Return the default group, unless it is only the copy that a fork left."""
-    group = default_group()
-    return None if group is state.forked_group else group
+def _undo(writes: Mapping[str, Write]) -> None:
+    for variable, write in held(writes, os.environ).items():
+        _put(variable, write.previous)
 
 
-def world_variables() -> tuple[str | None, ...]:
-    return tuple(os.environ.get(VARIABLES[field]) for field in WORLD_FIELDS)
-
-
-def put_variable(variable: str, text: str | None) -> None:
+def _put(variable: str, text: str | None) -> None:
     if text is None:
         os.environ.pop(variable, None)
     else:
         os.environ[variable] = text
 
 
+def world_variables() -> tuple[str | None, ...]:
+    return tuple(os.environ.get(field.variable) for field in WORLD)
+
+
+def usable_group() -> Group | None:
+    """Return the default group, unless it is only the copy that a fork left."""
+    group = default_group()
+    return None if group is state.parent.group else group
+
+
+def startup_environment() -> Environment:
+    return state.data.startup_environment or process.startup_environment()
+
+
 state = State()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=state.after_fork)
+    # The fork waits for another thread's change, so that the child gets all of it or none.
+    os.register_at_fork(
+        before=lambda: state.lock.acquire(),
+        after_in_parent=lambda: state.lock.release(),
+        after_in_child=state.after_fork,
+    )

@@ -1,18 +1,31 @@
-"""The whole answer as one record."""
+"""All of a process's fields as one record."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-from mlenv.fields import DEFAULTS, TOPOLOGY_FIELDS
-from mlenv.registry.checks import check_ranges, check_rank_fits_world
-from mlenv.registry.current import resolve_now, warn_once
+from mlenv.fields import (
+    INIT_METHOD,
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    NUM_NODES,
+    RANK,
+    TOPOLOGY,
+    WORLD_SIZE,
+    Field,
+    T,
+)
+from mlenv.registry.checks import checked_values
+from mlenv.registry.current import current, getter
+from mlenv.registry.inputs import Inputs
+from mlenv.registry.precedence import apply_precedence
 from mlenv.registry.resolution import Resolution
-from mlenv.registry.sources import Sources
 from mlenv.registry.state import state
-from mlenv.values import HOSTNAME, Value, Variables, known, present
+from mlenv.values import Environment, Values
 
 
 class _FrozenDict(dict[str, str]):
@@ -48,53 +61,39 @@ class Topology:
         object.__setattr__(self, "sources", _FrozenDict(self.sources))
 
 
-def value_or_default(resolution: Resolution, name: str) -> Value | None:
-    """Return the field's value, or its default where that is no guess."""
-    if value := resolution.value(name):
-        return value
-    if name in DEFAULTS and resolution.is_alone():
-        return known(name, DEFAULTS[name], "default")
-    if name == "init_method" and (resolution.get("world_size") or 1) > 1:
-        return known(name, "env://", "default")
-    return None
+def to_topology(values: Values, launcher: str) -> Topology:
+    def get(field: Field[T]) -> T | None:
+        return values[field].get() if field in values else None
 
-
-def checked_values(resolution: Resolution) -> dict[str, Value]:
-    values = present({name: value_or_default(resolution, name) for name in TOPOLOGY_FIELDS})
-    for value in values.values():
-        value.get()
-    check_rank_fits_world(resolution)
-    check_ranges(values)
-    return values
-
-
-def to_topology(values: Mapping[str, Value], launcher: str) -> Topology:
-    parsed: dict[str, Any] = {n: values[n].get() if n in values else None for n in TOPOLOGY_FIELDS}
     return Topology(
-        **parsed,
+        rank=get(RANK),
+        local_rank=get(LOCAL_RANK),
+        world_size=get(WORLD_SIZE),
+        local_world_size=get(LOCAL_WORLD_SIZE),
+        master_addr=get(MASTER_ADDR),
+        master_port=get(MASTER_PORT),
+        init_method=get(INIT_METHOD),
+        node_rank=get(NODE_RANK),
+        num_nodes=get(NUM_NODES),
         launcher=launcher,
-        sources={n: values[n].source if n in values else "unset" for n in TOPOLOGY_FIELDS},
+        sources={f.name: values[f].source if f in values else "unset" for f in TOPOLOGY},
     )
 
 
 def resolve(environ: Mapping[str, str], hostname: str | None = None) -> Topology:
     """Work out a topology from `environ` alone: no `.env`, DNS, socket or subprocess."""
-    variables = Variables(environ)
-    if hostname is not None:
-        variables.replaced[HOSTNAME] = hostname
-    resolution = Resolution(Sources(variables))
+    inputs = Inputs(state.data.launchers, Environment(environ, hostname=hostname))
+    resolution = apply_precedence(inputs)
     return to_topology(checked_values(resolution), resolution.launcher()[0])
 
 
-def current_values() -> tuple[Resolution, dict[str, Value]]:
-    with state.lock:
-        resolution = resolve_now()
-        values = checked_values(resolution)
-    for message in resolution.warnings.values():
-        warn_once(message)
-    return resolution, values
+def current_values() -> tuple[Resolution, Values]:
+    now = current()
+    now.warn(*TOPOLOGY)
+    return now.resolution, checked_values(now.resolution)
 
 
+@getter
 def topology() -> Topology:
     """Return this process's topology, with its fields checked against each other."""
     resolution, values = current_values()

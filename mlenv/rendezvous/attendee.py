@@ -12,12 +12,21 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from mlenv.fields import is_loopback
+from mlenv.parsers import is_loopback
 from mlenv.rendezvous import protocol
 from mlenv.rendezvous.collector import another_job
 from mlenv.rendezvous.endpoint import Endpoint
-from mlenv.rendezvous.protocol import DOOR, Admission, Again, CheckIn, Fault, Go, Notice, Readiness
-from mlenv.rendezvous.roster import claimed_twice
+from mlenv.rendezvous.protocol import (
+    CHECK_INS,
+    Admission,
+    Again,
+    CheckIn,
+    Fault,
+    Go,
+    Notice,
+    Readiness,
+)
+from mlenv.rendezvous.roster import duplicate_rank
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
 
 _Answer = TypeVar("_Answer")
@@ -36,6 +45,10 @@ class Attendee:
         self._given_up = threading.Event()
         self._awaited_key: str | None = None
         self._first_visit = True
+
+    def disconnect(self) -> None:
+        with contextlib.suppress(AttributeError):  # it never connected
+            del self.store
 
     def port_held(self, holder: str) -> Fault:
         return Fault(
@@ -68,7 +81,7 @@ class Attendee:
         while not self._given_up.is_set():
             try:
                 self._connect()
-                return self._take_seat()
+                return self._take_ticket()
             except RuntimeError:
                 # An earlier round's store has closed under us, or this one's master has died.
                 if self._awaited_key is None:
@@ -80,7 +93,8 @@ class Attendee:
         return self.obstacle
 
     def confirm(self, admission: Admission, readiness: Readiness) -> Go | Fault:
-        self.obstacle = Fault("roll call", f"The master at {self._endpoint} has stopped answering.")
+        silence = f"The master at {self._endpoint} has stopped answering."
+        self.obstacle = Fault("roll call", silence, is_echo=True)
         try:
             protocol.Queue(protocol.round_prefix(admission.round)).post(self.store, readiness)
             return self._await(protocol.verdict_key(admission.round), Go)
@@ -135,7 +149,7 @@ class Attendee:
             fix = "Check that rank 0 has started; if on another host, put that in MASTER_ADDR."
         return Fault("port", f"The master (rank 0) is absent at {endpoint}: {reason}. {fix}")
 
-    def _take_seat(self) -> Admission | Fault:
+    def _take_ticket(self) -> Admission | Fault:
         while True:
             notice = protocol.peek(self.store, protocol.NOTICE, Notice)
             if notice and notice.excludes(self.me):
@@ -143,8 +157,12 @@ class Attendee:
                 return self.obstacle
             self.obstacle = self._no_answer(notice)
             left = max(0, int(self._deadline.left() * 1000))
-            seat = DOOR.post(self.store, dataclasses.replace(self.me, milliseconds_left=left))
-            answer: Admission | Again | Fault = self._await(DOOR.answer(seat), Admission, Again)
+            ticket = CHECK_INS.post(
+                self.store, dataclasses.replace(self.me, milliseconds_left=left)
+            )
+            answer: Admission | Again | Fault = self._await(
+                CHECK_INS.answer(ticket), Admission, Again
+            )
             if not isinstance(answer, Again):
                 return answer
 
@@ -169,7 +187,9 @@ class Attendee:
         if holder is None or holder.world_size != self.me.world_size:
             sizes = f"its world size differs from {self.me.size_origin}."
             return Fault("port", f"{fault.message} If it is this job, {sizes}")
-        return Fault("port", f"{fault.message} If it is this job: {claimed_twice(holder, self.me)}")
+        return Fault(
+            "port", f"{fault.message} If it is this job: {duplicate_rank(holder, self.me)}"
+        )
 
     def _await(self, key: str, *kinds: type[_Answer]) -> _Answer | Fault:
         self._awaited_key = key

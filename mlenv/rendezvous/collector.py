@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from mlenv.rendezvous import protocol
-from mlenv.rendezvous.protocol import DOOR, Again, CheckIn, Fault, Go, Notice, Queue, Readiness
+from mlenv.rendezvous.protocol import CHECK_INS, Again, CheckIn, Fault, Go, Notice, Queue, Readiness
 from mlenv.rendezvous.roster import Roster
 from mlenv.rendezvous.waiting import Deadline
 
@@ -30,26 +30,26 @@ def another_job(launch_id: str, leader: str) -> str:
 
 
 class _Reader:
-    """Reads a queue without ever blocking on a seat whose taker died before writing."""
+    """Reads a queue without ever blocking on a ticket whose taker died before writing."""
 
-    def __init__(self, store: Store, queue: Queue, last_seat: int) -> None:
-        self.last_seat = last_seat
+    def __init__(self, store: Store, queue: Queue, last_ticket: int) -> None:
+        self.last_ticket = last_ticket
         self._store, self._queue = store, queue
         self._unread: list[int] = []
 
     def news(self) -> Iterator[tuple[int, bytes]]:
-        taken = min(self._store.add(self._queue.counter, 0), self.last_seat + _BATCH)
-        seats = [*self._unread, *range(self.last_seat + 1, taken + 1)]
-        self.last_seat = max(taken, self.last_seat)
-        keys = {seat: self._queue.message(seat) for seat in seats}
+        taken = min(self._store.add(self._queue.counter, 0), self.last_ticket + _BATCH)
+        tickets = [*self._unread, *range(self.last_ticket + 1, taken + 1)]
+        self.last_ticket = max(taken, self.last_ticket)
+        keys = {ticket: self._queue.message(ticket) for ticket in tickets}
         if keys and not self._store.check(list(keys.values())):
             keys = self._written(keys)
-        self._unread = [seat for seat in seats if seat not in keys][-_BATCH:]
+        self._unread = [ticket for ticket in tickets if ticket not in keys][-_BATCH:]
         if keys:
             yield from zip(keys, self._store.multi_get(list(keys.values())), strict=True)
 
     def _written(self, keys: dict[int, str]) -> dict[int, str]:
-        """Halve a batch that is not all there, since few seats lag at any time."""
+        """Halve a batch that is not all there, since few tickets lag at any time."""
         items = list(keys.items())
         written: dict[int, str] = {}
         if len(items) > 1:
@@ -74,22 +74,22 @@ class Collector(threading.Thread):
         self._store, self._leader, self._deadline, self._where = store, leader, deadline, where
         self._closing_time = deadline.seconds
         self._nonce = os.urandom(8).hex()
-        self._seats: dict[int, CheckIn] = {}
+        self._tickets: dict[int, CheckIn] = {}
         self._admitted = False
         self._status, self._status_time = "", 0.0
 
-        # The store may have outlived earlier rounds. Whoever is still waiting takes a new seat.
-        last_seat = store.add(DOOR.counter, 0)
-        first_seat = max(store.add(protocol.FIRST_SEAT, 0), last_seat - 1_000_000)
-        store.add(protocol.FIRST_SEAT, last_seat - first_seat)
+        # The store may have outlived earlier rounds. Whoever is still waiting takes a new ticket.
+        last_ticket = store.add(CHECK_INS.counter, 0)
+        first_ticket = max(store.add(protocol.FIRST_TICKET, 0), last_ticket - 1_000_000)
+        store.add(protocol.FIRST_TICKET, last_ticket - first_ticket)
         self._heard_before = store.add(protocol.HEARD, 0)
-        self._door = _Reader(store, DOOR, last_seat)
+        self._check_ins = _Reader(store, CHECK_INS, last_ticket)
         self._confirmations = _Reader(store, Queue(protocol.round_prefix(self._nonce)), 0)
         self._post_notice(is_open=True)
-        self._answer({seat: Again() for seat in range(first_seat + 1, last_seat + 1)})
+        self._answer({ticket: Again() for ticket in range(first_ticket + 1, last_ticket + 1)})
 
     def someone_awaits_next_round(self) -> bool:
-        return self._store.add(DOOR.counter, 0) > self._door.last_seat
+        return self._store.add(CHECK_INS.counter, 0) > self._check_ins.last_ticket
 
     def run(self) -> None:
         with contextlib.suppress(RuntimeError):  # the store has gone, as each rank will notice
@@ -110,7 +110,7 @@ class Collector(threading.Thread):
                 return None
             if self.stop.is_set():
                 who = f"Rank {self._leader.rank} on {self._leader.place}, which takes the roll,"
-                return Fault("roll call", f"{who} was stopped. See its output.")
+                return Fault("roll call", f"{who} was stopped. See its output.", is_echo=True)
             if self._deadline.elapsed() >= self._closing_time:
                 return self._absence()
             self._update_status()
@@ -121,20 +121,22 @@ class Collector(threading.Thread):
                 pause = min(pause * 1.2, 0.02)
 
     def _arrivals(self) -> Iterator[tuple[int, CheckIn]]:
-        for seat, data in self._door.news():
+        for ticket, data in self._check_ins.news():
             arrival = protocol.decode(data, CheckIn)
             if arrival is None or arrival.rank >= arrival.world_size:
                 continue
             if self._leader.excludes(arrival):
                 job = another_job(self._leader.launch_id, self._leader.place)
-                self._answer({seat: Fault("port", f"The port is held by {job}. Set MASTER_PORT.")})
+                self._answer(
+                    {ticket: Fault("port", f"The port is held by {job}. Set MASTER_PORT.")}
+                )
             else:
-                yield seat, arrival
+                yield ticket, arrival
 
     def _read_check_ins(self) -> Fault | None:
         fault = None
-        for seat, arrival in self._arrivals():
-            self._seats[seat] = arrival
+        for ticket, arrival in self._arrivals():
+            self._tickets[ticket] = arrival
             found = self.roster.add(arrival)
             fault = fault or found
             # The roll call closes when the first rank runs out of time, so that it hears why.
@@ -148,8 +150,8 @@ class Collector(threading.Thread):
         self._admitted = True
         self._closing_time = max(self._closing_time, self._deadline.elapsed() + _TIME_TO_CONFIRM)
         admissions = self.roster.admissions(self._nonce)
-        self._answer({seat: admissions[entry.rank] for seat, entry in self._seats.items()})
-        self._set({protocol.holder_key(entry.rank): entry for entry in self._seats.values()})
+        self._answer({ticket: admissions[entry.rank] for ticket, entry in self._tickets.items()})
+        self._set({protocol.holder_key(entry.rank): entry for entry in self._tickets.values()})
 
     def _read_confirmations(self) -> Fault | None:
         for _, data in self._confirmations.news() if self._admitted else ():
@@ -171,18 +173,20 @@ class Collector(threading.Thread):
 
     def _spread(self, fault: Fault) -> None:
         """Tell those who wait and those who come soon, and stay until they have heard."""
-        unanswered = [s for s, e in self._seats.items() if self.roster.present.get(e.rank) is not e]
-        self._answer(dict.fromkeys(unanswered if self._admitted else self._seats, fault))
-        told = {(entry.machine, entry.host, entry.pid) for entry in self._seats.values()}
-        expected = max((entry.world_size for entry in self._seats.values()), default=0)
+        unanswered = [
+            s for s, e in self._tickets.items() if self.roster.present.get(e.rank) is not e
+        ]
+        self._answer(dict.fromkeys(unanswered if self._admitted else self._tickets, fault))
+        told = {(entry.machine, entry.host, entry.pid) for entry in self._tickets.values()}
+        expected = max((entry.world_size for entry in self._tickets.values()), default=0)
         latest = self._deadline.elapsed()
         linger_until = min(latest + LINGER, self._closing_time)
         while True:
-            for seat, arrival in self._arrivals():
+            for ticket, arrival in self._arrivals():
                 # One that was told and is back has called init() again, for the next round.
                 if (process := (arrival.machine, arrival.host, arrival.pid)) not in told:
                     told.add(process)
-                    self._answer({seat: fault})
+                    self._answer({ticket: fault})
                     latest = self._deadline.elapsed()
             now = self._deadline.elapsed()
             heard = self._store.add(protocol.HEARD, 0) - self._heard_before
@@ -204,7 +208,7 @@ class Collector(threading.Thread):
         self._set({protocol.NOTICE: notice})
 
     def _answer(self, answers: Mapping[int, object]) -> None:
-        self._set({DOOR.answer(seat): answer for seat, answer in answers.items()})
+        self._set({CHECK_INS.answer(ticket): answer for ticket, answer in answers.items()})
 
     def _set(self, messages: Mapping[str, object]) -> None:
         keys = list(messages)

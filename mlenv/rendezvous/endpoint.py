@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mlenv.errors import ConfigError, NotSetError, RendezvousError, failing
-from mlenv.fields import split_tcp_url
+from mlenv.errors import ConfigError, NotSetError, RendezvousError
+from mlenv.fields import INIT_METHOD, MASTER_ADDR, MASTER_PORT, RANK, WORLD_SIZE, AnyField
+from mlenv.parsers import split_tcp_url
 from mlenv.registry.checks import check_ranges
-from mlenv.registry.current import not_set
-from mlenv.registry.resolution import Resolution
+from mlenv.registry.resolution import DEFAULT, Resolution
+from mlenv.registry.state import state
 from mlenv.rendezvous import pmi, pmix
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
-from mlenv.values import Value, known
+from mlenv.values import Value, Values, known
 
 # MPI launchers do not name rank 0's host in a variable, but tell it when asked.
 _ASK = {"pmi": pmi.ask, "pmix": pmix.ask}
@@ -34,79 +35,78 @@ def _join(host: str, port: int) -> str:
 
 
 def find_endpoint(
-    resolution: Resolution, values: dict[str, Value], patience: float
-) -> tuple[dict[str, Value], Endpoint | None]:
+    resolution: Resolution, values: Values, timeout: float
+) -> tuple[Values, Endpoint | None]:
     """Return the completed values and the TCP endpoint, if the init method has one."""
-    values = values | _ask_launcher(resolution, values, patience)
+    values = Values(*values, *_ask_launcher(resolution, values, timeout))
     check_ranges(values)
-    if values["world_size"].get() == 1:
+    if values[WORLD_SIZE].get() == 1:
         return values, None
-    method = values.setdefault("init_method", known("init_method", "env://", "default"))
+    values = Values(known(INIT_METHOD, "env://", DEFAULT), *values)
+    method = values[INIT_METHOD]
     url = method.get()
     if url.startswith("tcp://"):
         return values, Endpoint(*split_tcp_url(url), url, str(method), "the port in INIT_METHOD")
     if not url.startswith("env://"):
         return values, None
-    for field in ("master_addr", "master_port"):
+    for field in (MASTER_ADDR, MASTER_PORT):
         if field not in values:
             starter = resolution.starter()
-            line = starter and field == "master_addr" and starter.line_to_add
+            option = starter and field is MASTER_ADDR and starter.launcher.master_option
             raise NotSetError(
-                f"The ranks of {values['world_size']} cannot meet: {not_set(field)}"
-                + (f" Add `{line}` to the launcher's arguments." if line else "")
+                f"The ranks of {values[WORLD_SIZE]} cannot meet: {field.not_set()}"
+                + (f" Add `{option}` to the launcher's arguments." if option else "")
             )
-    host, port = values["master_addr"].get(), values["master_port"].get()
-    origin = (
-        f"MASTER_ADDR from {_origin(values['master_addr'])}, "
-        f"MASTER_PORT from {_origin(values['master_port'])}"
-    )
-    url = f"tcp://{_join(host, port)}{url.removeprefix('env://')}"
-    return values, Endpoint(host, port, url, origin, "MASTER_PORT")
+    host, port = values[MASTER_ADDR], values[MASTER_PORT]
+    origin = f"MASTER_ADDR from {_origin(host)}, MASTER_PORT from {_origin(port)}"
+    url = f"tcp://{_join(host.get(), port.get())}{url.removeprefix('env://')}"
+    return values, Endpoint(host.get(), port.get(), url, origin, "MASTER_PORT")
 
 
-def _origin(value: Value) -> str:
-    inherited = value.source == value.variable and value.variable.startswith("MASTER_")
+def _origin(value: Value[str] | Value[int]) -> str:
+    inherited = value.source == value.field.variable
     return "the environment" if inherited else value.source.removeprefix("derived from ")
 
 
-def _ask_launcher(
-    resolution: Resolution, values: dict[str, Value], patience: float
-) -> dict[str, Value]:
+def _ask_launcher(resolution: Resolution, values: Values, timeout: float) -> Values:
     starter = resolution.starter()
-    if starter is None or not starter.protocol or resolution.is_alone():
-        return {}
-    launcher, ask = starter.name, _ASK[starter.protocol]
-    wanted = set() if "world_size" in values else {"world_size"}
-    if "init_method" not in values or values["init_method"].get().startswith("env://"):
-        wanted |= {"master_port"} - values.keys()
+    if starter is None or starter.protocol is None or resolution.is_alone():
+        return Values()
+    launcher, protocol = starter.launcher, starter.protocol
+    wanted: list[AnyField] = [] if WORLD_SIZE in values else [WORLD_SIZE]
+    if INIT_METHOD not in values or values[INIT_METHOD].get().startswith("env://"):
         # Slurm's first node is only a guess at where mpirun put rank 0.
-        if resolution.supplier("master_addr") is None and not resolution.on_one_node():
-            wanted.add("master_addr")
+        if resolution.supplier(MASTER_ADDR) is None and not resolution.on_one_node():
+            wanted.append(MASTER_ADDR)
+        if MASTER_PORT not in values:
+            wanted.append(MASTER_PORT)
     if not wanted:
-        return {}
+        return Values()
 
-    rank = values["rank"].get()
-    awaited = f"rank {rank} is waiting for {launcher} to name the master"
-    if starter.protocol == "pmi":
+    rank = values[RANK].get()
+
+    def ask() -> Values:
+        if protocol not in state.launcher_answers:
+            source = f"asking {launcher.name}"
+            told = [Value(f, f.variable, text, source) for f, text in _ASK[protocol](rank)]
+            state.note_launcher_answer(protocol, Values(*told))
+        return state.launcher_answers[protocol]
+
+    awaited = f"rank {rank} is waiting for {launcher.name} to name the master"
+    if protocol == "pmi":
         awaited += ", which it does once every rank has called init()"
     try:
-        told = wait_for(lambda: ask(rank), Deadline(patience), lambda: awaited)
+        return wait_for(ask, Deadline(timeout), lambda: awaited).only(wanted)
     except Overdue:
-        with failing("roll call"):
-            raise RendezvousError(
-                f"Gave up after {patience:g} s: {awaited}. To learn which ranks are absent, add "
-                f"`{starter.line_to_add}` to the launcher's arguments."
-            ) from None
-    except OSError as error:
-        if wanted <= values.keys():
-            return {}
-        fix = f"Add `{starter.line_to_add}` to its arguments"
-        if "world_size" in wanted:
-            fix = "Leave out -pmi-port"
-        raise ConfigError(
-            f"{launcher} sets no {' or '.join(sorted(wanted - values.keys())).upper()}, and "
-            f"asking it failed ({error}). {fix}."
+        raise RendezvousError(
+            f"Gave up after {timeout:g} s: {awaited}. To learn which ranks are absent, add "
+            f"`{launcher.master_option}` to the launcher's arguments."
         ) from None
-    return {
-        field: known(field, told[field], f"asking {launcher}") for field in wanted & told.keys()
-    }
+    except OSError as error:
+        if not (missing := sorted(field.variable for field in wanted if field not in values)):
+            return Values()
+        fix = f"Add `{launcher.master_option}` to its arguments"
+        raise ConfigError(
+            f"{launcher.name} sets no {' or '.join(missing)}, and asking it failed ({error}). "
+            f"{'Leave out -pmi-port' if WORLD_SIZE in wanted else fix}."
+        ) from None

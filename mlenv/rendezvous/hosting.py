@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import socket
 import sys
@@ -11,7 +12,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from mlenv.fields import LOOPBACK, is_loopback
+from mlenv.parsers import LOOPBACK, is_loopback
 
 
 def _uses_libuv(descriptor: int | None) -> bool:
@@ -19,6 +20,17 @@ def _uses_libuv(descriptor: int | None) -> bool:
         return False  # only the older server can take over a socket there
     # Torch's own rendezvous reads this variable, for builds that lack the library.
     return os.environ.get("USE_LIBUV", "0" if sys.platform == "win32" else "1") == "1"
+
+
+def is_taken(port: int) -> bool:
+    """Tell whether some socket holds `port`. Torch's error for that has no type of its own."""
+    for family in (socket.AF_INET, socket.AF_INET6):
+        try:
+            socket.create_server(("", port), family=family).close()
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                return True
+    return False
 
 
 def serve(host: str, port: int, descriptor: int | None = None) -> dist.Store:

@@ -8,7 +8,7 @@ import socket
 import struct
 import sys
 
-from mlenv.fields import is_loopback
+from mlenv.parsers import is_loopback
 
 _SIOCGIFADDR = 0x8915
 

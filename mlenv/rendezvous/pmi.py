@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import os
 import socket
 from collections.abc import Iterator
 
-from mlenv.fields import is_loopback
-from mlenv.launchers.claim import derive_port
+from mlenv.fields import MASTER_ADDR, MASTER_PORT, WORLD_SIZE, AnyField
+from mlenv.launchers.base import derive_port
+from mlenv.parsers import is_loopback
 from mlenv.registry.process import loaded_library
 
 _LINE_LIMIT = 4096
 
 
-@functools.cache  # a key can be put only once
-def ask(rank: int) -> dict[str, int | str]:
-    """Return the master and the world size. Every rank must ask; failure is an `OSError`."""
+def ask(rank: int) -> list[tuple[AnyField, str]]:
+    """Return the master and the world size. Every rank must ask, once; failure is an `OSError`."""
     try:
         if os.environ.get("PMI_FD"):
             with _inherited_socket() as connection:
                 told = _exchange(connection, rank)
             # Finalizing closes the one connection that a later MPI_Init would need.
             atexit.register(_finalize, os.getpid())
-            return told | {"world_size": os.environ["PMI_SIZE"]}
+            return [*told, (WORLD_SIZE, os.environ["PMI_SIZE"])]
         host, _, port = os.environ["PMI_PORT"].rpartition(":")
         with socket.create_connection((host, int(port)), timeout=10) as connection:
             connection.settimeout(None)
@@ -33,7 +32,7 @@ def ask(rank: int) -> dict[str, int | str]:
             settings = _reply(connection) | _reply(connection) | _reply(connection)
             told = _exchange(connection, rank)
             _request(connection, "cmd=finalize")
-        return told | {"world_size": settings["size"]}
+        return [*told, (WORLD_SIZE, settings["size"])]
     except (KeyError, ValueError) as error:
         raise OSError(f"no usable PMI connection: {error!r}") from None
 
@@ -50,7 +49,7 @@ def _inherited_socket() -> Iterator[socket.socket]:
         connection.detach()
 
 
-def _exchange(connection: socket.socket, rank: int) -> dict[str, int | str]:
+def _exchange(connection: socket.socket, rank: int) -> list[tuple[AnyField, str]]:
     _request(connection, "cmd=init pmi_version=1 pmi_subversion=1")
     space = _request(connection, "cmd=get_my_kvsname")["kvsname"]
     if rank == 0:
@@ -59,7 +58,7 @@ def _exchange(connection: socket.socket, rank: int) -> dict[str, int | str]:
         _request(connection, f"cmd=put kvsname={space} key=mlenv-master value={host}")
     _request(connection, "cmd=barrier_in")
     master = _request(connection, f"cmd=get kvsname={space} key=mlenv-master")["value"]
-    return {"master_addr": master, "master_port": derive_port(space)}
+    return [(MASTER_ADDR, master), (MASTER_PORT, str(derive_port(space)))]
 
 
 def _request(connection: socket.socket, line: str) -> dict[str, str]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import functools
 import os
 
+from mlenv.fields import MASTER_ADDR, AnyField
 from mlenv.registry.process import ancestors, loaded_library
 
 _STRING = 3  # PMIX_STRING
@@ -20,8 +20,7 @@ class _Value(ctypes.Structure):  # pmix_value_t, as far as a string goes
     _fields_ = (("kind", ctypes.c_uint16), ("string", ctypes.c_char_p))
 
 
-@functools.cache
-def ask(rank: int) -> dict[str, int | str]:
+def ask(rank: int) -> list[tuple[AnyField, str]]:
     """Return the master. Failure is an `OSError`."""
     if not any(name.startswith("PMIX_SERVER_URI") for name in os.environ):
         raise OSError("no PMIX_SERVER_URI is set")
@@ -40,4 +39,4 @@ def ask(rank: int) -> dict[str, int | str]:
     status = library.PMIx_Get(ctypes.byref(process), b"pmix.hname", *nothing, ctypes.byref(value))
     if status or not value or value.contents.kind != _STRING:
         raise OSError(f"PMIx_Get returned {status}")
-    return {"master_addr": value.contents.string.decode()}
+    return [(MASTER_ADDR, value.contents.string.decode())]

@@ -6,7 +6,7 @@ Whoever can reach the port can write to the store, so everything read from it is
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 SIZE_LIMIT = 16384
 TEXT_LIMIT = 2000
 
+# Ranks of different releases may meet, so keys and field names stay as they are.
 _ROOT = "mlenv/1"
 NOTICE = f"{_ROOT}/notice"
-FIRST_SEAT = f"{_ROOT}/first-seat"
+FIRST_TICKET = f"{_ROOT}/first-seat"
 
 _Message = TypeVar("_Message")
 
@@ -82,11 +83,12 @@ class Readiness:
 class Fault:
     check: str
     message: str
+    is_echo: bool = False  # it only follows from the master's end
 
 
 @dataclass(frozen=True)
 class Again:
-    """The seat was taken before this roll call began, perhaps by a process that is dead."""
+    """The ticket was taken before this roll call began, perhaps by a process that is dead."""
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,10 @@ def decode(data: bytes, *kinds: type[_Message]) -> _Message | None:
     try:
         name, content = json.loads(data)
         kind: Any = next(kind for kind in kinds if kind.__name__ == name)
-        # Unknown fields are passed over, so that a later release can add some.
-        arguments = {field.name: content[field.name] for field in fields(kind)}
+        # Unknown fields are passed over, and one with a default may be absent, so that a later
+        # release can add some.
+        defaults = {f.name: f.default for f in fields(kind) if f.default is not MISSING}
+        arguments = {field.name: (defaults | content)[field.name] for field in fields(kind)}
     except (ValueError, TypeError, KeyError, StopIteration, RecursionError):
         return None
     for field in fields(kind):
@@ -119,25 +123,25 @@ def decode(data: bytes, *kinds: type[_Message]) -> _Message | None:
 
 
 class Queue:
-    """Numbered seats: a counter, and for each number a key to write to and one to wait on."""
+    """Numbered tickets: a counter, and for each number a key to write to and one to wait on."""
 
     def __init__(self, prefix: str = _ROOT) -> None:
         self.counter = f"{prefix}/seats"
         self._prefix = prefix
 
-    def message(self, seat: int) -> str:
-        return f"{self._prefix}/in/{seat}"
+    def message(self, ticket: int) -> str:
+        return f"{self._prefix}/in/{ticket}"
 
-    def answer(self, seat: int) -> str:
-        return f"{self._prefix}/out/{seat}"
+    def answer(self, ticket: int) -> str:
+        return f"{self._prefix}/out/{ticket}"
 
     def post(self, store: Store, message: object) -> int:
-        seat = store.add(self.counter, 1)
-        store.set(self.message(seat), encode(message))
-        return seat
+        ticket = store.add(self.counter, 1)
+        store.set(self.message(ticket), encode(message))
+        return ticket
 
 
-DOOR = Queue()
+CHECK_INS = Queue()
 
 
 def round_prefix(nonce: str) -> str:

@@ -5,22 +5,24 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from mlenv.errors import RendezvousError
-from mlenv.registry.process import startup_environment
+from mlenv.errors import PresentRank, RendezvousError
+from mlenv.fields import LOCAL_RANK, MASTER_PORT, NODE_RANK, RANK, WORLD_SIZE
+from mlenv.launchers.base import Launcher
 from mlenv.registry.resolution import Resolution
+from mlenv.registry.state import startup_environment, state
 from mlenv.rendezvous import hosting, network, protocol
 from mlenv.rendezvous.attendee import Attendee
 from mlenv.rendezvous.collector import LINGER, Collector
 from mlenv.rendezvous.endpoint import Endpoint
 from mlenv.rendezvous.protocol import Admission, CheckIn, Fault, Readiness
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
-from mlenv.values import Value
+from mlenv.values import Values
 
 # The collector's verdict comes at the deadline, and says more than a rank alone could.
 _GRACE = 1.0
@@ -29,47 +31,49 @@ _TIME_TO_IDENTIFY = 1.5
 
 _Result = TypeVar("_Result")
 
-_visited: set[tuple[str, int]] = set()
-_kept_for_next_round: list[dist.Store] = []
-
 
 def _error(
-    fault: Fault, *, relayed: bool = False, roster: list[CheckIn] | None = None
+    fault: Fault, *, is_relayed: bool = False, present: Iterable[CheckIn] = ()
 ) -> RendezvousError:
-    """The extras let `mlenv doctor` report from one rank."""
-    error = RendezvousError(fault.message)
-    vars(error).update(_check=fault.check, _relayed=relayed, _roster=roster or [])
-    return error
+    return RendezvousError(
+        fault.message,
+        check=fault.check,
+        is_relayed=is_relayed,
+        is_echo=fault.is_echo,
+        present=sorted(PresentRank(each.rank, each.host, each.torch_version) for each in present),
+    )
 
 
 class RollCall:
     def __init__(
         self,
         resolution: Resolution,
-        values: Mapping[str, Value],
+        values: Values,
         endpoint: Endpoint,
-        patience: float,
+        timeout: float,
     ) -> None:
         self._resolution, self._values, self._endpoint = resolution, values, endpoint
-        self._deadline = Deadline(patience)
+        self._deadline = Deadline(timeout)
         self._server: dist.Store | None = None
         self._collector: Collector | None = None
-        size = str(values["world_size"].get())
-        launch = next((claim for claim in resolution.launchers if claim.launch_id), None)
-        launch_size = launch.values.get("world_size") if launch else None
-        self._launch = launch if launch_size and launch_size.text == size else None
+        size = str(values[WORLD_SIZE].get())
+        launch = next((source for source in resolution.launchers if source.launch_id), None)
+        launch_size = launch.values.get(WORLD_SIZE) if launch else None
+        is_whole_launch = launch_size is not None and launch_size.text == size
+        self._launcher = launch.launcher if launch and is_whole_launch else Launcher()
+        self._environ = resolution.inputs.inherited
         self._me = CheckIn(
             launch_id=launch.launch_id if launch else "",
-            is_whole_launch=self._launch is not None,
-            rank=values["rank"].get(),
+            is_whole_launch=is_whole_launch,
+            rank=values[RANK].get(),
             world_size=int(size),
             host=socket.gethostname(),
             pid=os.getpid(),
             machine=network.machine_id(),
-            node=values["node_rank"].text if "node_rank" in values else "",
+            node=values[NODE_RANK].text if NODE_RANK in values else "",
             address="",
-            rank_origin=str(values["rank"]),
-            size_origin=str(values["world_size"]),
+            rank_origin=str(values[RANK]),
+            size_origin=str(values[WORLD_SIZE]),
             torch_version=str(torch.__version__),
             milliseconds_left=0,
         )
@@ -80,11 +84,11 @@ class RollCall:
         return self._attendee.me.address
 
     def check_in(self) -> Admission:
-        serves = self._launch.serves_store(self._endpoint.host) if self._launch else None
+        serves = self._launcher.serves_store(self._environ, self._endpoint.host)
         leads = self._me.rank == 0 if serves is None else serves
         port_is_taken = leads and not self._start_collector()
         place = (self._endpoint.host, self._endpoint.port)
-        returning = place in _visited
+        returning = place in state.visited_endpoints
         if port_is_taken:
             with contextlib.suppress(Overdue):
                 wait_for(
@@ -95,7 +99,7 @@ class RollCall:
             if not self._attendee.found_open_roll_call:
                 raise _error(self._attendee.obstacle)
         self._admission = self._wait(lambda: self._attendee.check_in(returning, leads))
-        _visited.add(place)
+        state.note_visit(*place)
         return self._admission
 
     def confirm(self, readiness: Readiness) -> dist.Store:
@@ -112,21 +116,21 @@ class RollCall:
     def close(self) -> None:
         collector, server = self._collector, self._server
         self._collector = self._server = None
-        vars(self._attendee).pop("store", None)
+        self._attendee.disconnect()
         if collector is not None:
             collector.stop.set()
             collector.join(1)
             if server and not collector.is_alive() and collector.someone_awaits_next_round():
-                _kept_for_next_round.append(server)
+                state.keep_store(server)
 
     def _start_collector(self) -> bool:
         """Host the store, or use torchrun's. False means that something else has the port."""
         try:
             store = self._server = hosting.serve(self._endpoint.host, self._endpoint.port)
         except RuntimeError as error:
-            if self._is_torchruns_endpoint():
+            if self._is_launchers_store():
                 store = self._wait(self._attendee.connect_again)
-            elif "address already in use" in str(error).lower():
+            elif hosting.is_taken(self._endpoint.port):
                 return False
             else:
                 raise _error(
@@ -136,20 +140,19 @@ class RollCall:
                         f"Set {self._endpoint.port_variable} to another on every rank.",
                     )
                 ) from None
-        _kept_for_next_round.clear()
-        hosts = self._launch.tasks_by_host() if self._launch else {}
+        state.keep_store(None)
+        hosts = self._launcher.tasks_by_host(self._environ)
         self._collector = Collector(store, self._me, self._deadline, str(self._endpoint), hosts)
         self._collector.start()
         return True
 
-    def _is_torchruns_endpoint(self) -> bool:
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-            return False
-        torchrun = next((c for c in self._resolution.launchers if c.name == "torchrun"), None)
-        port = torchrun and torchrun.values.get("master_port")
-        # Scripts often overwrite MASTER_PORT, and the agent does not listen there.
-        started_with = startup_environment().get("MASTER_PORT") or (port and port.text)
-        return port is not None and started_with == str(self._endpoint.port)
+    def _is_launchers_store(self) -> bool:
+        for source in self._resolution.launchers:
+            if source.launcher.has_own_store(self._environ) and MASTER_PORT in source.values:
+                # Scripts often overwrite MASTER_PORT, and the launcher does not listen there.
+                started_with = startup_environment().text(MASTER_PORT.variable)
+                return (started_with or source.values[MASTER_PORT].text) == str(self._endpoint.port)
+        return False
 
     def _wait(self, work: Callable[[], _Result | Fault]) -> _Result:
         attendee = self._attendee
@@ -167,8 +170,8 @@ class RollCall:
             result = Fault(result.check, message)
         if self._collector is not None and self._collector.fault is not None:
             self._collector.join(LINGER + 1)
-            raise _error(result, roster=list(self._collector.roster.present.values()))
-        raise _error(result, relayed=relayed)
+            raise _error(result, present=self._collector.roster.present.values())
+        raise _error(result, is_relayed=relayed)
 
     def _describe_obstacle(self) -> str:
         message = self._attendee.obstacle.message
@@ -181,11 +184,9 @@ class RollCall:
         notice = self._attendee.read_notice()
         if not (notice and notice.is_open):
             return f"{who} is still trying. {self._describe_obstacle()}"
-        local_rank = self._values.get("local_rank")
+        local_rank = self._values.get(LOCAL_RANK)
         if self._collector is None and local_rank and local_rank.get():
             return None  # one line for each node is enough
-        hint = ""
-        if "SLURM_PTY_PORT" in os.environ:
-            hint = " In the shell of `srun --pty` no other rank runs: set MLENV_LAUNCHER=none."
+        hint = "".join(s.launcher.waiting_hint(self._environ) for s in self._resolution.launchers)
         missing = notice.status or "the others"
         return f"{who} is still waiting at {self._endpoint} for {missing}.{hint}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from mlenv.fields import is_loopback
+from mlenv.parsers import is_loopback
 from mlenv.rendezvous.protocol import Admission, CheckIn, Fault, Readiness
 
 _MOST_LISTED = 12
@@ -28,7 +28,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return ("rank " if len(texts) == 1 and "-" not in texts[0] else "ranks ") + _listed(texts)
 
 
-def claimed_twice(first: CheckIn, second: CheckIn) -> str:
+def duplicate_rank(first: CheckIn, second: CheckIn) -> str:
     return (
         f"Rank {first.rank} is claimed twice: by {first.place} with {first.rank_origin}, and by "
         f"{second.place} with {second.rank_origin}. Give each process its own rank. Under a "
@@ -51,7 +51,7 @@ class Roster:
         if arrival.world_size != self.size:
             return Fault("roll call", self._sizes_differ(arrival))
         if arrival.rank in self.present:
-            return Fault("roll call", claimed_twice(self.present[arrival.rank], arrival))
+            return Fault("roll call", duplicate_rank(self.present[arrival.rank], arrival))
         self.present[arrival.rank] = arrival
         return None
 

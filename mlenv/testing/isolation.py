@@ -6,33 +6,32 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 
-from mlenv.launchers import LAUNCHERS
-from mlenv.registry.state import Ledger, put_variable, state
+from mlenv.fields import DOTENV, SETTINGS
+from mlenv.registry import inheritance
+from mlenv.registry.setters import before_init
+from mlenv.registry.state import held, state
 
 
 @contextlib.contextmanager
-def isolated(variables: Mapping[str, str]) -> Iterator[None]:
+def isolated(variables: Mapping[str, str | None]) -> Iterator[None]:
     """Leave only `variables` of all that mlenv reads, and put everything back afterwards."""
-    from mlenv.group.session import shutdown
-    from mlenv.registry.setters import refuse_while_initialized
-
-    refuse_while_initialized("A clean registry")
-    names = {name for name in os.environ if name.startswith("MLENV_")}
-    names |= {"MLENV_DOTENV", "MLENV_EXPORTED", "MLENV_LAUNCHER", "SLURM_JOB_END_TIME", *variables}
-    for launcher in LAUNCHERS:
-        names |= {*launcher.signs, *launcher.module.VARIABLES.values(), *launcher.module.ALSO_READS}
-    saved = {name: os.environ.get(name) for name in names}
-    before = state.writes, state.displaced, state.dotenv, state.startup_environment
-    for name in names:
-        put_variable(name, {"MLENV_DOTENV": "", **variables}.get(name))
-    state.writes, state.displaced, state.startup_environment = Ledger(), {}, dict(os.environ)
-    state.forget_caches()
+    with before_init("A clean registry"):
+        before = state.snapshot()
+        data = before.data
+        hidden = {inheritance.VARIABLE, *(field.variable for field in SETTINGS)}
+        hidden |= {name for name in os.environ if name.startswith("MLENV_")}
+        hidden |= {name for launcher in data.launchers for name in launcher.variables()}
+        assigned = held(data.writes, os.environ)
+        changes = {
+            name: write.previous for name, write in assigned.items() if name in data.declared
+        }
+        changes |= {**dict.fromkeys(hidden), DOTENV.variable: "", **variables}
+        state.start_afresh(changes, import_directory=None)
     try:
         yield
     finally:
+        from mlenv.group.session import shutdown
+
         shutdown()
-        state.writes.undo()
-        for name, text in saved.items():
-            put_variable(name, text)
-        state.forget_caches()
-        state.writes, state.displaced, state.dotenv, state.startup_environment = before
+        state.reset()
+        state.restore(before, changes)

@@ -33,11 +33,12 @@ def run_distributed_test(
     time_limit: float | timedelta | None = 120,
 ) -> list[Any]:
     """Run `func` on initialised ranks, and return their results. A failure is a `SpawnError`."""
-    from mlenv.registry.setters import checked
+    from mlenv.fields import WORLD_SIZE
+    from mlenv.registry.setters import number
     from mlenv.workers import spawning, tasks
 
     __tracebackhide__ = True
-    checked("world_size", world_size, "the test")
+    number(WORLD_SIZE, world_size, "the test")
     spawning.check(tasks.Call(func, func_args or (), func_kwargs or {}, backend))
     if "nccl" in str(backend).lower() and (gpus := spawning.visible_gpus()) < world_size:
         _conclude("skip", f"NCCL needs a GPU for each of {world_size} ranks; there are {gpus}")

@@ -6,8 +6,11 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from mlenv.launchers import LAUNCHERS
-from mlenv.registry import handoff
+from mlenv.fields import JOB, STANDARD_VARIABLES
+from mlenv.launchers import detect
+from mlenv.registry import inheritance
+from mlenv.registry.state import state
+from mlenv.values import Environment
 
 # Each would send the new ranks to the meeting place of the process that starts them.
 _MISLEADING = ("INIT_METHOD", "MLENV_LAUNCHER", "MLENV_EXPORTED", "TORCHELASTIC_")
@@ -28,17 +31,16 @@ class World:
         return range(first, first + self.counts[self.node_rank])
 
 
-def new_run_id() -> str:
-    return f"mlenv-{os.urandom(6).hex()}"
+def new_run_id(prefix: str = "mlenv") -> str:
+    return f"{prefix}-{os.urandom(6).hex()}"
 
 
 def without_identity(environ: Mapping[str, str]) -> dict[str, str]:
     """Drop what a launcher said about this process, but not what it said about the job."""
     identity: set[str] = set()
-    for launcher in LAUNCHERS:
-        table = launcher.module.VARIABLES
-        identity |= {*launcher.signs, *table.values()}
-        identity -= {table.get("job_id"), table.get("restart_count")}
+    for launcher in state.data.launchers:
+        identity |= {*launcher.markers, *launcher.table.values()}
+        identity -= {launcher.table.get(field) for field in JOB}
     return {n: text for n, text in environ.items() if n not in identity and not n.startswith(_MPI)}
 
 
@@ -62,5 +64,12 @@ def rank_environs(base: Mapping[str, str], world: World) -> list[dict[str, str]]
             "MASTER_PORT": world.master_port,
         }
         environ = shared | {name: str(value) for name, value in own.items()}
-        environs.append(environ | {handoff.VARIABLE: handoff.note_for_rank(environ)})
+        environs.append(environ | {inheritance.VARIABLE: _note(Environment(environ))})
     return environs
+
+
+def _note(environ: Environment) -> str:
+    """Tell the rank's children that mlenv has set the standard variables."""
+    values = {name: text for name, text in environ.texts.items() if name in STANDARD_VARIABLES}
+    found = detect(state.data.launchers, environ)
+    return inheritance.encode([inheritance.new_note("launch", environ, found, values, {})])

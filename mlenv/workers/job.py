@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from mlenv.registry.state import state
+
 
 class Streams(NamedTuple):
     """The descriptors that a supervisor is given."""
@@ -33,6 +35,8 @@ class Job:
     terminals: tuple[os.terminal_size | None, os.terminal_size | None] = (None, None)
     one_destination: bool = False  # stdout and stderr end up in the same place
     working_directory: str = field(default_factory=os.getcwd)
+    # Where `.env` is looked for next, so that the ranks find the one that the caller does.
+    import_directory: str | None = field(default_factory=lambda: state.data.import_directory)
 
 
 @dataclass

@@ -9,59 +9,62 @@ import sys
 from collections.abc import Iterator
 
 from mlenv.errors import ConfigError, warn
-from mlenv.fields import LOOPBACK
-from mlenv.launchers.claim import Claim
-from mlenv.registry.current import resolve_now
+from mlenv.fields import LOCAL_WORLD_SIZE, MASTER_PORT, WORLD, WORLD_SIZE
+from mlenv.launchers.base import Source
+from mlenv.parsers import LOOPBACK
+from mlenv.registry.checks import check_launcher
+from mlenv.registry.current import current
 from mlenv.registry.setters import scoped
-from mlenv.values import Variables
 from mlenv.workers.environment import World, new_run_id
 
 
-def outer_launcher() -> Claim | None:
+def outer_launcher() -> Source | None:
     """Return the launcher that started this process; `.env` cannot stand in for one."""
-    resolution = resolve_now()
-    launcher = next((claim for claim in resolution.launchers if claim.whole), None)
-    if launcher is not None:
-        return launcher
-    variables = Variables(os.environ)
-    if variables.text("NODE_RANK") and variables.text("WORLD_SIZE") not in (None, "1"):
+    now = current()
+    now.warn(*WORLD)
+    launchers, environ = now.resolution.launchers, now.inputs.inherited
+    if outer := next((source for source in launchers if source.defines_world), None):
+        return outer
+    check_launcher(now.resolution)
+    if environ.text("NODE_RANK") and environ.text("WORLD_SIZE") not in (None, "1"):
         raise ConfigError(
-            f"NODE_RANK={variables.text('NODE_RANK')} (from the environment) does not tell mlenv "
+            f"NODE_RANK={environ.text('NODE_RANK')} (from the environment) does not tell mlenv "
             "run how many nodes there are. Set RANK to the node's number and WORLD_SIZE to the "
             "number of nodes."
         )
-    for claim in resolution.launchers:
-        if claim.has_idle_nodes and claim.advice:
-            warn(claim.advice)
+    for source in launchers:
+        if source.has_idle_nodes and source.advice:
+            warn(source.advice)
     return None
 
 
 @contextlib.contextmanager
-def world_of(launcher: Claim | None, count: int, environ: dict[str, str]) -> Iterator[World]:
+def world_of(outer: Source | None, count: int, environ: dict[str, str]) -> Iterator[World]:
     """Settle the world, and keep its port from other programs. `environ` may gain an interface."""
-    size = launcher.values.get("world_size") if launcher else None
-    if launcher is None or (size and size.get() == 1):
-        with _reserve_port(_wished_port()) as port:
+    size = outer.values.get(WORLD_SIZE) if outer else None
+    if outer is None or (size and size.get() == 1):
+        with _reserve_port(_preferred_port()) as port:
             yield World([count], 0, LOOPBACK, port, new_run_id())
     else:
         with _reserve_port(0) as port:
-            yield _meet(launcher, count, port, environ)
+            yield _meet(outer, count, port, environ)
 
 
-def _wished_port() -> int:
-    resolution = resolve_now()
-    return int(resolution.get("master_port")) if resolution.supplier("master_port") else 0
+def _preferred_port() -> int:
+    resolution = current().resolution
+    return (resolution.supplier(MASTER_PORT) and resolution.get(MASTER_PORT)) or 0
 
 
 @contextlib.contextmanager
-def _reserve_port(wish: int) -> Iterator[int]:
+def _reserve_port(preferred: int) -> Iterator[int]:
     """Bind without listening: torch's store may still bind there, but nobody is given the port."""
     with socket.socket() as holder:
         try:
-            holder.bind(("", wish))
+            holder.bind(("", preferred))
         except OSError:
             holder.bind(("", 0))
-            warn(f"MASTER_PORT={wish} is not free, so the ranks meet at {holder.getsockname()[1]}.")
+            instead = holder.getsockname()[1]
+            warn(f"MASTER_PORT={preferred} is not free, so the ranks meet at {instead}.")
         port = holder.getsockname()[1]
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if sys.platform != "linux":
@@ -69,23 +72,23 @@ def _reserve_port(wish: int) -> Iterator[int]:
         yield port
 
 
-def _meet(launcher: Claim, count: int, port: int, environ: dict[str, str]) -> World:
+def _meet(outer: Source, count: int, port: int, environ: dict[str, str]) -> World:
     from mlenv.group.gathering import gather_rows
     from mlenv.group.lifecycle import init
     from mlenv.group.options import rendezvous_seconds
 
-    sharing = launcher.values.get("local_world_size")
+    sharing = outer.values.get(LOCAL_WORLD_SIZE)
     if sharing and sharing.get() > 1:
         warn(
             f"{sharing} says that this node runs mlenv run {sharing.get()} times, and each counts "
             "as a node. Start it once on each node, as with srun --ntasks-per-node=1."
         )
-    patience = rendezvous_seconds(resolve_now().sources)
+    environment = current().inputs.inherited
     # As an assignment, a node's number is not held to the platform's promise of more ranks.
-    identity = {f: launcher.values[f].get() for f in ("rank", "world_size") if launcher.per_node}
-    with scoped(**identity), init("gloo", timeout=patience) as context:
+    rank, size = (outer.values[field].get() if outer.per_node else None for field in WORLD)
+    with scoped(rank=rank, world_size=size), init("gloo", timeout=rendezvous_seconds()) as context:
         master = context.master_addr if str(context.init_method).startswith("env://") else None
-        is_elsewhere = master is None or launcher.serves_store(master) is False
+        is_elsewhere = master is None or outer.launcher.serves_store(environment, master) is False
         name = socket.gethostname() if is_elsewhere else ""
         entries = gather_rows([count, name, port, new_run_id()], context.device)
         if interface := os.environ.get("GLOO_SOCKET_IFNAME"):

@@ -9,7 +9,7 @@ import threading
 import time
 
 # How long whole lines wait for another rank to finish its line, before that is broken in two.
-_PATIENCE = 1.0
+_HOLD_SECONDS = 1.0
 _LONGEST_LINE = 1 << 24
 _LINE_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\r\n])", re.DOTALL)
 
@@ -52,9 +52,9 @@ class Screen:
 
     def write(self, author: object, prefix: bytes, data: bytes, *, may_hold: bool = True) -> None:
         with self._turn:
-            is_whole = data.endswith(b"\n")
-            if self._holder is not author and not is_whole:
-                self._turn.wait_for(lambda: not self._waiting, _PATIENCE)
+            ends_line = data.endswith(b"\n")
+            if self._holder is not author and not ends_line:
+                self._turn.wait_for(lambda: not self._waiting, _HOLD_SECONDS)
             self._waiting += 1
             while self._holder not in (None, author) and self._held_until > time.monotonic():
                 self._turn.wait(self._held_until - time.monotonic())
@@ -63,11 +63,11 @@ class Screen:
                 data = _LINE_START.sub(prefix, data)
             if self._holder is not author:
                 data = (b"" if self._holder is None else b"\n") + prefix + data
-                self._held_until = time.monotonic() + _PATIENCE
+                self._held_until = time.monotonic() + _HOLD_SECONDS
             # A progress bar draws itself again, and so loses nothing by being interrupted.
             if not may_hold or b"\r" in data:
                 self._held_until = 0.0
-            self._holder = None if is_whole else author
+            self._holder = None if ends_line else author
             self._turn.notify_all()
             write_all(self._descriptor, data)
 
@@ -107,6 +107,6 @@ class Relay(threading.Thread):
 
     def finish(self) -> None:
         """Wait for a slow reader, but not for a daemon that has kept the rank's end open."""
-        self.join(_PATIENCE)
+        self.join(_HOLD_SECONDS)
         while self.is_alive() and not self._is_reading:
-            self.join(_PATIENCE)
+            self.join(_HOLD_SECONDS)

@@ -6,24 +6,18 @@ import contextlib
 import faulthandler
 import gc
 import os
-import re
 import signal
 import sys
 import time
 import traceback
 from typing import NoReturn
 
-from mlenv.errors import MlenvError
 from mlenv.registry.state import state
+from mlenv.rendezvous.echoes import is_broken_connection
 from mlenv.workers import system
 from mlenv.workers.exiting import exit_quickly
 from mlenv.workers.job import Failure, Folder, Job, Work
 
-_BROKEN_CONNECTION = re.compile(
-    "connection (closed|reset|was likely closed)|broken pipe|remote process exited"
-    "|ncclRemoteError|failed to recv|socket closed|, was stopped|has stopped answering",
-    re.IGNORECASE,
-)
 _OUR_CODE = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen runpy>")
 
 
@@ -31,6 +25,7 @@ def main(directory: str, index: int, listener: int) -> NoReturn:
     """Where a fresh interpreter begins."""
     folder = Folder(directory)
     job = folder.get("job")
+    state.start_afresh({}, job.import_directory)
     for stream in (sys.stdout, sys.stderr):
         encoding = "utf-8" if job.is_function else None
         stream.reconfigure(line_buffering=True, encoding=encoding, errors=stream.errors)  # type: ignore[union-attr]
@@ -50,9 +45,8 @@ def after_fork(
 ) -> NoReturn:
     """Make a forked process look like one that has just started."""
     _replace_streams(standard, "utf-8" if job.is_function else None)
-    os.environ.clear()
-    os.environ.update(job.environs[index])
-    state.become_rank()
+    state.forget_parent()
+    state.start_afresh(dict.fromkeys(os.environ) | job.environs[index], job.import_directory)
     signal.set_wakeup_fd(-1)
     for number in system.PASSED_ON:
         default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
@@ -148,10 +142,7 @@ def note_failure(folder: Folder, index: int, error: BaseException, *, with_excep
         # A syntax error's text begins with the indented source.
         failure.summary = next(t for t in traceback.format_exception_only(error) if t[0] != " ")
         failure.traceback = "".join(traceback.format_exception(_without_our_frames(error)))
-    from_torch = isinstance(error, RuntimeError) and type(error).__module__.startswith(
-        ("builtins", "torch", MlenvError.__module__)
-    )
-    failure.is_echo = from_torch and bool(_BROKEN_CONNECTION.search(failure.summary))
+    failure.is_echo = is_broken_connection(error)
     if with_exception:
         import cloudpickle
 

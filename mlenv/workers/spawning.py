@@ -13,9 +13,11 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from mlenv.errors import ConfigError, SpawnError, call_site, warn
-from mlenv.fields import LOOPBACK
+from mlenv.fields import MASTER_ADDR, MASTER_PORT, WORLD_SIZE
 from mlenv.group.options import seconds
-from mlenv.registry.setters import checked
+from mlenv.launchers.torchrun import PRIVATE_RUN
+from mlenv.parsers import LOOPBACK
+from mlenv.registry.setters import number, text
 from mlenv.workers import packing, reports, system, tasks
 from mlenv.workers.environment import World, new_run_id, rank_environs, without_identity
 from mlenv.workers.job import Folder, Job, Outcome
@@ -51,16 +53,16 @@ def spawn_call(
     check(call)
     site, method = call_site(), choose_start_method(start_method)
     limit = seconds("time_limit", time_limit)
-    host = checked("master_addr", host, site).get()
-    wish = 0 if port is None else checked("master_port", port, site).get()
+    host = text(MASTER_ADDR, host, site).get()
+    preferred_port = 0 if port is None else number(MASTER_PORT, port, site).get()
     base = without_identity(os.environ)
     system.occupy_standard_descriptors()
     if nprocs is None:
         nprocs = max(1, visible_gpus(base, method))
-    nprocs = checked("world_size", nprocs, f"nprocs at {site}").get()
+    nprocs = number(WORLD_SIZE, nprocs, f"nprocs at {site}").get()
 
-    with _listen(host, wish) as listener, contextlib.ExitStack() as stack:
-        world = World([nprocs], 0, host, listener.getsockname()[1], new_run_id())
+    with _listen(host, preferred_port) as listener, contextlib.ExitStack() as stack:
+        world = World([nprocs], 0, host, listener.getsockname()[1], new_run_id(PRIVATE_RUN))
         job = Job(rank_environs(base, world), method, time_limit=limit)
         if not system.IS_POSIX:
             listener.close()  # Windows cannot hand it down

@@ -21,7 +21,7 @@ from mlenv.workers.job import Streams
 _PRELOADED = (
     *("torch", "torch.distributed", "cloudpickle", "ctypes", "encodings.idna"),
     *("mlenv.group.creation", "mlenv.group.lifecycle", "mlenv.workers.tasks"),
-    *("mlenv.launchers.own", "mlenv.launchers.lightning", "mlenv.launchers.plain"),
+    *("mlenv.registry.getters", "mlenv.registry.variables", "mlenv.group.helpers"),
 )
 # Read when Python, torch or their libraries load. A change to one calls for a new zygote.
 _READ_AT_IMPORT = (

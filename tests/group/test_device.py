@@ -3,14 +3,20 @@ import torch
 from support import PROBE, TRAIN, captured, reports
 
 from mlenv import ConfigError, env
+from mlenv.fields import LOCAL_RANK, LOCAL_WORLD_SIZE
 from mlenv.group import device
-from mlenv.values import known
+from mlenv.launchers import in_order
+from mlenv.launchers.base import Launcher
+from mlenv.values import Environment, Values, known
 
 
 def choose(local_rank, local_size, visible, launcher, **environ):
-    fields = {"local_rank": local_rank, "local_world_size": local_size}
-    values = {f: known(f, number, "test") for f, number in fields.items() if number is not None}
-    return device.choose_index(values, visible, launcher, environ)
+    fields = {LOCAL_RANK: local_rank, LOCAL_WORLD_SIZE: local_size}
+    values = Values(
+        *(known(f, number, "test") for f, number in fields.items() if number is not None)
+    )
+    named = next((each for each in in_order() if each.name == launcher), Launcher())
+    return device.choose_index(values, visible, named, Environment(environ))
 
 
 @pytest.mark.parametrize(

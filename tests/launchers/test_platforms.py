@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from support import captured
 
-from mlenv import ConfigError, NotSetError, env, launchers
+from mlenv import ConfigError, NotSetError, env
+from mlenv.registry.state import state
 from mlenv.testing import fake_launcher
 
 
@@ -243,12 +244,6 @@ def test_idle_gpus_are_warned_of(gpus, warned):
 
 
 class TestRegistering:
-    @pytest.fixture(autouse=True)
-    def restored_list(self):
-        saved = list(launchers.LAUNCHERS)
-        yield
-        launchers.LAUNCHERS[:] = saved
-
     def test_one_that_starts_ranks(self):
         os.environ.update(captured("sbatch-no-srun"), ME="2", ALL="4", BOSS="m")
         assert env.get_rank() == 0
@@ -268,7 +263,7 @@ class TestRegistering:
         [("slurm", {"rank": "A"}), ("My Own", {"rank": "A"}), ("x", {"rank": 1}), ("x", {})],
     )
     def test_a_bad_call_changes_nothing(self, name, table):
-        before = list(launchers.LAUNCHERS)
+        before = state.data.launchers
         with pytest.raises(ConfigError, match=r"test_platforms.py:\d+"):
             env.register_launcher(name, **table)
-        assert before == launchers.LAUNCHERS
+        assert before == state.data.launchers

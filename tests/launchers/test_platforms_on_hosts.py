@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from support import PROBE, PYTHON, assert_layout, script
 
-from mlenv.testing.fakes import Seat, variables_of
+from mlenv.launchers.fake_rank import FakeRank
+from mlenv.testing.fakes import variables_of
 
 pytestmark = pytest.mark.cluster
 
@@ -16,8 +17,8 @@ BY_RANK = ["pals", "jsrun", "azureml", "deepspeed"]
 
 
 def environs(name, counts):
-    seats = [Seat(rank, counts, HOSTS, str(Path.cwd()), 21000) for rank in range(sum(counts))]
-    return [(HOSTS[seat.node_rank], variables_of(name, seat)) for seat in seats]
+    ranks = [FakeRank(rank, counts, HOSTS, str(Path.cwd()), 21000) for rank in range(sum(counts))]
+    return [(HOSTS[rank.node_rank], variables_of(name, rank)) for rank in ranks]
 
 
 def test_every_platform_reaches_an_all_reduce(cluster):

@@ -159,8 +159,10 @@ def test_rubbish_in_the_store_is_passed_over(start, port):
     started = start((0, 2))
     eventually(lambda: have_checked_in(1, port))
     store = dist.TCPStore("127.0.0.1", port)
-    store.add(protocol.DOOR.counter, 1)  # a seat that is never written
-    store.set(protocol.DOOR.message(store.add(protocol.DOOR.counter, 1)), b"\x80\x04rubbish")
+    store.add(protocol.CHECK_INS.counter, 1)  # a ticket that is never written
+    store.set(
+        protocol.CHECK_INS.message(store.add(protocol.CHECK_INS.counter, 1)), b"\x80\x04rubbish"
+    )
     assert all("sum 2" in process.succeeds() for process in started + start((1, 2)))
 
 

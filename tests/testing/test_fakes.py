@@ -4,10 +4,10 @@ import pytest
 from support import capture
 
 from mlenv import ConfigError, env
-from mlenv.launchers import LAUNCHERS
+from mlenv.launchers import in_order
 from mlenv.testing import fake_launcher
 
-NAMES = [launcher.name for launcher in LAUNCHERS if launcher.name not in ("pbs", "lsf")]
+NAMES = [launcher.name for launcher in in_order() if launcher.name not in ("pbs", "lsf")]
 # They name the job or the meeting place, which differ from run to run.
 INCIDENTAL = ("_ID", "MASTER_", "NAMESPACE")
 

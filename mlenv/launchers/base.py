@@ -1,0 +1,210 @@
+"""The interface that a launcher fills, and the three kinds that are little more than a table."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from mlenv.errors import ConfigError
+from mlenv.fields import (
+    JOB_ID,
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    MASTER_PORT,
+    NODE,
+    NODE_RANK,
+    NUM_NODES,
+    RANK,
+    WORLD_SIZE,
+    AnyField,
+)
+from mlenv.values import Environment, Value, Values, known
+
+if TYPE_CHECKING:
+    from mlenv.launchers.fake_rank import FakeRank
+
+# Above most services; below torch's own 29400 and 29500, Kubernetes' node ports (from 30000)
+# and the ephemeral range (from 32768), in which any outgoing connection might hold our port.
+_FIRST_PORT, _PORT_COUNT = 15000, 14000
+_GPU_VISIBILITY = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
+)
+
+
+class Launcher:
+    """All that mlenv knows of one launcher. The base class itself stands for none."""
+
+    name = "none"
+    markers: tuple[str, ...] = ()  # `detect` is called if one of these variables is set
+    table: Mapping[AnyField, str] = {}  # the variable that it sets for each field
+    also_reads: tuple[str, ...] = ()
+    prefixes: tuple[str, ...] = ()  # of all its variables, which a fake launcher hides
+
+    is_plain = False  # it is only the standard variables, whoever set them
+    is_single_node = False
+    # It sets every standard variable, the endpoint too, so `.env` has nothing to add.
+    sets_every_variable = False
+    copies: Mapping[str, str] = {}  # where it keeps a second copy of a standard variable
+    clears_settings = False  # its ranks never inherit MLENV_LAUNCHER
+    shows_all_the_same_gpus = False
+    master_option = ""  # the argument with which a user names the master to it
+
+    def detect(self, environ: Environment) -> Source | None:
+        """Return what it says about this process; None if it is not there after all."""
+        return None
+
+    def gives_own_gpu(self, environ: Environment, local_size: Value[int] | None) -> bool:
+        """Tell whether the one GPU that this rank sees is hidden from the node's other ranks."""
+        return not self.shows_all_the_same_gpus and any(map(environ.text, _GPU_VISIBILITY))
+
+    def serves_store(self, environ: Environment, host: str) -> bool | None:
+        """Tell whether this process should listen at `host`; None leaves that to rank 0."""
+        return None
+
+    def has_own_store(self, environ: Environment) -> bool:
+        """Tell whether the launcher itself listens at the endpoint that it has set."""
+        return False
+
+    def tasks_by_host(self, environ: Environment) -> dict[str, int]:
+        """Return how many ranks each host should run, if the launcher tells."""
+        return {}
+
+    def waiting_hint(self, environ: Environment) -> str:
+        """Return a reason why the other ranks may never come."""
+        return ""
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        """Return what it would set for `rank` beyond its table. None takes a variable out."""
+        return {}
+
+    def variables(self) -> set[str]:
+        return {*self.markers, *self.table.values(), *self.also_reads}
+
+
+class Source(NamedTuple):
+    """What one launcher, or another layer of precedence, says about this process."""
+
+    values: Values
+    launcher: Launcher = Launcher()
+    kind: Literal["group", "assigned", "launcher", "dotenv", "derived"] = "launcher"
+    why: str = ""
+    # It started this very rank, so nothing further out may supply rank or world size.
+    defines_world: bool = False
+    # Endpoint fields that it does not state but that follow from it; `.env` outranks them.
+    derived: Values = Values()
+    launch_id: str = ""  # the same on all ranks of one launch, and different in the next
+    process_id: str = ""  # tells this start of this rank from another by the same launcher
+
+    # Other launchers set the same variables, and win if they describe the same world.
+    may_be_echo: bool = False
+    # Standard variables that this launcher set, so that they do not point to another inside it.
+    explains: tuple[str, ...] = ()
+    protocol: Literal["pmi", "pmix", None] = None  # in which it tells rank 0's host when asked
+    is_private: bool = False  # a world inside a program, which the program's `.env` is not about
+
+    advice: str = ""  # what `init()` warns of if the process turns out to be alone
+    problem: str = ""  # what `init()` raises if the rank is this source's
+    has_idle_nodes: bool = False  # it is an allocation of several, of which this process uses one
+    # It starts one process on each node, and may say how many ranks and GPUs a node should have.
+    per_node: bool = False
+    promised_ranks: Value[int] | None = None
+    gpus: str | None = None
+
+
+class RankLauncher(Launcher):
+    """Starts each rank."""
+
+    def detect(self, environ: Environment) -> Source | None:
+        return self.source(environ.read_table(self.table))
+
+    def source(self, values: Values, *derived: Value[str] | Value[int] | None) -> Source:
+        """`values` holds a rank. Unless `derived` has a port, that follows from the job."""
+        job = values.get(JOB_ID)
+        return Source(
+            values,
+            self,
+            why=f"{values[RANK].variable} is set",
+            defines_world=True,
+            derived=Values(port_from(job or values.get(WORLD_SIZE)), *derived),
+            process_id=f"{job and job.text} {values[RANK].text}",
+        )
+
+
+class NodeLauncher(Launcher):
+    """Starts one process on each node, which counts as a rank."""
+
+    def detect(self, environ: Environment) -> Source | None:
+        return self.source(environ, environ.read_table(self.table))
+
+    def source(
+        self,
+        environ: Environment,
+        values: Values,
+        *derived: Value[str] | Value[int] | None,
+        promised_ranks: Value[int] | None = None,
+        gpus: str | None = None,
+    ) -> Source | None:
+        if not values.has(*NODE):
+            return None  # a node rank without a count only hints at a job
+        node, nodes = values[NODE_RANK], values[NUM_NODES]
+        alone = f"derived: {self.name} starts one process a node"
+        counts_nodes = _standard_variables_count_nodes(environ, node, nodes, promised_ranks)
+        return Source(
+            Values(
+                node.as_field(RANK),
+                nodes.as_field(WORLD_SIZE),
+                known(LOCAL_RANK, 0, alone),
+                known(LOCAL_WORLD_SIZE, 1, alone),
+                *values,
+            ),
+            self,
+            why=f"{node.variable} is set",
+            defines_world=True,
+            derived=Values(port_from(values.get(JOB_ID) or nodes), *derived),
+            explains=("RANK", "WORLD_SIZE") if counts_nodes else (),
+            per_node=True,
+            promised_ranks=promised_ranks,
+            gpus=gpus,
+        )
+
+
+def _standard_variables_count_nodes(
+    environ: Environment, node: Value[int], nodes: Value[int], promised: Value[int] | None
+) -> bool:
+    if environ.text("LOCAL_RANK"):
+        return False
+    try:
+        ranks = (None, str(node.get()))
+        sizes = (None, str(nodes.get()), str(nodes.get() * (promised.get() if promised else 1)))
+    except ConfigError:
+        return False
+    return environ.text("RANK") in ranks and environ.text("WORLD_SIZE") in sizes
+
+
+class Allocator(Launcher):
+    """Makes a job but starts no rank. It lends its id, and a port, to a launcher inside."""
+
+    is_single_node = True
+
+    def detect(self, environ: Environment) -> Source:
+        values = environ.read_table(self.table)
+        job = values[JOB_ID]
+        why = f"{job.variable} is set, but no launcher has started ranks in the job"
+        return Source(values, self, why=why, derived=Values(port_from(job)))
+
+
+def derive_port(job: str, step: int = 0) -> int:
+    """Return a port that all ranks agree on, and that neighbouring steps never share."""
+    return _FIRST_PORT + (zlib.crc32(job.encode(errors="replace")) + step) % _PORT_COUNT
+
+
+def port_from(value: Value[str] | Value[int] | None) -> Value[int] | None:
+    """Derive a port from a text that is the same on every rank."""
+    if value is None:
+        return None
+    source = f"derived from {value.variable}"
+    return Value(MASTER_PORT, value.variable, value.text, source, derive_port)

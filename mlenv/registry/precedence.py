@@ -1,0 +1,242 @@
+"""Which source a value comes from. Pure: each step returns something new."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mlenv.errors import ConfigError
+from mlenv.fields import (
+    ENDPOINT,
+    INIT_METHOD,
+    JOB,
+    JOB_ID,
+    LAUNCHER,
+    LOCAL,
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE,
+    NODE_RANK,
+    NUM_NODES,
+    RANK,
+    RESTART_COUNT,
+    STANDARD,
+    WORLD,
+    WORLD_SIZE,
+    Field,
+    T,
+)
+from mlenv.launchers import detect
+from mlenv.launchers.base import Launcher, Source
+from mlenv.parsers import LOOPBACK, is_loopback, split_tcp_url
+from mlenv.registry.dotenv_copies import without_dotenv_copies
+from mlenv.registry.inheritance import Inheritance, inherit, mark
+from mlenv.registry.inputs import Inputs
+from mlenv.registry.resolution import Layers, Resolution
+from mlenv.values import Environment, Value, Values, deferred, known
+
+
+def apply_precedence(inputs: Inputs) -> Resolution:
+    """All of precedence, in the order of docs/precedence.md."""
+    # 1. The process environment: the group and the setters, then the launchers, innermost first.
+    #    What an ancestor exported for another launch, or what was copied from `.env`, is left out.
+    found = detect(inputs.launchers, inputs.inherited)
+    inheritance = inherit(inputs.inherited, found, inputs.own_name)
+    environ = inputs.inherited.without(inheritance.outdated)
+    environ = without_dotenv_copies(environ, inputs, found, inheritance.valid)
+    forced = _forced_launcher(inputs, found)
+    own = _own_sources(inputs)
+    launchers = _launchers_that_count(inputs.launchers, environ, found, forced, inheritance)
+
+    # 2. `.env`, as far as the launcher leaves room for it.
+    file = Source(Values(*map(inputs.from_dotenv, STANDARD)), kind="dotenv")
+    dotenv = _what_is_left_to(file, launchers, forced)
+
+    # The innermost of these that defines a world supplies it. Others fill in where they agree.
+    layers = _one_world([*own, *launchers, dotenv], launchers)
+    layers = _one_job(layers)
+
+    # 3. What follows from the launcher.
+    layers = _with_derived_layout(layers)
+    layers = _without_laptop_endpoint(layers)
+    layers = _with_derived_endpoint(layers)
+
+    # 4. The default is the field's own: see `Resolution.value_or_default`.
+    return Resolution(
+        layers,
+        inputs=inputs,
+        inheritance=inheritance,
+        found=found,
+        forced=forced,
+        dotenv=dotenv,
+        own=own,
+        file=file,
+    )
+
+
+def _own_sources(inputs: Inputs) -> list[Source]:
+    values = Values(*map(inputs.assigned.read, STANDARD), *inputs.assigned_nodes)
+    assigned = Source(values, kind="assigned", defines_world=values.has(*WORLD))
+    if inputs.group:
+        return [_group_source(inputs.group, values), assigned]
+    if inputs.parents_group:
+        return [assigned, _group_source(inputs.parents_group, Values())]
+    return [assigned]
+
+
+def _group_source(numbers: tuple[int, int], assigned: Values) -> Source:
+    def origin_of(field: Field[int], number: int) -> Value[int]:
+        value = assigned.get(field)
+        is_confirmed = value and value.text == str(number)
+        return value if value and is_confirmed else known(field, number, "the process group")
+
+    return Source(Values(*map(origin_of, WORLD, numbers)), kind="group", defines_world=True)
+
+
+def _forced_launcher(inputs: Inputs, found: Sequence[Source]) -> Value[str] | None:
+    """Return MLENV_LAUNCHER, unless it is `.env`'s and the launcher leaves nothing to that."""
+    setting, in_file = inputs.setting(LAUNCHER), inputs.from_dotenv(LAUNCHER)
+    agent = next((source for source in found if source.launcher.sets_every_variable), None)
+    if agent and setting and in_file and setting.text == in_file.text:
+        at_startup = inputs.at_startup().text(LAUNCHER.variable)
+        if at_startup != setting.text or agent.launcher.clears_settings:
+            return None
+    names = [launcher.name for launcher in inputs.launchers]
+    if setting and setting.get() not in (*names, Launcher.name):
+        raise ConfigError(f"{setting} names no launcher. Use one of {', '.join(names)} or none.")
+    return setting
+
+
+def _launchers_that_count(
+    known_launchers: Sequence[Launcher],
+    environ: Environment,
+    found: Sequence[Source],
+    forced: Value[str] | None,
+    inheritance: Inheritance,
+) -> list[Source]:
+    """Launchers inside a forced one, and those of an earlier launch, keep only their job facts."""
+    name = forced.get() if forced else None
+    plain_wins = any(each.is_plain and each.name == name for each in known_launchers)
+    if forced and not plain_wins:
+        its_own = {v.variable for s in found if s.launcher.name == name for v in s.values}
+        identity = {field.variable for field in (*WORLD, *LOCAL)}
+        environ = environ.without(identity - its_own - inheritance.valid)
+    sources = detect(known_launchers, environ, plain_wins=plain_wins)
+    starters = [source.launcher.name for source in sources if source.defines_world]
+    if name not in (None, Launcher.name, *starters):
+        raise ConfigError(
+            f"{forced} forces a launcher that did not start this process (found: "
+            f"{', '.join(starters) or 'none'}). Start it with that launcher, or unset "
+            "MLENV_LAUNCHER."
+        )
+
+    counted, is_overruled = [], forced is not None
+    for source in sources:
+        is_overruled = is_overruled and source.launcher.name != name
+        if source.launcher.is_plain:
+            counted.append(source._replace(values=Values(*source.values, *inheritance.nodes)))
+        elif is_overruled or mark(source) in inheritance.outdated_launchers:
+            counted.append(Source(source.values.only(JOB), source.launcher))
+        else:
+            counted.append(source)
+    return counted
+
+
+def _what_is_left_to(
+    file: Source, launchers: Sequence[Source], forced: Value[str] | None
+) -> Source:
+    starters = [source.launcher for source in launchers if source.defines_world]
+    if any(launcher.sets_every_variable for launcher in starters):
+        return file._replace(values=Values())
+    if starters or forced:
+        return file._replace(values=file.values.only(ENDPOINT))
+    return file
+
+
+def _one_world(sources: Sequence[Source], launchers: Sequence[Source]) -> Layers:
+    """Take rank and size from no further out than the first source that defines a world."""
+    last = next((i for i, source in enumerate(sources) if source.defines_world), len(sources))
+    world = Layers(sources[: last + 1], launchers)
+    is_assigned = any(s.defines_world and s.kind in ("group", "assigned") for s in sources)
+
+    def counted(position: int, source: Source) -> Source:
+        def counts(value: Value[T]) -> bool:
+            if value.field in WORLD:
+                return position <= last
+            if value.field in (*LOCAL, *NODE):
+                return not (is_assigned and source.kind == "dotenv") and world.agrees(source)
+            return True
+
+        return source._replace(values=source.values.where(counts))
+
+    return Layers((counted(*each) for each in enumerate(sources)), launchers)
+
+
+def _one_job(layers: Layers) -> Layers:
+    """The outermost job id is the one that users look up. The count is whichever restarted."""
+    ids = [source.values[JOB_ID] for source in layers.sources if JOB_ID in source.values]
+
+    def counts(value: Value[T]) -> bool:
+        if value.field is JOB_ID:
+            return value is ids[-1]
+        return value.field is not RESTART_COUNT or bool(value.get())
+
+    sources = (source._replace(values=source.values.where(counts)) for source in layers.sources)
+    return Layers(sources, layers.launchers)
+
+
+def _with_derived_layout(layers: Layers) -> Layers:
+    def derive(field: Field[int]) -> Value[int] | None:
+        size = layers.get(WORLD_SIZE)
+        if size is None or size == 1:
+            return None
+        if layers.on_one_node():
+            rank = layers.get(RANK)
+            number = {LOCAL_RANK: rank, LOCAL_WORLD_SIZE: size, NODE_RANK: 0, NUM_NODES: 1}[field]
+            return None if number is None else known(field, number, "derived: one node")
+        if field is LOCAL_RANK and layers.get(LOCAL_WORLD_SIZE) == 1:
+            return known(field, 0, "derived: one rank on this node")
+        return None
+
+    values = Values(*(deferred(field, derive) for field in (*LOCAL, *NODE)))
+    return Layers([*layers.sources, Source(values, kind="derived")], layers.launchers)
+
+
+def _without_laptop_endpoint(layers: Layers) -> Layers:
+    def counted(source: Source) -> Source:
+        values = source.values.where(lambda value: not is_laptop_only(value, layers))
+        return source._replace(values=values)
+
+    sources = (counted(source) if source.kind == "dotenv" else source for source in layers.sources)
+    return Layers(sources, layers.launchers)
+
+
+def is_laptop_only(value: Value[T], layers: Layers) -> bool:
+    """Tell whether a value from `.env` would tie a job on several nodes to loopback."""
+    if value.field is MASTER_ADDR:
+        is_local = is_loopback(str(value.get()))
+    elif value.field is INIT_METHOD:
+        url = str(value.get())
+        is_local = url.startswith("tcp://") and is_loopback(split_tcp_url(url)[0])
+    else:
+        is_local = value.variable.endswith("_SOCKET_IFNAME") and value.text in ("lo", "lo0")
+    return is_local and layers.launched_on_several_nodes()
+
+
+def _with_derived_endpoint(layers: Layers) -> Layers:
+    is_launched = any(s.defines_world and not s.launcher.is_plain for s in layers.launchers)
+
+    def derive(field: Field[T]) -> Value[T] | None:
+        if not is_launched and layers.is_alone():
+            return None
+        origin = next((source for source in layers.launchers if field in source.derived), None)
+        if field is MASTER_ADDR:
+            # An outer launcher's first host may be another machine than this world's.
+            is_ours = origin and origin.defines_world and layers.agrees(origin)
+            if not is_ours and layers.on_one_node():
+                return Value(field, field.variable, LOOPBACK, "derived: one node")
+        return origin.derived[field] if origin else None
+
+    values = Values(deferred(MASTER_ADDR, derive), deferred(MASTER_PORT, derive))
+    return Layers([*layers.sources, Source(values, kind="derived")], layers.launchers)

@@ -1,0 +1,25 @@
+"""Tells an error that only follows from another rank's end. The one place that reads torch's words.
+
+Gloo raises a plain `RuntimeError` for a closed connection, as torch does for a user's mistake.
+"""
+
+import re
+
+from mlenv.errors import RendezvousError
+
+_BROKEN_CONNECTION = re.compile(
+    "connection (closed|reset|was likely closed)|broken pipe|remote process exited"
+    "|ncclRemoteError|failed to recv|socket closed",
+    re.IGNORECASE,
+)
+
+
+def is_broken_connection(error: BaseException) -> bool:
+    if isinstance(error, RendezvousError):
+        return error.is_echo
+    is_torchs = type(error).__module__.startswith(("builtins", "torch"))
+    return (
+        isinstance(error, RuntimeError)
+        and is_torchs
+        and bool(_BROKEN_CONNECTION.search(str(error)))
+    )

@@ -1,0 +1,84 @@
+"""Compares the registry with a release's, and fails on a difference that has no listed reason.
+
+Usage: ./dev compare [sequences] [commit]
+"""
+
+import collections
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+DEADLINE = 3000
+NEW_WARNINGS = {
+    "new warning: MLENV_LAUNCHER in .env": "mlenv: MLENV_LAUNCHER=",
+    "new warning: ignoring MLENV_LAUNCHER in .env": "ignoring MLENV_LAUNCHER=",
+    "new warning: a world of one under a launcher": "for one world, or MLENV_LAUNCHER=none",
+    "new warning: a local variable overrides the launcher": ". Unset LOCAL_",
+}
+
+
+def reason_for_values(new):
+    """Return why the values at this step may differ."""
+    environ = new["environ"]
+    if "MLENV_LAUNCHER" in new["file"] and "TORCHELASTIC_RUN_ID" in environ:
+        return "torchrun's ranks win over MLENV_LAUNCHER in .env"
+    has_step = "SLURM_STEP_ID" in environ or "SLURM_STEP_NUM_TASKS" in environ
+    if environ.get("SLURM_PROCID", "0") != "0" and not has_step:
+        return "SLURM_PROCID above 0 is the rank even without a step"
+    return None
+
+
+def parted(old, new):
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return old, new
+    return {k: parted(old.get(k), new.get(k)) for k in old | new if old.get(k) != new.get(k)}
+
+
+def differences(old_steps, new_steps):
+    """Yield a reason, or None, with each difference. A sequence ends where its values part."""
+    for index, (old, new) in enumerate(zip(old_steps, new_steps, strict=True)):
+        if values := parted(old | {"warnings": None}, new | {"warnings": None}):
+            yield reason_for_values(new), index, values
+            return
+        for message in sorted(set(old["warnings"]) ^ set(new["warnings"])):
+            reasons = [reason for reason, words in NEW_WARNINGS.items() if words in message]
+            if reasons and message in new["warnings"]:
+                yield reasons[0], index, message
+            else:
+                yield reason_for_values(new), index, (message in new["warnings"], message)
+                return
+
+
+def main(count="2000", commit="660019a"):
+    with tempfile.TemporaryDirectory() as directory:
+        archive = subprocess.check_output(["git", "archive", commit, "mlenv"], cwd=ROOT)
+        subprocess.run(["tar", "x"], input=archive, cwd=directory, check=True)
+        outputs = [Path(directory, name) for name in ("old.jsonl", "new.jsonl")]
+        runs = []
+        for path, output in zip((directory, ROOT), outputs, strict=True):
+            command = [sys.executable, HERE / "sequences.py", count]
+            with output.open("w") as file:
+                variables = {"PYTHONPATH": path}
+                runs.append(subprocess.Popen(command, env=variables, cwd=directory, stdout=file))
+        if any([run.wait(DEADLINE) for run in runs]):  # noqa: C419
+            sys.exit("a sequence crashed")
+        counts = collections.Counter()
+        with outputs[0].open() as olds, outputs[1].open() as news:
+            for seed, lines in enumerate(zip(olds, news, strict=True)):
+                old, new = map(json.loads, lines)
+                found = list(differences(old, new))
+                counts.update({reason for reason, _, _ in found} or ["no difference"])
+                for index, details in ((i, d) for reason, i, d in found if reason is None):
+                    print(
+                        f"seed {seed}: {[each['step'] for each in new[: index + 1]]}\n  {details}"
+                    )
+    for reason, number in counts.most_common():
+        print(f"{number:6} {reason or 'UNEXPLAINED'}")
+    return int(None in counts)
+
+
+sys.exit(main(*sys.argv[1:]))
