@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from mlenv import env
 
 log = logging.getLogger("train")
+LR = env.declare("LR", float, default=0.05, doc="learning rate", same_on_all_ranks=True)
 
 
 def make_dataset() -> TensorDataset:
@@ -26,7 +27,7 @@ def main() -> None:
         loader = DataLoader(dataset, batch_size=20, sampler=sampler)
         network = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1)).to(ctx.device)
         model = DistributedDataParallel(network)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        optimizer = torch.optim.SGD(model.parameters(), lr=LR.get())
 
         losses = []
         for epoch in range(4):

@@ -79,8 +79,8 @@ if TYPE_CHECKING:
     )
     from mlenv.group.helpers import barrier, get_device, master_first, master_only
     from mlenv.group.lifecycle import init
+    from mlenv.group.logs import RankFilter, configure_logging
     from mlenv.group.session import Context, is_initialized, shutdown
-    from mlenv.logs import RankFilter, configure_logging
     from mlenv.ports import get_random_port
     from mlenv.registry.explain import explain
     from mlenv.registry.exports import load_dotenv
@@ -128,7 +128,7 @@ else:
     # Lightest first, since each is imported until one has the name.
     _MODULES = (
         *("errors", "registry.getters", "registry.setters", "registry.registration"),
-        *("registry.exports", "registry.topology", "registry.variables", "ports", "logs"),
+        *("registry.exports", "registry.topology", "registry.variables", "ports", "group.logs"),
         *("registry.explain", "registry.job_clock", "group.session", "group.helpers"),
         *("group.lifecycle", "workers.spawning"),
     )

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import graphlib
 import inspect
 import re
 import shutil
@@ -9,7 +10,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from support import PYTHON, ROOT, TESTS, TRAIN, assert_trained
+from support import PYTHON, ROOT, TESTS, TRAIN, assert_trained, script
 
 import mlenv
 import mlenv.testing
@@ -22,15 +23,15 @@ def describe(name, item):
     if isinstance(item, type) and issubclass(item, Exception):
         return f"{name}: {', '.join(base.__name__ for base in item.__bases__)}"
     if dataclasses.is_dataclass(item):
-        return f"{name}: {', '.join(field.name for field in dataclasses.fields(item))}"
-    signature = inspect.signature(item)
-    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    return f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
+        return f"{name}: {'; '.join(f'{f.name}: {f.type}' for f in dataclasses.fields(item))}"
+    return name + re.sub(r"(?<=[:>] )'([^']*)'", r"\1", str(inspect.signature(item)))
 
 
 def test_the_public_surface_is_pinned():
     """A line of public_surface.txt may be added or gain an optional parameter, and never go."""
-    lines = [describe(name, getattr(mlenv.env, name)) for name in mlenv.env.__all__]
+    lines = [describe(n, getattr(mlenv.env, n)) for n in mlenv.env.__all__ if n != "Variable"]
+    members = {n: m for n, m in vars(mlenv.Variable).items() if not n.startswith("_")}
+    lines += [describe(f"Variable.{n}", getattr(m, "fget", m)) for n, m in members.items()]
     lines += [describe(f"testing.{n}", getattr(mlenv.testing, n)) for n in mlenv.testing.__all__]
     assert lines == (TESTS / "public_surface.txt").read_text().splitlines()
     assert all(getattr(mlenv, name) is getattr(mlenv.env, name) for name in mlenv.env.__all__)
@@ -38,7 +39,7 @@ def test_the_public_surface_is_pinned():
 
 def test_the_commands_flags_are_pinned(processes):
     for command, flags in {
-        "show": "--json",
+        "show": "--json --import",
         "doctor": "",
         "run": "-n --start-method --prefix -m",
     }.items():
@@ -50,33 +51,92 @@ def test_the_registry_imports_neither_torch_nor_dotenv(processes):
     source = """
         import sys, mlenv, mlenv.cli, mlenv.testing
         mlenv.get_rank(), mlenv.set_rank(0), mlenv.topology(), mlenv.is_initialized()
+        mlenv.declare("LR", float, default=1).get()
         mlenv.barrier(), mlenv.get_time_left(), mlenv.cli.main(["show"])
         print("heavy:", *{"torch", "dotenv", "cloudpickle", "pytest"} & sys.modules.keys())
     """
     assert processes.python(source).succeeds().endswith("heavy:\n")
 
 
-def imports(node):
-    """Yield the modules that a file imports when it runs, inside functions too."""
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.Import):
-            yield from (alias.name for alias in child.names)
-        elif isinstance(child, ast.ImportFrom):
-            yield child.module
-        elif not (isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING"):
-            yield from imports(child)
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "mlenv").rglob("*.py")
+}
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_no_layer_imports_from_above(layer):
-    above = tuple(f"mlenv.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :])
-    for path in (ROOT / "mlenv" / layer).glob("*.py"):
-        # compiled.py loads only while torch traces a getter.
-        torch_free = layer in ("launchers", "registry") and path.name != "compiled.py"
-        forbidden = (*above, "torch") if torch_free else above
-        assert not [m for m in imports(ast.parse(path.read_text())) if m.startswith(forbidden)], (
-            path
-        )
+def imports(module):
+    """Yield all that a module imports: in functions and under TYPE_CHECKING too."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, module
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield name if name in MODULES else node.module
+
+
+def layer_of(module):
+    package = module.removeprefix("mlenv.").partition(".")[0]
+    if package in ("mlenv", "env"):  # the public face, which `testing` and `cli` may use
+        return LAYERS.index("testing")
+    if package == "__main__":
+        return len(LAYERS)
+    return LAYERS.index(package) if package in LAYERS else -1
+
+
+def test_no_layer_imports_from_above():
+    for module in MODULES:
+        imported = set(imports(module))
+        assert not [m for m in imported & MODULES.keys() if layer_of(m) > layer_of(module)], module
+        if layer_of(module) <= LAYERS.index("registry"):
+            assert not [m for m in imported if m.startswith("torch")], module
+
+
+def test_no_imports_form_a_circle():
+    graph = {module: set(imports(module)) & MODULES.keys() for module in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_types_follow_from_fields_and_declarations(processes):
+    """Strict mypy also fails on an `ignore` that is not needed, so each marks an error it finds."""
+    source = """
+        import enum
+        from pathlib import Path
+        from typing_extensions import assert_type
+        from mlenv import Variable, declare, fields
+        from mlenv.registry.current import current, getter
+        from mlenv.values import Environment, known
+
+        class Mode(enum.Enum):
+            FAST = 1
+
+        def size(text: str) -> tuple[int, int]:
+            return 1, len(text)
+
+        assert_type(declare("A", float, default=3e-4), Variable[float])
+        assert_type(declare("A", float, default=1).get(), float)
+        assert_type(declare("A", int).get_optional(), int | None)
+        assert_type(declare("A", bool, default=False).get(), bool)
+        assert_type(declare("A", str, default=None).get(), str | None)
+        assert_type(declare("A", Path, default=None).get(), Path | None)
+        assert_type(declare("A", Mode, default=Mode.FAST).get(), Mode)
+        assert_type(declare("A", list[int], default=[]).get(), list[int])
+        assert_type(declare("A", size).get(), tuple[int, int])
+        declare("A", int).set("1")  # type: ignore
+
+        @getter
+        def miswired() -> int:
+            return current().get(fields.MASTER_ADDR)  # type: ignore
+
+        def never_none() -> int:
+            return current().get_optional(fields.RANK)  # type: ignore
+
+        assert_type(miswired(), int)
+        known(fields.RANK, "0", "")  # type: ignore
+        Environment({}).derive(fields.RANK, "X", str.lower)  # type: ignore
+    """
+    options = ("--strict", "--cache-dir", ROOT / ".mypy_cache", script(source))
+    assert "no issues" in processes.start("mypy", *options, cwd=ROOT).succeeds()
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])

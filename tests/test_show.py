@@ -1,8 +1,9 @@
 import json
 import os
+import subprocess
 from pathlib import Path
 
-from support import PYTHON, captured
+from support import PYTHON, captured, script
 
 from mlenv import env
 
@@ -41,3 +42,27 @@ def test_json_describes_a_broken_environment_too(processes):
     assert report["fields"]["rank"] == {"value": 1, "source": "RANK", "shadowed": []}
     (error,) = report["errors"]
     assert "MASTER_PORT=70000" in error
+
+
+def test_importing_a_module_lists_its_variables(processes):
+    source = """
+        from mlenv import env
+        print("noise")
+        env.declare("LR", float, default=0.1, doc="learning rate")
+        env.declare("TOKEN", str, secret=True)
+        env.declare("DATA", str)
+    """
+    script(source, "settings.py")
+    Path(".env").write_text("TOKEN=hunter2\nlr=2")
+    text = processes.start("mlenv", "show", "--import", "settings").succeeds()
+    assert row(text, "LR") == "LR 0.1 default learning rate"
+    assert (row(text, "TOKEN"), row(text, "DATA")) == ("TOKEN *** .env:1", "DATA - unset")
+    assert "Did you mean LR?" in text and "hunter2" not in text
+
+    command = ("mlenv", "show", "--json", "--import", "settings.py", "--import", "absent")
+    job = processes.start(*command, variables={"LR": "1e-3"}, stderr=subprocess.DEVNULL)
+    report = json.loads(job.fails())
+    assert report["variables"]["LR"] == {"value": 0.001, "source": "LR", "doc": "learning rate"}
+    assert report["errors"] == [
+        "--import absent failed: ModuleNotFoundError: No module named 'absent'"
+    ]

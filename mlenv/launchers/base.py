@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -78,7 +77,10 @@ class Launcher:
         return ""
 
     def fake(self, rank: FakeRank) -> Mapping[str, object]:
-        """Return what it would set for `rank` beyond its table. None takes a variable out."""
+        """Return what it would set for `rank` beyond its table.
+
+        None takes a variable out, and a list or a dict becomes JSON.
+        """
         return {}
 
     def variables(self) -> set[str]:
@@ -199,6 +201,8 @@ class Allocator(Launcher):
 
 def derive_port(job: str, step: int = 0) -> int:
     """Return a port that all ranks agree on, and that neighbouring steps never share."""
+    import zlib
+
     return _FIRST_PORT + (zlib.crc32(job.encode(errors="replace")) + step) % _PORT_COUNT
 
 

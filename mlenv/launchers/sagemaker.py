@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -64,7 +63,7 @@ class SageMaker(NodeLauncher):
 
     def fake(self, rank: FakeRank) -> Mapping[str, object]:
         return {
-            "SM_HOSTS": json.dumps(list(rank.hosts)),
+            "SM_HOSTS": list(rank.hosts),
             "SM_CURRENT_HOST": rank.hosts[rank.node_rank],
             **dict.fromkeys(self.table.values()),
         }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -91,4 +90,4 @@ class Vertex(NodeLauncher):
         first, *others = (f"{host}:{rank.master_port}" for host in rank.hosts)
         task = {"type": f"workerpool{min(rank.rank, 1)}", "index": max(rank.rank - 1, 0)}
         cluster = {"workerpool0": [first], "workerpool1": others}
-        return {"CLUSTER_SPEC": json.dumps({"cluster": cluster, "task": task})}
+        return {"CLUSTER_SPEC": {"cluster": cluster, "task": task}}

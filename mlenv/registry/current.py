@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import weakref
 from collections.abc import Callable
 from types import EllipsisType
@@ -26,7 +27,7 @@ class Current:
         with state.lock:  # so that another thread's `set_dist()` is seen all or not at all
             state.dotenv()
             self._environ, snapshot, group = EnvironCopy(), state.snapshot(), default_group()
-        self.data = snapshot.data
+        self.data, self.texts = snapshot.data, snapshot.environ.texts
         self.inputs = inputs.of_this_process(snapshot, group)
         self._group = None if group is None else weakref.ref(group)  # a strong one holds its port
         self._resolution: Resolution | None = None
@@ -98,11 +99,24 @@ def current() -> Current:
     return latest
 
 
+def watch_everything() -> Callable[[], bool]:
+    return current().is_current
+
+
+def watch_variable(name: str) -> Callable[[], bool]:
+    """Enough for a field that no launcher has a say in, and as quick in any size of environment."""
+    now = current()
+    data, text = now.data, now.texts.get(name)
+    return lambda: state.data is data and os.environ.get(name) == text
+
+
 class _Memo(Generic[T]):
-    last: tuple[Current, T] | None = None
+    last: tuple[Callable[[], bool], T] | None = None
 
 
-def getter(compute: Callable[[], T]) -> Callable[[], T]:
+def getter(
+    compute: Callable[[], T], watch: Callable[[], Callable[[], bool]] = watch_everything
+) -> Callable[[], T]:
     """Keep the answer of `compute` until something changes, and let `torch.compile` call it."""
     memo = _Memo[T]()
 
@@ -111,8 +125,8 @@ def getter(compute: Callable[[], T]) -> Callable[[], T]:
         if is_compiling():
             return traced()
         last = memo.last
-        if last is None or not last[0].is_current():
-            last = memo.last = current(), compute()
+        if last is None or not last[0]():
+            last = memo.last = watch(), compute()
         return last[1]
 
     traced = tracing.guarded(get)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import os
 import stat
 from collections.abc import Collection, Iterator
@@ -155,6 +154,8 @@ def unreadable(path: str, error: OSError) -> ConfigError:
 
 
 def read(path: str, *, override: bool = False) -> File:
+    import json
+
     with open(path, "rb") as file:
         data = file.read(SIZE_LIMIT + 1)
     if len(data) > SIZE_LIMIT:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 # Before 1.2.4, python-dotenv takes such a comment for the value.
-_ONLY_A_COMMENT = re.compile(r"[^=]*=[^\S\n]+#")
+_ONLY_A_COMMENT = r"[^=]*=[^\S\n]+#"
 
 
 class Statement(NamedTuple):
@@ -33,7 +33,7 @@ def statements(text: str, first_line: int = 1) -> Iterator[Statement]:
         blank_lines = binding.original.string.removesuffix(statement).count("\n")
         line = first_line + binding.original.line - 1 + blank_lines
         first, _, rest = statement.partition("\n")
-        value = "" if binding.value and _ONLY_A_COMMENT.match(first) else binding.value
+        value = "" if binding.value and re.match(_ONLY_A_COMMENT, first) else binding.value
         yield Statement(line, first.rstrip(), binding.key, value)
         if binding.error and rest:
             yield from statements(rest, line + 1)  # an unclosed quote ran over these lines

@@ -17,12 +17,12 @@ SIZE_LIMIT = 1 << 20
 OPT_OUT = "or set MLENV_DOTENV to another file (empty for none)"
 _MOST_BLANKS = 1000  # python-dotenv's time grows with the square of a run's length
 
-_REFERENCE = re.compile(r"\$\{([^${}:]*)(?::-([^}]*))?\}")
-_BROKEN = re.compile(r"(?:export\s+)?(\w+)(?:\s*[=:]\s*|\s+(?=[^#\s]))(.*)")
-_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s;])+""")
+_REFERENCE = r"\$\{([^${}:]*)(?::-([^}]*))?\}"
+_BROKEN = r"(?:export\s+)?(\w+)(?:\s*[=:]\s*|\s+(?=[^#\s]))(.*)"
+_WORD = r"""(?:"[^"]*"|'[^']*'|[^\s;])+"""
 # How shells, Dockerfiles and YAML lists begin an assignment.
-_KEYWORD = re.compile(r"@?set|setx|setenv|export|env|declare|typeset|readonly|local|&&|-\w*", re.I)
-_ASSIGNMENT = re.compile(r"""["']?(?P<powershell>\$\{?env:)?(?P<key>\w+)\}?(?P<equals>=|$)""", re.I)
+_KEYWORD = r"(?i)@?set|setx|setenv|export|env|declare|typeset|readonly|local|&&|-\w*"
+_ASSIGNMENT = r"""(?i)["']?(?P<powershell>\$\{?env:)?(?P<key>\w+)\}?(?P<equals>=|$)"""
 
 
 class Entry:
@@ -67,7 +67,7 @@ def parse(text: str, name: str, *, override: bool) -> Contents:
                 raise ConfigError(f"{source} {problem}. Shorten them, {OPT_OUT}.")
             reached, texts[key] = key, "".join(parts)
             contents.entries.append(Entry(key, texts[key], source))
-        elif broken := _BROKEN.fullmatch(first_line):
+        elif broken := re.fullmatch(_BROKEN, first_line):
             reached = broken[1]
             contents.entries.append(Entry(reached, broken[2] or first_line, source, is_broken=True))
         contents.missed.extend((k, source) for k in _keys_meant(first_line) if k != reached)
@@ -77,7 +77,7 @@ def parse(text: str, name: str, *, override: bool) -> Contents:
 def _expanded(value: str, scope: Mapping[str, str]) -> Iterator[str]:
     """Expand `${A}` and `${A:-b}` as python-dotenv does, but in linear time."""
     position = 0
-    for reference in _REFERENCE.finditer(value, 0, value.rfind("}") + 1):
+    for reference in re.finditer(_REFERENCE, value[: value.rfind("}") + 1]):
         yield value[position : reference.start()]
         yield scope.get(reference[1], reference[2] or "")
         position = reference.end()
@@ -86,12 +86,12 @@ def _expanded(value: str, scope: Mapping[str, str]) -> Iterator[str]:
 
 def _keys_meant(line: str) -> Iterator[str]:
     """Yield the keys that the line would set in some shell."""
-    words, after_command = _WORD.findall(line), False
+    words, after_command = re.findall(_WORD, line), False
     for position, word in enumerate(words, 1):
-        if _KEYWORD.fullmatch(word):
+        if re.fullmatch(_KEYWORD, word):
             after_command = after_command or word not in ("export", "-", "&&")
             continue
-        match = _ASSIGNMENT.match(word)
+        match = re.match(_ASSIGNMENT, word)
         if match and match["equals"]:
             yield match["key"]
             continue

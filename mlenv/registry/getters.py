@@ -24,25 +24,28 @@ from mlenv.registry.state import state
 
 def get_rank() -> int:
     """Return this process's number in the job; 0 if nothing supplies it."""
-    session = state.session
-    if session and not session.is_compiling() and session.groups.WORLD is (session.group() or 0):
-        return session.rank
+    if (session := state.session) is not None:
+        is_compiling, groups, ours = session.probes
+        if not is_compiling() and (group := groups.WORLD) is ours() and group is not None:
+            return session.rank
     return _rank()
 
 
 def get_world_size() -> int:
     """Return the number of processes in the job; 1 if nothing supplies it."""
-    session = state.session
-    if session and not session.is_compiling() and session.groups.WORLD is (session.group() or 0):
-        return session.world_size
+    if (session := state.session) is not None:
+        is_compiling, groups, ours = session.probes
+        if not is_compiling() and (group := groups.WORLD) is ours() and group is not None:
+            return session.world_size
     return _world_size()
 
 
 def is_master() -> bool:
     """Tell whether this is rank 0."""
-    session = state.session
-    if session and not session.is_compiling() and session.groups.WORLD is (session.group() or 0):
-        return session.rank == 0
+    if (session := state.session) is not None:
+        is_compiling, groups, ours = session.probes
+        if not is_compiling() and (group := groups.WORLD) is ours() and group is not None:
+            return session.is_master
     return _is_master()
 
 

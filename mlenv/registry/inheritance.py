@@ -7,7 +7,6 @@ started anew, and those values are not meant for it.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -43,14 +42,20 @@ def new_note(
 
 
 def encode(notes: Sequence[Note]) -> str:
+    import json
+
     return json.dumps([note._asdict() for note in notes], separators=(",", ":"))
 
 
 def ancestors_notes(environ: Environment, own_name: str | None) -> list[Note]:
+    if not (text := environ.text(VARIABLE)):
+        return []
+    import json
+
     try:
         return [
             Note(*(note[key] for key in _KINDS))
-            for note in json.loads(environ.text(VARIABLE) or "[]")
+            for note in json.loads(text)
             if all(isinstance(note[key], kind) for key, kind in _KINDS.items())
             and note["by"] != own_name
         ]

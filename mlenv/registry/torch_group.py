@@ -41,14 +41,16 @@ class BaseSession:
     def __init__(self, group: Group, site: str) -> None:
         self.site = site
         self.rank, self.world_size = group.rank(), group.size()
-        self.group = weakref.ref(group)  # so that a group which the user destroys frees its sockets
-        # At hand, so that `get_rank()` can ask both questions at a fraction of the cost of torch's.
-        self.groups: _Groups = modules["torch.distributed"].group
-        self.is_compiling: Callable[[], bool] = modules["torch.compiler"].is_dynamo_compiling
+        self.is_master = self.rank == 0
+        groups: _Groups = modules["torch.distributed"].group
+        is_compiling: Callable[[], bool] = modules["torch.compiler"].is_dynamo_compiling
+        # At hand for `get_rank()`. Weak, so that a group which the user destroys frees its sockets.
+        self.probes = is_compiling, groups, weakref.ref(group)
 
     def is_live(self) -> bool:
         """Tell whether the group is still the default one."""
-        return (group := self.groups.WORLD) is not None and group is self.group()
+        _, groups, ours = self.probes
+        return (group := groups.WORLD) is ours() and group is not None
 
     def close(self, *, failed: bool = False) -> None:
         raise NotImplementedError

@@ -12,7 +12,7 @@ from typing import Any, Generic, overload
 
 from mlenv.errors import ConfigError, call_site, calling_frame
 from mlenv.fields import T
-from mlenv.registry.current import current, getter
+from mlenv.registry.current import current, getter, watch_variable
 from mlenv.registry.declaration import Declaration, Place
 from mlenv.registry.resolution import DEFAULT
 from mlenv.registry.setters import assign
@@ -100,7 +100,7 @@ class Variable(Generic[T]):
 
 
 def _reader(read: Callable[[], T], declaration: Declaration[Any]) -> Callable[[], T]:
-    cached = getter(read)
+    cached = getter(read, lambda: watch_variable(declaration.name))
     if typing.get_origin(declaration.kind) is not list:
         return cached
     return traceable(lambda: copy.copy(cached()))  # or one caller's change would reach the next

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -31,7 +32,11 @@ def variables_of(name: str, rank: FakeRank) -> dict[str, str]:
     launcher = launcher_named(name)
     table = {variable: getattr(rank, f.name, None) for f, variable in launcher.table.items()}
     variables = {**table, **launcher.fake(rank)}
-    return {variable: str(value) for variable, value in variables.items() if value is not None}
+    return {
+        variable: json.dumps(value) if isinstance(value, list | dict) else str(value)
+        for variable, value in variables.items()
+        if value is not None
+    }
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
+import contextlib
 import dataclasses
 import logging
 import os
 import re
+import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -43,6 +45,30 @@ def test_only_the_init_that_made_the_group_destroys_it():
         raise KeyError
     assert not dist.is_initialized()
     assert env.init() is not ctx
+
+
+def test_a_later_init_does_not_take_the_block_from_the_first():
+    def library():
+        context = env.init()
+        with context:
+            pass
+
+    ctx = env.init()
+    library()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context((lambda: env.init())())
+    with (
+        contextlib.nullcontext(),
+        env.init(),
+    ):
+        pass
+    assert dist.is_initialized()
+    env.init()
+    with ctx:
+        with env.init():
+            pass
+        assert dist.is_initialized()
+    assert not dist.is_initialized()
 
 
 @pytest.mark.parametrize("change", [{"backend": "nccl"}, {"device": "cuda:0"}])
@@ -136,6 +162,23 @@ def test_a_group_replaced_behind_our_back_is_noticed(keep_old_group):
         dist.destroy_process_group()
 
 
+def test_a_group_replaced_while_ddp_holds_the_old_one(monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    env.init()
+    hook, model = sys.excepthook, torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    assert env.get_rank() == env.get_rank() == 0
+    dist.destroy_process_group()
+    os.environ.update(RANK="2", WORLD_SIZE="4")
+    assert (env.get_rank(), env.get_world_size(), env.is_master()) == (2, 4, False)
+    dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=8)
+    sys.excepthook = hook
+    try:
+        assert (env.get_rank(), env.get_world_size(), env.is_master()) == (5, 8, False)
+        assert model.process_group.rank() == 0
+    finally:
+        dist.destroy_process_group()
+
+
 def test_helpers_need_no_group_alone_but_do_in_a_larger_world():
     on_master = env.master_only(lambda: "ran")
     env.barrier()
@@ -188,6 +231,51 @@ def test_getters_compile_without_a_graph_break_and_never_go_stale():
         os.environ["UNRELATED"] = "makes the next getter look again"
         torch.compiler.reset()
         check(0)
+
+
+def counting_graphs(function):
+    graphs = []
+    torch.compiler.reset()
+    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    return torch.compile(function, fullgraph=True, backend=backend), graphs
+
+
+def test_compiled_code_follows_launchers_and_other_peoples_groups():
+    compiled, _ = counting_graphs(lambda x: x + env.get_rank() + 10 * env.topology().rank)
+    for rank in (3, 4):
+        os.environ.update(captured("srun-block", rank))
+        assert compiled(torch.zeros(1)) == 11 * rank
+    dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=8)
+    try:
+        assert compiled(torch.zeros(1)) == 55
+    finally:
+        dist.destroy_process_group()
+    assert compiled(torch.zeros(1)) == 44
+
+
+def test_rounds_of_init_compile_once():
+    def step(x):
+        ranks = env.get_rank() + env.topology().world_size + env.is_master() + env.is_initialized()
+        return (x + ranks).to(env.get_device())
+
+    compiled, graphs = counting_graphs(step)
+    for port in range(20000, 20012):
+        with env.scoped(master_port=port), env.init():
+            assert compiled(torch.zeros(1)) == 3
+    assert len(graphs) == 1
+
+
+def test_compiled_code_follows_declared_variables():
+    rate, sizes = env.declare("RATE", float, default=0.5), env.declare("SIZES", list[int])
+    compiled, _ = counting_graphs(lambda x: x + rate.get() * sum(sizes.get_optional() or [1]))
+    for changes, result in (
+        ({}, 0.5),
+        ({"RATE": "2"}, 2),
+        ({"SIZES": "1,2"}, 6),
+        ({"RATE": "3"}, 9),
+    ):
+        os.environ.update(changes)
+        assert compiled(torch.zeros(1)) == result
 
 
 def run_pair(processes, source, **variables):

@@ -54,6 +54,7 @@ def test_all_ranks_name_one_endpoint_among_their_hosts(name):
         assert 1024 <= port < 32768
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", NAMES)
 def test_the_live_registry_agrees_with_resolve(name):
     topology, process = resolved(name)[-1]

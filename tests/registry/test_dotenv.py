@@ -1,9 +1,11 @@
 import os
+import random
+import sys
 from pathlib import Path
 
 import dotenv
 import pytest
-from support import captured
+from support import PYTHON, captured, script
 
 from mlenv import ConfigError, env
 
@@ -55,7 +57,13 @@ def test_a_bad_value_names_file_and_line(line):
 
 
 @pytest.mark.parametrize(
-    "content", ["#" * (2**20 + 1), "RANK=0\nA=xx\n" + "A=${A}${A}\n" * 40], ids=["size", "growth"]
+    "content",
+    [
+        "#" * (2**20 + 1),
+        "RANK=0\nA=xx\n" + "A=${A}${A}\n" * 40,
+        "RANK=0\nA=" + "x" * 500_000 + "".join(f"\nB{n}=${{A}}${{A}}" for n in range(20_000)),
+    ],
+    ids=["size", "growth", "sum"],
 )
 def test_over_a_mebibyte_is_refused(content):
     write(content)
@@ -82,7 +90,25 @@ def test_it_can_hold_what_hand_started_ranks_share():
 def test_it_holds_settings():
     write("MLENV_LAUNCHER=none")
     os.environ.update(captured("srun-block", 1))
-    assert env.get_world_size() == 1
+    with pytest.warns(UserWarning, match=r"MLENV_LAUNCHER=none \(from .env:1\) makes .* slurm"):
+        assert env.get_world_size() == 1
+
+
+@pytest.mark.parametrize("loader", ["found", "loaded", "overriding", "copied"])
+@pytest.mark.parametrize("name", ["none", "slurm"])
+def test_torchruns_ranks_win_over_its_launcher_setting(name, loader):
+    write(f"MLENV_LAUNCHER={name}")
+    os.environ.update(captured("srun-torchrun", 3))
+    LOADERS[loader]()
+    with pytest.warns(UserWarning, match=rf"ignoring MLENV_LAUNCHER={name} \(from .env:1\)"):
+        assert (env.get_rank(), env.get_world_size()) == (3, 4)
+
+
+def test_the_environments_launcher_setting_wins_even_if_the_file_repeats_it(processes):
+    write("MLENV_LAUNCHER=none")
+    variables = captured("torchrun-static", 3, MLENV_LAUNCHER="none")
+    output = processes.python("import mlenv; print(mlenv.get_world_size())", **variables).succeeds()
+    assert output.endswith("\n1\n") and "a world of one" in output
 
 
 def test_it_is_cached_until_reset():
@@ -214,3 +240,119 @@ def test_an_unrecoverable_overwrite_of_torchruns_rank_is_an_error():
     dotenv.load_dotenv(".env", override=True)
     with pytest.raises(ConfigError, match="overwritten torchrun's"):
         env.get_rank()
+
+
+def test_a_long_run_of_blanks_is_refused():
+    write("RANK=0\nA=x" + " " * 500_000 + "y")
+    with pytest.raises(ConfigError, match="over 1000 blanks in a row"):
+        env.get_rank()
+
+
+@pytest.mark.parametrize("filler", ["${", "${A:-", "${A:", "'\"", "a=b ", "set "])
+def test_text_that_would_take_quadratic_time_is_read(processes, filler):
+    write("MASTER_PORT=12\nA=x" + filler * (400_000 // len(filler)))
+    assert processes.python("import mlenv; print(mlenv.get_master_port())").succeeds(60) == "12\n"
+
+
+def test_references_expand_as_in_python_dotenv():
+    rng = random.Random(3)
+    pieces = ["${A}", "${B:-b}", "${HOME}", "${NO}", "${NO:-${A}}", "${A:x}", "$A", "}", "x", "${}"]
+    for _ in range(100):
+        write("".join(f"{k}={''.join(rng.choices(pieces, k=3))}\n" for k in rng.choices("AB", k=4)))
+        expected = dotenv.dotenv_values(".env")
+        with env.scoped():
+            env.load_dotenv(override=True)
+            assert {key: os.environ[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize("line", ["RANK= # comment", "export RANK =\t#c", "RANK='' # comment"])
+def test_a_comment_is_no_value(line):
+    write(line)
+    assert env.get_rank_optional() is None
+
+
+def test_it_works_without_python_dotenvs_private_parser(monkeypatch):
+    write(CLEAN)
+    monkeypatch.setitem(sys.modules, "dotenv.parser", None)
+    assert (env.get_master_port(), env.topology().sources["master_port"]) == (1234, ".env")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(
+            "set MASTER_PORT=2",
+            'SET "MASTER_PORT=2"',
+            "setx MASTER_PORT 2",
+            "set -gx MASTER_PORT 2",
+        ),
+        *("$env:MASTER_PORT=2", '$Env:MASTER_PORT = "2"', "setenv MASTER_PORT 2"),
+        *("export A=1 MASTER_PORT=2", "A='x y' MASTER_PORT=2", "A=1; export MASTER_PORT=2"),
+        *("declare -x MASTER_PORT=2", "ENV MASTER_PORT 2", "  - MASTER_PORT=2"),
+    ],
+)
+def test_a_line_that_means_to_set_a_variable_and_does_not(line):
+    write(f"\n{line}\n")
+    with pytest.warns(UserWarning, match=".env:2 seems meant to set MASTER_PORT") as caught:
+        assert (env.get_master_port_optional(), env.get_rank()) == (None, 0)
+    assert len(caught) == 1 and "seems meant" in env.explain()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("# set RANK=2", "A=1 # or RANK=2", 'ARGS="x RANK=2"', "URL=http://h?RANK=2", "A=${RANK}"),
+        *("export RANK", "unset RANK", "set LORA_RANK=2", "CMD=python x.py RANK=2"),
+    ],
+)
+def test_a_line_that_only_mentions_a_variable_draws_no_warning(line):
+    write(line)
+    assert env.get_rank_optional() is None
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: os.symlink("/proc/self/mem", ".env"), "Input/output error"),  # even for root
+        (lambda: os.symlink("absent", ".env"), "link to nothing"),
+        (lambda: os.mkfifo(".env"), "FIFO"),
+    ],
+)
+def test_an_unreadable_file_is_an_error_only_if_it_was_named(make, words):
+    make()
+    with pytest.warns(UserWarning, match=rf"ignoring .*\.env.*{words}"):
+        assert env.get_rank() == 0
+    env.reset()
+    os.environ["MLENV_DOTENV"] = ".env"
+    with pytest.raises(ConfigError, match=words):
+        env.get_rank()
+
+
+@pytest.mark.parametrize("variables", [{}, {"MLENV_DOTENV": ".env"}])
+def test_it_is_found_from_the_directory_at_import(processes, variables):
+    write(CLEAN)
+    Path("outputs").mkdir()
+    source = "import os, mlenv; os.chdir('outputs'); print(mlenv.get_master_port())"
+    assert processes.python(source, **variables).succeeds() == "1234\n"
+
+
+def test_show_says_which_file_it_read_or_where_it_looked():
+    assert f".env: none (looked in {Path.cwd()})" in env.explain()
+    write("KEY=1")
+    env.reset()
+    assert f".env: {Path.cwd()}/.env\n" in env.explain()
+
+
+def test_text_that_the_locale_cannot_hold_exports_nothing(processes):
+    write("FIRST=1\nNAME=caf\u00e9")
+    program = script("""
+        import os, mlenv
+        try:
+            mlenv.load_dotenv()
+        except mlenv.ConfigError as error:
+            print(error, "FIRST" in os.environ)
+    """)
+    locale = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    output = processes.start(PYTHON, program, variables=locale).succeeds()
+    assert "'NAME' (from .env:2)" in output and output.endswith("PYTHONUTF8=1. False\n")

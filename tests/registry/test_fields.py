@@ -1,6 +1,8 @@
+import itertools
 import os
 import random
 import socket
+import threading
 import warnings
 
 import numpy
@@ -73,6 +75,7 @@ def test_a_second_assignment_names_the_first(field):
         ("world_size", 0),
         *(("master_port", value) for value in (0, 70000, "29500")),
         *(("master_addr", v) for v in ("", "a b", "a:1", "tcp://a", "n[1-2]", "[::1]:1", 5, "a\0")),
+        *(("master_addr", f"fe80::1%eth0{rest}") for rest in (" 10.0.0.1", ",node02", "\nx")),
         *(("init_method", value) for value in ("env", "tcp://host", "tcp://:1", "file://")),
     ],
 )
@@ -103,10 +106,10 @@ def test_a_port_injected_by_kubernetes():
     assert env.get_rank() == 0
 
 
-@pytest.mark.parametrize("text", ["::1", "[::1]"])
+@pytest.mark.parametrize("text", ["::1", "[::1]", "fe80::1%eth0.1"])
 def test_ipv6_with_or_without_brackets(text):
     os.environ["MASTER_ADDR"] = text
-    assert env.get_master_addr() == "::1"
+    assert env.get_master_addr() == text.strip("[]")
 
 
 def test_empty_and_minus_one_mean_unset():
@@ -139,6 +142,13 @@ def test_set_dist_applies_none_if_one_is_taken_and_leaves_none_alone():
     assert "RANK" not in os.environ
     env.set_dist(1, None, 2, None, None, None)
     assert (env.get_rank(), env.get_master_port(), env.get_init_method()) == (1, 1234, "env://")
+
+
+def test_set_dist_needs_only_rank_and_world_size():
+    with pytest.raises(ConfigError, match=r"WORLD_SIZE=None .* is missing"):
+        env.set_dist(rank=3)
+    env.set_dist(rank=3, world_size=8)
+    assert (env.get_rank(), env.get_world_size(), env.get_local_rank_optional()) == (3, 8, None)
 
 
 def test_a_guess_warns_once_at_the_callers_line():
@@ -186,6 +196,47 @@ def test_scoped_nests_and_puts_everything_back_after_an_exception():
     env.set_master_port(98)
     with pytest.raises(AlreadySetError):
         env.set_rank(1)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_blocks_that_do_not_nest_leave_the_open_ones_values(order):
+    os.environ["MASTER_PORT"] = "1"
+    before = dict(os.environ)
+    given = [{"rank": 1, "world_size": 8}, {"rank": 2, "master_port": 2}, {"world_size": 4}]
+    blocks = {index: env.scoped(**fields) for index, fields in enumerate(given)}
+    for block in blocks.values():
+        block.__enter__()
+    for index in order:
+        blocks.pop(index).__exit__(None, None, None)
+        expected = {"rank": None, "world_size": None, "master_port": 1}
+        for still_open in blocks:
+            expected |= given[still_open]
+        assert {field: get(field, "_optional") for field in expected} == expected
+    assert dict(os.environ) == before
+    env.set_dist(0, 0, 1, 1, "alpha", 3)
+
+
+def test_a_fork_sees_all_of_another_threads_set_dist_or_none(monkeypatch):
+    halfway, forked, putenv = threading.Event(), threading.Event(), os.putenv
+
+    def pause_halfway(name, text):
+        if name == b"WORLD_SIZE":
+            halfway.set()
+            forked.wait(0.5)
+        putenv(name, text)
+
+    monkeypatch.setattr(os, "putenv", pause_halfway)
+    thread = threading.Thread(target=env.set_dist, args=(3, None, 8, None, None, None))
+    thread.start()
+    assert halfway.wait(30)
+    if (pid := os.fork()) == 0:
+        try:
+            os._exit(10 * env.get_rank() + env.get_world_size())
+        finally:
+            os._exit(99)
+    forked.set()
+    thread.join(30)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 38
 
 
 def test_a_forked_child_may_assign_again():

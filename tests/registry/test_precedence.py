@@ -85,6 +85,47 @@ def test_a_stray_rank_wins_with_a_warning():
         assert env.get_rank() == 0
 
 
+IMAGE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+
+
+@pytest.mark.parametrize("rank", [0, 3])
+@pytest.mark.parametrize(
+    ("name", "variable"), [("srun-block", "SLURM_STEP_NUM_TASKS"), ("hydra-multi-host", "PMI_SIZE")]
+)
+def test_an_images_world_of_one_wins_with_a_warning(name, variable, rank):
+    os.environ.update(captured(name, rank, **IMAGE))
+    with pytest.warns(UserWarning, match=f"RANK=0 .*WORLD_SIZE=1 .*{variable}=.*MLENV_LAUNCHER="):
+        assert (env.get_rank(), env.get_world_size()) == (0, 1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("launcher", "rank"), [("slurm", 3), ("env", 0), ("none", 0)])
+def test_naming_the_launcher_settles_an_images_variables(launcher, rank):
+    os.environ.update(captured("srun-block", 3, **IMAGE, MLENV_LAUNCHER=launcher))
+    assert env.topology().rank == rank
+
+
+@pytest.mark.parametrize("others", [{}, {"RANK": "3", "WORLD_SIZE": "6"}])
+def test_a_stray_local_rank_wins_with_a_warning(others):
+    os.environ.update(captured("srun-block", 3, LOCAL_RANK="0", **others))
+    with pytest.warns(UserWarning, match="LOCAL_RANK=0 .*overrides SLURM_LOCALID=1"):
+        assert env.get_local_rank() == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_task_whose_step_variables_were_dropped():
+    os.environ.update(SLURM_JOB_ID="4", SLURM_PROCID="0")
+    assert identity(env.topology()) == (0, 1, 0, 1)
+    os.environ["SLURM_PROCID"] = "3"
+    assert (env.get_rank(), env.is_master(), env.get_world_size_optional()) == (3, False, None)
+    for size in ("", "1", "4"):
+        os.environ["WORLD_SIZE"] = size
+        with pytest.raises(ConfigError, match=r"SLURM_PROCID=3 .*Pass in .*SLURM_STEP_NUM_TASKS"):
+            env.init()
+    os.environ["RANK"] = "2"
+    assert (env.topology().rank, env.topology().launcher) == (2, "env")
+
+
 def test_forcing_a_launcher():
     variables = captured("srun-torchrun", 3)
     assert identity(env.resolve(variables | {"MLENV_LAUNCHER": "slurm"})) == (1, 2, 0, 1)

@@ -1,11 +1,12 @@
 import os
 
 import pytest
-from support import capture
+from support import capture, captured
 
 from mlenv import ConfigError, env
 from mlenv.launchers import in_order
 from mlenv.testing import fake_launcher
+from mlenv.testing.isolation import isolated
 
 NAMES = [launcher.name for launcher in in_order() if launcher.name not in ("pbs", "lsf")]
 # They name the job or the meeting place, which differ from run to run.
@@ -66,3 +67,25 @@ def test_ranks_fill_the_nodes_in_order(world_size, local):
 def test_an_impossible_job_is_refused(name, job):
     with pytest.raises(ConfigError, match=r"test_fakes.py:\d+"), fake_launcher(name, **job):
         pass
+
+
+@pytest.mark.parametrize("real", ["srun-gpus-per-task", "srun-torchrun", "sbatch-openmpi4"])
+def test_nothing_of_a_real_job_leaks_in(real):
+    os.environ.update(captured(real, 1))
+    before = dict(os.environ)
+    with fake_launcher("slurm") as variables:
+        launchers = ("SLURM", "TORCHELASTIC", "ROLE_RANK", "OMPI_", "PMI")
+        assert {name for name in os.environ if name.startswith(launchers)} == variables.keys()
+    assert dict(os.environ) == before
+
+
+def test_a_clean_registry_keeps_registrations_and_assignments_apart():
+    outer = env.declare("OUTER", int, default=0)
+    outer.set(1)
+    for variable in ("A", "B"):
+        with isolated({}):
+            env.register_launcher("mine", rank=variable)
+            env.declare("INNER", int).set(2)
+            assert outer.get() == 0
+    assert (outer.get(), env.resolve({"B": "1"}).rank) == (1, 0)
+    assert "INNER" not in env.explain() + str(os.environ)

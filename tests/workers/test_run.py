@@ -86,10 +86,12 @@ def test_a_laptops_dotenv_file_changes_nothing_even_when_the_script_loads_it(run
         dotenv.load_dotenv(override=True)
         print(mlenv.get_rank(), mlenv.get_world_size(), mlenv.get_init_method())
     """
-    assert sorted(run(source).succeeds().splitlines()) == ["0 2 env://", "1 2 env://"]
+    output = run(source).succeeds()
+    assert sorted(re.findall(r"(?m)^\d.*", output)) == ["0 2 env://", "1 2 env://"]
+    assert output.count("ignoring MLENV_LAUNCHER=none (from .env:4)") == 2
 
 
-def test_master_port_is_a_wish(run):
+def test_master_port_is_used_if_it_is_free(run):
     source, free = "import os; print('port', os.environ['MASTER_PORT'])", env.get_random_port()
     assert run(source, "-n", 1, variables={"MASTER_PORT": free}).succeeds() == f"port {free}\n"
     with socket.create_server(("127.0.0.1", free)):

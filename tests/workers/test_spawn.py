@@ -17,6 +17,7 @@ import torch.distributed as dist
 from support import PYTHON, captured, eventually, is_running, script
 
 from mlenv import ConfigError, SpawnError, env
+from mlenv.registry.state import state
 
 METHODS = ["forkserver", "spawn", "fork"]
 
@@ -124,6 +125,20 @@ def test_a_rank_can_spawn(method):
     assert results == [[1, 1], [1, 1]]
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_ranks_read_declared_variables_as_the_caller_does(method, tmp_path, capsys):
+    Path(".env").write_text("DEPTH=3\nMLENV_LAUNCHER=none")
+    Path("outputs").mkdir()
+    state.start_afresh({}, import_directory=str(tmp_path))
+    os.chdir("outputs")
+    depth, words = env.declare("DEPTH", int), env.declare("WORDS", lambda text: text.upper())
+    words.set("A")
+    results = spawn(
+        lambda: (depth.get(), words.get(), "DEPTH" in env.explain()), start_method=method
+    )
+    assert results == [(3, "A", True)] * 2 and "mlenv:" not in capsys.readouterr().err
+
+
 def test_the_store_outlives_rank_0s_function():
     def work():
         if env.get_rank() == 1:
@@ -133,7 +148,7 @@ def test_the_store_outlives_rank_0s_function():
     assert spawn(work) == [None, 4]
 
 
-def test_a_port_is_a_wish():
+def test_a_port_is_used_if_it_is_free():
     free = env.get_random_port()
     assert spawn(env.get_master_port, port=free) == [free, free]
     with socket.create_server(("127.0.0.1", 0)) as holder:
