@@ -51,10 +51,13 @@ class Value(Generic[T]):
         text = self.text if len(self.text) <= 200 else self.text[:200] + "..."
         return text if text.isprintable() and text and " " not in text else repr(text)
 
-    def __str__(self) -> str:
+    @property
+    def origin(self) -> str:
         inherited = self.source in (self.variable, f"derived from {self.variable}")
-        origin = "the environment" if inherited else self.source
-        return f"{self.variable}={self.shown} (from {origin})"
+        return "the environment" if inherited else self.source
+
+    def __str__(self) -> str:
+        return f"{self.variable}={self.shown} (from {self.origin})"
 
 
 def known(field: Field[T], value: T, source: str) -> Value[T]:
@@ -133,13 +136,16 @@ class Environment:
     def text(self, variable: str) -> str | None:
         return significant(variable, self.texts.get(variable))
 
+    def source(self, variable: str) -> str | None:
+        return self._sources.get(variable)
+
     def read(
         self, field: Field[T], variable: str = "", parse: Callable[[str], T] | None = None
     ) -> Value[T] | None:
         """Read `field` from its own variable, or from the one named."""
         variable = variable or field.variable
         text = self.text(variable)
-        return Value(field, variable, text, self._sources.get(variable), parse) if text else None
+        return Value(field, variable, text, self.source(variable), parse) if text else None
 
     def derive(self, field: Field[T], variable: str, how: Callable[[str], T]) -> Value[T] | None:
         text = self.text(variable)

@@ -1,10 +1,12 @@
 import os
+import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import CLUSTER, Processes
+from support import CLUSTER, TESTS, WARM_PYTHON, Processes
 
 from mlenv import env
 
@@ -50,8 +52,25 @@ def isolated(request, tmp_path, clean_registry):
     os.environ.update(saved)
 
 
+@pytest.fixture(scope="session")
+def warm_python():
+    """Most tests' time would go into importing torch."""
+    client = Path(WARM_PYTHON)
+    client.parent.mkdir(0o700)
+    client.write_text(f"#!{sys.executable} -IS\n" + (TESTS / "warm/client.py").read_text())
+    client.chmod(0o700)
+    with socket.create_server(str(client.with_name("socket")), family=socket.AF_UNIX) as listener:
+        command = [sys.executable, TESTS / "warm/server.py", str(listener.fileno()), client.parent]
+        variables = os.environ | {"OMP_NUM_THREADS": "1"}
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+        server = subprocess.Popen(command, env=variables, pass_fds=[listener.fileno()], **streams)
+    yield
+    server.communicate(timeout=60)
+    shutil.rmtree(client.parent)
+
+
 @pytest.fixture
-def processes():
+def processes(warm_python):
     started = Processes()
     yield started
     started.end_all()

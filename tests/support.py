@@ -19,6 +19,8 @@ CLUSTER = TESTS / "cluster" / "cluster"
 TRAIN = ROOT / "examples" / "train.py"
 PROBE = TESTS / "programs" / "probe.py"
 PYTHON = sys.executable
+# Runs a script as `python` does, but in a process that has torch imported already: see warm/.
+WARM_PYTHON = f"/tmp/mlenv-warm-{os.getpid()}/python"
 DEADLINE = 180
 
 
@@ -72,6 +74,13 @@ class Process:
         )
 
     @property
+    def pid(self):
+        """The id of the process that runs the program, once it has started."""
+        if self.popen.args[0] != WARM_PYTHON:
+            return self.popen.pid
+        return int(Path(WARM_PYTHON).with_name(f"pid-of-{self.popen.pid}").read_text())
+
+    @property
     def output(self):
         text = os.pread(self._output.fileno(), 1 << 26, 0).decode(errors="replace")
         return re.sub(r"(?m)^.*\[c10d\] The hostname of the client socket cannot.*\n", "", text)
@@ -111,7 +120,7 @@ class Processes:
     def python(self, source, **variables):
         return self.start(PYTHON, "-c", textwrap.dedent(source), variables=variables)
 
-    def rank(self, program, rank, world_size, port, *arguments, **variables):
+    def rank(self, program, rank, world_size, port, *arguments, python=WARM_PYTHON, **variables):
         """Start one rank by hand, with the fewest variables that torch would take."""
         standard = {
             "RANK": rank,
@@ -119,7 +128,7 @@ class Processes:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": port,
         }
-        return self.start(PYTHON, program, *arguments, variables=standard | variables)
+        return self.start(python, program, *arguments, variables=standard | variables)
 
     def end_all(self):
         for process in self._started:

@@ -88,6 +88,8 @@ def _passed(context: Context, rows: list[list[str]]) -> list[list[str]]:
             ["name resolution", "ok", f"{context.master_addr}" if by_variables else ""],
             ["port", "ok", f"{context.master_port if by_variables else context.init_method}"],
             ["roll call", "ok", f"{context.world_size} ranks on {hosts} host(s)"],
+            ["agreement", "ok", "torch's settings are the same on every rank"],
+            ["open files", "ok", "the limit has room for the connections"],
             ["interface", "ok", "the ranks reach each other"],
         ]
     on_cpu = context.device.type == "cpu"

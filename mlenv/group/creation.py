@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-import os
-import threading
-from contextlib import ExitStack
+import contextlib
+import dataclasses
+import sys
+import time
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from mlenv.errors import ConfigError, RendezvousError
-from mlenv.fields import INIT_METHOD, LOCAL, LOCAL_RANK, NODE, RANK, WORLD_SIZE
+from mlenv.errors import ConfigError
+from mlenv.fields import LOCAL, LOCAL_RANK, NODE, RANK, WORLD_SIZE
 from mlenv.group import device as devices
-from mlenv.group.teardown import destroy_group
+from mlenv.group.attempt import Attempt, explained, take_suspended
+from mlenv.group.shared_settings import gloo_connects_lazily, gloo_interface_count, shared_settings
+from mlenv.group.torch_rendezvous import TorchRendezvous
+from mlenv.group.torch_world import forget_failed_groups
 from mlenv.parsers import LOOPBACK
 from mlenv.registry.checks import check_ranges
+from mlenv.registry.current import current
 from mlenv.registry.exports import export_topology
 from mlenv.registry.resolution import Resolution
 from mlenv.registry.state import state
 from mlenv.registry.torch_group import default_group
-from mlenv.rendezvous import network
-from mlenv.rendezvous.echoes import is_broken_connection
+from mlenv.rendezvous import agreement, file_limit, interfaces
 from mlenv.rendezvous.endpoint import Endpoint
+from mlenv.rendezvous.meeting import Meeting
 from mlenv.rendezvous.protocol import Admission, Readiness
 from mlenv.rendezvous.roll_call import RollCall
-from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
+from mlenv.rendezvous.waiting import Deadline, Overdue
 from mlenv.values import Values, known
+
+# These go wrong, ignite in silence, unless `dist.get_backend()` is a single name such as "nccl".
+_NEED_PLAIN_BACKEND = ("ignite", "detectron2")
+_TORCHS_TIMEOUT = timedelta(minutes=30)
 
 
 class Creation:
@@ -39,65 +48,103 @@ class Creation:
         values: Values,
         placement: devices.Placement,
         kwargs: dict[str, Any],
-        resources: ExitStack,
+        resources: contextlib.ExitStack,
     ) -> None:
         self.values = values
-        self._resources = resources
-        self._resolution = resolution
-        self._placement = placement
-        self._kwargs: dict[str, Any] = kwargs | {
-            "rank": values[RANK].get(),
-            "world_size": values[WORLD_SIZE].get(),
-        }
+        self._resolution, self._launcher = resolution, resolution.launcher_in_use()
+        self._placement, self._resources = placement, resources
+        self._rank, self._size = values[RANK].get(), values[WORLD_SIZE].get()
+        self._kwargs = dict(kwargs)
 
-    def run(self, endpoint: Endpoint | None, timeout: float, *, roll_call: bool) -> None:
+    def run(self, endpoint: Endpoint | None, timeout: float, *, roll_call: bool) -> Meeting | None:
         if default_group() is not None:
             dist.group.WORLD = None  # a copy left by fork; destroying it could harm the parent
-        if self._kwargs["world_size"] == 1:
-            self._select_device()
-            self._make_group(store=_private_store())
-        elif endpoint is not None and roll_call:
-            self._after_roll_call(endpoint, timeout)
-        else:
-            self._select_device()
-            url = endpoint.url if endpoint else self.values[INIT_METHOD].get()
-            where = endpoint or self.values[INIT_METHOD]
-            advice = "Check that every rank has started and has the same settings"
-            self._join(timeout, f"the other ranks at {where}", advice, init_method=url)
+        if self._size > 1 and not (endpoint and roll_call):
+            self._without_roll_call(endpoint, timeout)
+            return None
+        take_suspended()
+        if endpoint:
+            return self._after_roll_call(endpoint, timeout)
+        self._prepare()
+        if self._needs_plain_backend():
+            self._use_plain_backend()
+        forget_failed_groups()
+        self._make_group(store=_private_store())
+        return None
 
-    def _choose_device(self) -> None:
-        self.device = self._placement.device(self.values, self._resolution.launcher_in_use())
-
-    def _select_device(self) -> None:
-        self._choose_device()
+    def _prepare(self, place_on_gpus: int = 0) -> None:
+        self.device = self._placement.device(self.values, self._launcher, place_on_gpus)
         devices.select(self.device)
+        backends, exports = self._placement.backends, current().inputs.assigned
+        nccl = "nccl" in backends and self._size > 1
+        interfaces.check_named(gloo="gloo" in backends, nccl=nccl, exports=exports)
+
+    def _make_room(self, *, hosts_store: bool) -> None:
+        """The store has a connection to each rank, and so has gloo on each of its interfaces."""
+        connects_all = "gloo" in self._placement.backends and not gloo_connects_lazily()
+        for_each_rank = hosts_store + (gloo_interface_count() if connects_all else 0)
+        file_limit.make_room(for_each_rank * self._size, self._size)
+
+    def _needs_plain_backend(self) -> bool:
+        return self._placement.has_added_cpu and any(n in sys.modules for n in _NEED_PLAIN_BACKEND)
+
+    def _use_plain_backend(self) -> None:
+        if self._placement.has_added_cpu:
+            backend = self._placement.backend
+            self._placement = dataclasses.replace(self._placement, torch_backend=backend)
+            self._kwargs.setdefault("timeout", _TORCHS_TIMEOUT)  # NCCL's own default is shorter
 
     def _make_group(self, **rendezvous: Any) -> None:
-        dist.init_process_group(self._placement.torch_backend, **rendezvous, **self._kwargs)
+        devices.select(self.device)  # each thread has a current device of its own
+        if "store" in rendezvous:
+            rendezvous["store"].set_timeout(self._kwargs.get("timeout", _TORCHS_TIMEOUT))
+        arguments = {"rank": self._rank, "world_size": self._size, **rendezvous, **self._kwargs}
+        dist.init_process_group(self._placement.torch_backend, **arguments)
 
-    def _after_roll_call(self, endpoint: Endpoint, timeout: float) -> None:
+    def _after_roll_call(self, endpoint: Endpoint, timeout: float) -> Meeting | None:
         if LOCAL_RANK in self.values:
-            self._choose_device()  # too few GPUs need not wait for the others
-        call = RollCall(self._resolution, self.values, endpoint, timeout)
+            self._placement.device(self.values, self._launcher)  # too few GPUs need no waiting
+        call = RollCall(
+            self._resolution,
+            self.values,
+            endpoint,
+            timeout,
+            uses_gloo="gloo" in self._placement.backends,
+            gpus=self._placement.bound_gpus(self._launcher),
+        )
         self._resources.callback(call.close)
+        self._make_room(hosts_store=call.hosts_store())
         admission = call.check_in()
-        self._fill_in(admission)
         try:
-            self._select_device()
-            self._choose_interface(admission, call.address)
+            self._fill_in(admission)
+            self._prepare(admission.place_on_gpus)
+            readiness = self._readiness(is_cut_off=call.is_cut_off())
         except Exception as error:
-            call.withdraw(str(error))
+            call.withdraw(error)
             raise
-        backend = self._placement.backend
-        gpu = "" if backend == "gloo" else devices.physical_id(self.device)
-        store = call.confirm(Readiness(self._kwargs["rank"], backend, str(self.device), gpu, ""))
-        store.set_timeout(self._kwargs.get("timeout", timedelta(minutes=30)))
+        if call.confirm(readiness).plain_backend:
+            self._use_plain_backend()
+        if interface := call.interface_for_gloo():
+            state.export({interfaces.GLOO: (interface, "the route to the master")})
+
+        export_topology(self.values, self._resolution)
+        deadline, awaited = Deadline(timeout), f"{self._placement.backend} to connect the ranks"
         advice = (
             "Every rank reached the master, so one has died since, or ranks cannot reach each "
             "other. Open the ports between the nodes, or name their network in "
             "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME"
         )
-        self._join(timeout, f"{backend} to connect the ranks", advice, store=store)
+        attempt = Attempt(
+            lambda: self._make_group(store=call.store_for_torch()), call.connections.cut
+        )
+        with explained(self._rank, deadline, awaited, advice, "interface") as describe:
+            try:
+                attempt.wait(deadline, describe)
+                _await_all_connected(deadline)
+            except BaseException:
+                attempt.abandon()
+                raise
+        return call.meeting()
 
     def _fill_in(self, admission: Admission) -> None:
         local = admission.local_rank, admission.local_world_size
@@ -113,46 +160,41 @@ class Creation:
             else:
                 self.values = Values(*self.values, *merged)
 
-    def _choose_interface(self, admission: Admission, own_address: str) -> None:
-        """Gloo listens where the host's name points, which on stock Debian is loopback."""
-        if not admission.peer or os.environ.get("GLOO_SOCKET_IFNAME"):
-            return
-        if not network.hostname_is_reachable():
-            interface = network.interface_towards(admission.peer, own_address)
-            if interface:
-                state.export({"GLOO_SOCKET_IFNAME": (interface, "the route to the master")})
+    def _readiness(self, *, is_cut_off: bool) -> Readiness:
+        backend = self._placement.backend
+        return Readiness(
+            self._rank,
+            backend,
+            str(self.device),
+            gpu="" if backend == "gloo" else devices.physical_id(self.device),
+            problem="",
+            settings=agreement.encode(shared_settings(self._placement.backends, self._size)),
+            is_cut_off=is_cut_off,
+            needs_plain_backend=self._needs_plain_backend(),
+        )
 
-    def _join(self, timeout: float, awaited: str, advice: str, **rendezvous: Any) -> None:
+    def _without_roll_call(self, endpoint: Endpoint | None, timeout: float) -> None:
+        self._prepare()
+        if self._needs_plain_backend():
+            self._use_plain_backend()
+        self._make_room(hosts_store=False)
         export_topology(self.values, self._resolution)
-        abandoned = threading.Event()
+        if self._placement.backend == "mpi":
+            endpoint = None  # torch then opens no store
+        settings = self._placement, self.device, self._kwargs
+        TorchRendezvous(self.values, endpoint, timeout, self._make_group, settings).run()
 
-        def join() -> None:
-            devices.select(self.device)  # each thread has a current device of its own
-            self._make_group(**rendezvous)
-            if "store" in rendezvous and "cpu:gloo" in dist.get_backend_config():
-                # A rank that left at once would break the connections that others still set up.
-                dist.all_reduce(torch.zeros(1, device="cpu"))
-            if abandoned.is_set():
-                dist.destroy_process_group()
 
-        who = f"rank {self._kwargs['rank']}"
-        check = "interface" if "store" in rendezvous else "roll call"
-        try:
-            wait_for(join, Deadline(timeout), lambda: f"{who} is waiting for {awaited}")
-        except Overdue:
-            abandoned.set()
-            message = f"Gave up after {timeout:g} s: {who} was waiting for {awaited}. {advice}."
-            raise RendezvousError(message, check=check) from None
-        except RuntimeError as error:
-            if default_group() is not None:
-                destroy_group(failed=True)
-            message = f"torch failed while {who} was waiting for {awaited}: {error}\n{advice}."
-            raise RendezvousError(
-                message, check=check, is_echo=is_broken_connection(error)
-            ) from error
-        except BaseException:
-            abandoned.set()
-            raise
+def _await_all_connected(deadline: Deadline) -> None:
+    """A rank that left at once would break the connections that others still set up."""
+    if "cpu:gloo" not in dist.get_backend_config():
+        return
+    work: Any = dist.all_reduce(torch.zeros(1, device="cpu"), async_op=True)
+    while not work.is_completed():
+        if deadline.left() <= 0:
+            raise Overdue
+        time.sleep(min(0.0005 + deadline.elapsed() / 100, 0.05))
+    work.wait()
 
 
 def _private_store() -> dist.Store:

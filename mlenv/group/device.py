@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from mlenv.errors import ConfigError, call_site
@@ -15,8 +15,13 @@ if TYPE_CHECKING:
     import torch
 
 
-def choose_index(values: Values, visible: int, launcher: Launcher, environ: Environment) -> int:
-    """Return the index of this rank's GPU among `visible` ones. Pure."""
+def choose_index(
+    values: Values, visible: int, launcher: Launcher, environ: Environment, place_on_gpus: int = 0
+) -> int:
+    """Return the index of this rank's GPU among `visible` ones. Pure.
+
+    `place_on_gpus` counts the node's earlier ranks that are bound to the same ones.
+    """
     local_rank, local_size = values.get(LOCAL_RANK), values.get(LOCAL_WORLD_SIZE)
     if local_rank is None:
         raise ConfigError(
@@ -29,8 +34,12 @@ def choose_index(values: Values, visible: int, launcher: Launcher, environ: Envi
         # Local rank 0 cannot tell one GPU each from one for all; the other ranks object.
         if index == 0 or launcher.gives_own_gpu(environ, local_size):
             return 0
+    elif (binding := launcher.gpu_binding(environ, visible)) == "own":
+        return 0
     elif index < visible and (local_size is None or local_size.get() <= visible):
         return index
+    elif binding == "some" and place_on_gpus < visible:
+        return place_on_gpus
     needs = f"{local_rank}" if index >= visible else f"{local_size}"
     raise ConfigError(
         f"{needs} needs more than the {visible} visible GPU(s), and ranks never share one "
@@ -49,7 +58,17 @@ def parse_backends(backend: str) -> dict[str, str]:
 def default_backend(device_type: str) -> str | None:
     import torch.distributed as dist
 
-    return dist.Backend.default_device_backend_map.get(device_type)
+    name = dist.Backend.default_device_backend_map.get(device_type)
+    if name is None or (name != "fake" and dist.is_backend_available(name)):
+        return name
+    if device_type in dist.Backend.backend_capability["gloo"]:
+        return "gloo"  # CUDA without NCCL, as on Windows and Jetson
+    # The fake backend would pass every collective, and exchange nothing.
+    raise ConfigError(
+        f"This torch has no working backend for {device_type} devices (its default is {name!r}). "
+        "Import the device's plugin before init(), or pass init(device='cpu').",
+        check="gpu",
+    )
 
 
 def accelerator() -> str | None:
@@ -96,8 +115,26 @@ class Placement:
     index: int | None
     backend: str  # the one that serves the device
     torch_backend: str  # what init_process_group is given
+    has_added_cpu: bool = field(default=False, compare=False)  # gloo, which the user did not name
 
-    def device(self, values: Values, launcher: Launcher) -> torch.device:
+    @property
+    def backends(self) -> set[str]:
+        return set(parse_backends(self.torch_backend).values())
+
+    def visible(self) -> int:
+        return 0 if self.device_type == "cpu" else device_module(self.device_type).device_count()
+
+    def bound_gpus(self, launcher: Launcher) -> str:
+        """Name the GPUs that this rank sees, if other ranks of the node may see the same few."""
+        if (
+            self.visible() < 2
+            or launcher.gpu_binding(Environment(os.environ), self.visible()) != "some"
+        ):
+            return ""
+        ids = _physical_ids(self.device_type)
+        return ",".join(ids) if all(ids) else ""
+
+    def device(self, values: Values, launcher: Launcher, place_on_gpus: int = 0) -> torch.device:
         import torch
 
         module = device_module(self.device_type)
@@ -105,7 +142,7 @@ class Placement:
             return torch.device(self.device_type)
         visible = module.device_count()
         if self.index is None:
-            index = choose_index(values, visible, launcher, Environment(os.environ))
+            index = choose_index(values, visible, launcher, Environment(os.environ), place_on_gpus)
             return torch.device(self.device_type, index)
         if self.index >= visible:
             raise ConfigError(
@@ -141,9 +178,10 @@ def place(backend: str | None, device: object, *, add_cpu_backend: bool = True) 
             "Give only one of backend and device, or a pair that fits."
         )
     torch_backend = name if backend is None else backend.lower()
-    if backend is None and name != "gloo" and add_cpu_backend and dist.is_gloo_available():
+    adds_cpu = backend is None and name != "gloo" and add_cpu_backend and dist.is_gloo_available()
+    if adds_cpu:
         torch_backend = f"cpu:gloo,{device_type}:{name}"
-    return Placement(device_type, wanted.index if wanted else None, name, torch_backend)
+    return Placement(device_type, wanted.index if wanted else None, name, torch_backend, adds_cpu)
 
 
 def _checked_backends(backend: object) -> dict[str, str]:
@@ -165,12 +203,13 @@ def _device_type_for(backends: dict[str, str]) -> str:
 
     if not backends:
         return accelerator() or "cpu"
+    if backends in ({"": "gloo"}, {"cpu": "gloo"}):
+        return "cpu"  # without asking CUDA anything, which would rule out a later fork
+    present = accelerator()
     if "" not in backends:
-        present = accelerator()
         return present if present in backends else min(backends, key=lambda kind: kind != "cpu")
     served = dist.Backend.backend_capability.get(backends[""], ["cpu"])
-    present = accelerator()
-    if backends[""] != "gloo" and present in served:
+    if present in served:
         return present
     return "cpu" if "cpu" in served else served[0]
 
@@ -183,11 +222,22 @@ def select(device: torch.device) -> None:
 
 def physical_id(device: torch.device) -> str:
     """Return what tells this GPU from others however they are numbered; empty if nothing does."""
-    describe = getattr(device_module(device.type), "get_device_properties", None)
-    if device.index is None or describe is None:
-        return ""
-    identity = str(getattr(describe(device.index), "uuid", ""))
-    return identity if identity.strip("0-") else ""
+    return "" if device.index is None else _physical_ids(device.type)[device.index]
+
+
+def _physical_ids(device_type: str) -> list[str]:
+    module = device_module(device_type)
+    describe = getattr(module, "get_device_properties", lambda _: None)
+    ids = [_physical_id(describe(index)) for index in range(module.device_count())]
+    return [each if ids.count(each) == 1 else "" for each in ids]  # as on partitions of one GPU
+
+
+def _physical_id(properties: object) -> str:
+    uuid = str(getattr(properties, "uuid", ""))
+    if uuid.replace("-", "").count("0") > 24:
+        uuid = ""  # a placeholder, such as the 58580000-0000-... of some AMD GPUs
+    slot = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
+    return uuid if None in slot else f"{uuid} at PCI {slot[0]:x}:{slot[1]:x}:{slot[2]:x}".strip()
 
 
 def of_existing_group() -> tuple[torch.device, dict[str, str]]:
@@ -198,7 +248,7 @@ def of_existing_group() -> tuple[torch.device, dict[str, str]]:
     backends = parse_backends(dist.get_backend_config())
     if bound := getattr(dist.group.WORLD, "bound_device_id", None):
         return bound, backends
-    device_type = accelerator()
+    device_type = accelerator() if set(backends.values()) != {"gloo"} else None
     if device_type and backends.get(device_type, "gloo") != "gloo":
         return torch.device(device_type, device_module(device_type).current_device()), backends
     return torch.device("cpu"), backends

@@ -28,6 +28,8 @@ from mlenv.values import Values
 if TYPE_CHECKING:
     import torch
 
+    from mlenv.rendezvous.meeting import Meeting
+
 
 def init(
     backend: str | None = None,
@@ -62,15 +64,17 @@ def init(
         export_torch_settings(resolution)
         is_adopted = usable_group() is not None
         if is_adopted:
-            context = _adopt(resolution, values, backend, device)
+            context, meeting = _adopt(resolution, values, backend, device), None
         else:
             _refuse_in_child(resolution, values)
-            context = _create(
+            context, meeting = _create(
                 resolution, values, backend, device, meeting_seconds, kwargs, resources
             )
         group = default_group()
         assert group is not None
-        state.begin_session(Session(context, group, resources.pop_all(), made_group=not is_adopted))
+        state.begin_session(
+            Session(context, group, resources.pop_all(), made_group=not is_adopted, meeting=meeting)
+        )
     return context
 
 
@@ -142,6 +146,9 @@ def _context(resolution: Resolution, values: Values, device: torch.device, backe
 
 
 def _adopt(resolution: Resolution, values: Values, backend: str | None, wanted: object) -> Context:
+    from mlenv.group.attempt import take_suspended
+
+    take_suspended()
     device, backends = devices.of_existing_group()
     if wanted is not None and not _matches(asked := devices.to_device(wanted), device):
         device = asked
@@ -152,12 +159,12 @@ def _adopt(resolution: Resolution, values: Values, backend: str | None, wanted: 
     return context
 
 
-def _warn_of_idle_gpus(resolution: Resolution) -> None:
+def _warn_of_idle_gpus(resolution: Resolution, placement: devices.Placement) -> None:
     platform = resolution.supplier(RANK)
     if platform is None or not platform.per_node:
         return
     stated = platform.gpus or ""
-    count = int(stated) if is_digits(stated) else devices.visible_gpus()
+    count = int(stated) if is_digits(stated) else placement.visible()
     if count > 1:
         state.warn_once(
             f"{platform.launcher.name} starts one process on each node, so {count - 1} of "
@@ -173,7 +180,7 @@ def _create(
     timeout: float | None,
     kwargs: dict[str, Any],
     resources: ExitStack,
-) -> Context:
+) -> tuple[Context, Meeting | None]:
     timeout = timeout or options.rendezvous_seconds()
     roll_call = options.roll_call_enabled()
     for message in about_being_alone(resolution):
@@ -184,7 +191,7 @@ def _create(
 
     # Ranks that do not use mlenv would not take part in an extra CPU backend.
     placement = devices.place(backend, device, add_cpu_backend=roll_call)
-    _warn_of_idle_gpus(resolution)
+    _warn_of_idle_gpus(resolution, placement)
     creation = Creation(resolution, values, placement, kwargs, resources)
-    creation.run(endpoint, timeout, roll_call=roll_call)
-    return _context(resolution, creation.values, creation.device, placement.backend)
+    meeting = creation.run(endpoint, timeout, roll_call=roll_call)
+    return _context(resolution, creation.values, creation.device, placement.backend), meeting

@@ -20,6 +20,8 @@ from mlenv.registry.tracing import traceable
 if TYPE_CHECKING:
     import torch
 
+    from mlenv.rendezvous.meeting import Meeting
+
 
 @dataclass(frozen=True, kw_only=True)
 class Context(Topology):
@@ -47,11 +49,20 @@ def _is_failure(error: BaseException | None) -> bool:
 
 
 class Session(BaseSession):
+    """Owns what `init()` has opened, and closes it in reverse: group, store, exports."""
+
     def __init__(
-        self, context: Context, group: Group, resources: ExitStack, *, made_group: bool
+        self,
+        context: Context,
+        group: Group,
+        resources: ExitStack,
+        *,
+        made_group: bool,
+        meeting: Meeting | None,
     ) -> None:
         super().__init__(group, call_site())
         self.context = context
+        self.meeting = meeting
         self._resources = resources
         self._made_group = made_group
         self._blocks: list[bool] = []  # for each open `with`: does leaving it close the session?

@@ -1,4 +1,4 @@
-"""Destroying the default group, also when the other ranks may never answer again."""
+"""Destroying the process groups, also when the other ranks may never answer again."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import time
 import weakref
 from typing import Any
 
-from mlenv.registry.torch_group import default_group
+from mlenv.registry.state import state
 
 _TIME_TO_FREE_TENSORS = 0.1
 _TIME_TO_CLOSE = 0.3
@@ -21,21 +21,28 @@ def destroy_group(*, failed: bool) -> None:
     import torch
     import torch.distributed as dist
 
+    from mlenv.group.torch_world import all_groups
+
     if torch.__version__ < "2.7":
         # There gloo's destructor keeps the GIL, and deadlocks with a thread of its own that
         # still needs it to free the last collective's tensors.
         time.sleep(_TIME_TO_FREE_TENSORS)
     if not failed:
+        groups = [weakref.ref(group) for group in all_groups()]
         dist.destroy_process_group()
+        # A DDP model that goes next would run that destructor with the GIL on any torch. Python's
+        # own reference releases the GIL, so it must be the last.
+        state.keep_groups([group() for group in groups])
         return
 
     forgotten = threading.Event()
 
     def abandon() -> None:
-        group: Any = default_group()
-        _abandoned.add(group)
-        with contextlib.suppress(AttributeError, RuntimeError):
-            group.abort()  # ends NCCL's pending work; older torch and some backends lack it
+        groups = all_groups()
+        _abandoned.update(groups)
+        for group in groups:
+            with contextlib.suppress(AttributeError, RuntimeError):
+                group.abort()  # ends NCCL's pending work; older torch and some backends lack it
         try:
             dist.destroy_process_group()
         finally:
@@ -46,7 +53,7 @@ def destroy_group(*, failed: bool) -> None:
     try:
         thread.start()
     except RuntimeError:  # from Python 3.12, no thread starts at exit
-        _abandoned.add(default_group())
+        _abandoned.update(all_groups())
         return
     forgotten.wait(_TIME_TO_ABORT)
     thread.join(_TIME_TO_CLOSE)
@@ -55,6 +62,7 @@ def destroy_group(*, failed: bool) -> None:
 @atexit.register
 def _skip_destructors() -> None:
     """A model may still hold an abandoned group, whose destructor would then hold up the exit."""
+    state.keep_groups([])
     for group in _abandoned:
         import ctypes
 

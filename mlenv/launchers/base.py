@@ -60,6 +60,10 @@ class Launcher:
         """Tell whether the one GPU that this rank sees is hidden from the node's other ranks."""
         return not self.shows_all_the_same_gpus and any(map(environ.text, _GPU_VISIBILITY))
 
+    def gpu_binding(self, environ: Environment, visible: int) -> Literal["own", "some", None]:
+        """Tell whether the GPUs that this rank sees are its own, or at least not all the node's."""
+        return None
+
     def serves_store(self, environ: Environment, host: str) -> bool | None:
         """Tell whether this process should listen at `host`; None leaves that to rank 0."""
         return None

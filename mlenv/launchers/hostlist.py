@@ -15,6 +15,8 @@ Span = tuple[int, int, int]
 # The text before each pair of brackets with the spans inside it, then the text after them.
 Pattern = tuple[list[tuple[str, list[Span]]], str]
 
+_MOST_BRACKETS = 100
+
 
 def _malformed(reason: str) -> ValueError:
     return ValueError(
@@ -42,6 +44,8 @@ def _parse(nodelist: str) -> list[Pattern]:
         literals, ranges = pieces[::2], pieces[1::2]
         if any("[" in literal or "]" in literal for literal in literals):
             raise _malformed("its brackets do not pair up")
+        if len(ranges) > _MOST_BRACKETS:
+            raise _malformed(f"a name has over {_MOST_BRACKETS} ranges")
         groups = [(literals[index], _parse_spans(text)) for index, text in enumerate(ranges)]
         patterns.append((groups, literals[-1]))
     if not patterns:
@@ -49,34 +53,25 @@ def _parse(nodelist: str) -> list[Pattern]:
     return patterns
 
 
-def _length(spans: list[Span]) -> int:
-    return sum(last - first + 1 for first, last, _ in spans)
-
-
-def _number_at(spans: list[Span], index: int) -> str:
+def _names(groups: list[tuple[str, list[Span]]], order: list[int]) -> Iterator[dict[int, str]]:
+    """Yield the text of each group, for every combination. The first in `order` counts slowest."""
+    if not order:
+        yield {}
+        return
+    prefix, spans = groups[order[0]]
     for first, last, width in spans:
-        if index <= last - first:
-            return str(first + index).zfill(width)
-        index -= last - first + 1
-    raise IndexError(index)
+        for number in range(first, last + 1):
+            for rest in _names(groups, order[1:]):
+                yield {order[0]: prefix + str(number).zfill(width), **rest}
 
 
 def hosts(nodelist: str) -> Iterator[str]:
     """Yield the hosts in the order of `scontrol show hostnames`."""
     for groups, suffix in _parse(nodelist):
-        lengths = [_length(spans) for _, spans in groups]
-        total = 1
-        for length in lengths:
-            total *= length
         # In Slurm the last bracket counts fastest, then the others from the left.
-        order = [len(groups) - 1, *range(len(groups) - 1)] if groups else []
-        for position in range(total):
-            parts = [""] * len(groups)
-            for group in order:
-                position, index = divmod(position, lengths[group])
-                prefix, spans = groups[group]
-                parts[group] = prefix + _number_at(spans, index)
-            yield "".join(parts) + suffix
+        order = [*reversed(range(len(groups) - 1)), len(groups) - 1] if groups else []
+        for parts in _names(groups, order):
+            yield "".join(text for _, text in sorted(parts.items())) + suffix
 
 
 def first_host(nodelist: str) -> str:
@@ -95,8 +90,7 @@ def position_of(host: str, nodelist: str, limit: int = 100_000) -> int | None:
     return None
 
 
-def tasks_on_node(counts: str, node: int) -> int:
-    """Return the entry for `node` in a list of task counts."""
+def _runs(counts: str) -> list[tuple[int, int]]:
     runs = []
     for part in counts.split(","):
         tasks, repeats, nodes = part.partition("(x")
@@ -105,8 +99,18 @@ def tasks_on_node(counts: str, node: int) -> int:
         if not (closed and is_digits(tasks) and is_digits(nodes)):
             raise ValueError("is not a list of task counts like 3(x2),1. Leave it as Slurm set it")
         runs.append((int(tasks), int(nodes)))
+    return runs
+
+
+def task_counts(counts: str) -> Iterator[int]:
+    for task_count, node_count in _runs(counts):
+        yield from (task_count for _ in range(node_count))
+
+
+def tasks_on_node(counts: str, node: int) -> int:
+    """Return the entry for `node` in a list of task counts."""
     remaining = node
-    for task_count, node_count in runs:
+    for task_count, node_count in _runs(counts):
         if 0 <= remaining < node_count and task_count:
             return task_count
         remaining -= node_count

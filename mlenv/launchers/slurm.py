@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from mlenv.fields import (
     JOB_ID,
@@ -61,7 +62,13 @@ class Slurm(Launcher):
         *("SLURM_JOB_NODELIST", "SLURM_JOB_NUM_NODES", "SLURM_NTASKS", "SLURMD_NODENAME"),
         *("SLURM_HET_SIZE", "SLURM_PACK_SIZE", "SLURM_STEPID", "SLURM_PTY_PORT"),
         *("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"),
-        *("SLURM_JOB_END_TIME", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"),
+        *("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND"),
+        *(
+            "SLURM_JOB_START_TIME",
+            "SLURM_JOB_END_TIME",
+            "SLURM_ARRAY_JOB_ID",
+            "SLURM_ARRAY_TASK_ID",
+        ),
     )
     prefixes = ("SLURM_", "SLURMD_")
 
@@ -120,8 +127,15 @@ class Slurm(Launcher):
         )
 
     def gives_own_gpu(self, environ: Environment, local_size: Value[int] | None) -> bool:
-        bound = environ.text("SLURM_GPUS_PER_TASK") or environ.text("SLURM_TRES_PER_TASK")
-        return bool(bound) or environ.text("SLURM_GPUS_ON_NODE") != "1" or local_size is None
+        is_only_one = environ.text("SLURM_GPUS_ON_NODE") == "1" and local_size is not None
+        return not is_only_one or _has_gpus_per_task(environ)
+
+    def gpu_binding(self, environ: Environment, visible: int) -> Literal["own", "some", None]:
+        on_node, rule = environ.text("SLURM_GPUS_ON_NODE") or "", _binding_rule(environ)
+        if _has_gpus_per_task(environ):
+            return "own"
+        sees_fewer = is_digits(on_node) and int(on_node) > visible
+        return "some" if sees_fewer or rule not in (None, "none") else None
 
     def serves_store(self, environ: Environment, host: str) -> bool | None:
         # The node list is sorted, so its first host need not hold rank 0.
@@ -137,9 +151,8 @@ class Slurm(Launcher):
         if not (counts and nodelist):
             return {}
         try:
-            # A list with more hosts than counts ends in ValueError.
-            hosts = zip(hostlist.hosts(nodelist), range(100_000), strict=False)
-            return {host: hostlist.tasks_on_node(counts, node) for host, node in hosts}
+            pairs = zip(hostlist.hosts(nodelist), hostlist.task_counts(counts), strict=True)
+            return dict(itertools.islice(pairs, 100_000))
         except ValueError:
             return {}
 
@@ -191,6 +204,22 @@ def _step_is_the_submitters(environ: Environment) -> bool:
         return position is None or hostlist.tasks_on_node(counts, position) != 1
     except ValueError:
         return False  # the getter that needs the bad value reports it
+
+
+def _binding_rule(environ: Environment) -> str | None:
+    """Return the word of `--gpu-bind`, such as `closest`, or `per_task` for `--gpus-per-task`."""
+    text = environ.text("SLURMD_TRES_BIND") or environ.text("SLURM_TRES_BIND")
+    rule = re.search(
+        r"gpu:(?:verbose,)?(\w+)", text or f"gpu:{environ.text('SLURM_GPU_BIND') or ''}"
+    )
+    return rule[1] if rule else None
+
+
+def _has_gpus_per_task(environ: Environment) -> bool:
+    if rule := _binding_rule(environ):
+        return rule == "per_task"
+    tres = environ.text("SLURM_TRES_PER_TASK") or ""  # which may be only `cpu=2`
+    return bool(environ.text("SLURM_GPUS_PER_TASK")) or "gpu" in tres
 
 
 def _port(job: Value[str] | None, step: Value[int] | None) -> Value[int] | None:

@@ -2,36 +2,71 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import random
 import subprocess
+import threading
 import time
 from datetime import datetime
 
+from mlenv.errors import ConfigError
+from mlenv.fields import RANK, WORLD_SIZE
 from mlenv.parsers import is_digits
+from mlenv.registry.current import current
 from mlenv.registry.state import state
 from mlenv.values import Environment
 
 SQUEUE_TIME_LIMIT = 5.0
-# A training loop may ask at every step, and squeue loads the cluster's one controller.
+# A training loop may ask at every step on every rank, and a cluster has one controller.
 CACHE_SECONDS = 30.0
+_MOST_RANKS_AT_ONCE = 30  # in a larger job, the ranks but 0 ask that much less often
+_UNLIMITED = 364 * 86400  # Slurm lets a job without a limit end in a year
 
 
 def get_job_end_time() -> float | None:
-    """Return the Unix time at which Slurm ends the job; None if unknown or unreadable."""
+    """Return the Unix time at which Slurm ends the job; None if unknown or unlimited."""
     environ = Environment(os.environ)
-    if stated := environ.text("SLURM_JOB_END_TIME"):
-        return _parse_time(stated)
     job = environ.text("SLURM_JOB_ID") or environ.text("SLURM_JOBID")
     if not (job and is_digits(job)):
-        return None
+        return _end_time_at_launch(environ)
     # One task of an array has the array's own id, under which squeue lists them all.
     if job == environ.text("SLURM_ARRAY_JOB_ID") and environ.text("SLURM_ARRAY_TASK_ID"):
         job += f"_{environ.text('SLURM_ARRAY_TASK_ID')}"
-    asked_at, end_time = state.end_times.get(job, (None, None))
-    if asked_at is None or time.monotonic() - asked_at >= CACHE_SECONDS:
-        end_time = _ask_squeue(job, fallback=end_time)
-        state.note_end_time(job, time.monotonic(), end_time)
+    if job not in state.end_times:
+        _ask_first(job, environ)
+    due, end_time = state.end_times[job]
+    if time.monotonic() >= due:
+        due = time.monotonic() + _interval()
+        state.note_end_time(job, due, end_time)
+        threading.Thread(target=_ask, args=(job, due, end_time), daemon=True).start()
     return end_time
+
+
+def _ask_first(job: str, environ: Environment) -> None:
+    at_launch, interval = _end_time_at_launch(environ), _interval()
+    if interval > CACHE_SECONDS and environ.text("SLURM_JOB_END_TIME"):
+        state.note_end_time(job, time.monotonic() + random.Random().uniform(0, interval), at_launch)
+    else:
+        _ask(job, time.monotonic() + interval, at_launch)
+
+
+def _ask(job: str, due: float, fallback: float | None) -> None:
+    state.note_end_time(job, due, _ask_squeue(job, fallback))
+
+
+def _interval() -> float:
+    with contextlib.suppress(ConfigError):
+        if (resolution := current().resolution).get(RANK):
+            return CACHE_SECONDS * max(1, (resolution.get(WORLD_SIZE) or 1) / _MOST_RANKS_AT_ONCE)
+    return CACHE_SECONDS
+
+
+def _end_time_at_launch(environ: Environment) -> float | None:
+    """`scontrol update TimeLimit` does not change the variable."""
+    end = _parse_time(environ.text("SLURM_JOB_END_TIME") or "")
+    start = _parse_time(environ.text("SLURM_JOB_START_TIME") or "") or time.time()
+    return end if end and end - start < _UNLIMITED else None
 
 
 def get_time_left() -> float | None:
@@ -45,7 +80,7 @@ def _ask_squeue(job: str, fallback: float | None) -> float | None:
     environ = {name: text for name, text in os.environ.items() if not name.startswith("SQUEUE_")}
     try:
         listing = subprocess.run(
-            ["squeue", "-h", "-j", job, "-o", "%e"],
+            ["squeue", "-h", "-j", job, "-o", "%e %l"],
             env=environ | {"SLURM_TIME_FORMAT": "%s"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -55,7 +90,9 @@ def _ask_squeue(job: str, fallback: float | None) -> float | None:
     except (OSError, subprocess.SubprocessError):
         return fallback
     # A heterogeneous job has a line for each component.
-    return min(filter(None, map(_parse_time, listing.split())), default=None)
+    rows = [line.split() for line in listing.splitlines() if line.strip()]
+    ends = [_parse_time(end) for end, *limit in rows if limit != ["UNLIMITED"]]
+    return min(filter(None, ends), default=None) if rows else fallback
 
 
 def _parse_time(text: str) -> float | None:

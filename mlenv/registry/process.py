@@ -71,3 +71,12 @@ def loaded_library(prefix: str, pid: str) -> str | None:
     except OSError:
         return None
     return next((path for path in paths if os.path.basename(path).startswith(prefix)), None)
+
+
+def machine_id() -> str:
+    """Tell apart machines that share a host name, as cloned images do."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read().strip()
+    except OSError:
+        return ""

@@ -101,10 +101,12 @@ class State:
         self.data = Data(import_directory=process.working_directory())
         self.session: BaseSession | None = None
         self.parent = Parent()
-        self.end_times: dict[str, tuple[float, float | None]] = {}  # by job: when asked, answer
+        self.end_times: dict[str, tuple[float, float | None]] = {}  # by job: when to ask, answer
         self.launcher_answers: dict[str, Values] = {}  # by protocol; each can be asked only once
         self.visited_endpoints: set[tuple[str, int]] = set()
         self._kept_store: object = None
+        self._kept_attempt: object = None
+        self._kept_groups: Sequence[object] = ()
         self._copied_by_fork: list[object] = []  # destructors would wait for the parent's threads
         self._scopes: list[_Scope] = []
         self._warned: set[str] = set()
@@ -238,14 +240,26 @@ class State:
         """Keep a store serving until the next call, for ranks that await the next `init()`."""
         self._kept_store = store
 
+    def keep_groups(self, groups: Sequence[object]) -> None:
+        """Keep destroyed groups that a model still holds from being freed until the next call."""
+        self._kept_groups = groups
+
+    def keep_attempt(self, attempt: object) -> None:
+        """Keep a call of torch's that has not returned, for the next `init()` to go on with."""
+        self._kept_attempt = attempt
+
+    def take_attempt(self) -> object:
+        attempt, self._kept_attempt = self._kept_attempt, None
+        return attempt
+
     def note_visit(self, host: str, port: int) -> None:
         self.visited_endpoints.add((host, port))
 
     def note_launcher_answer(self, protocol: str, answer: Values) -> None:
         self.launcher_answers[protocol] = answer
 
-    def note_end_time(self, job: str, asked_at: float, end_time: float | None) -> None:
-        self.end_times[job] = asked_at, end_time
+    def note_end_time(self, job: str, due: float, end_time: float | None) -> None:
+        self.end_times[job] = due, end_time
 
     # New processes
 
@@ -271,7 +285,12 @@ class State:
         if group is not None and group is not parent.group:
             parent = parent._replace(group=group, world=world_variables())
         self.parent = parent._replace(session=self.session or parent.session)
-        self._copied_by_fork += [self.parent, self._kept_store]
+        self._copied_by_fork += [
+            self.parent,
+            self._kept_store,
+            self._kept_groups,
+            self.take_attempt(),
+        ]
         self.lock, self.name, self.session = threading.RLock(), os.urandom(6).hex(), None
         self.data = self.data.without_exports()._replace(writes={}, locals_at_assignment={})
 

@@ -13,7 +13,7 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from mlenv.parsers import is_loopback
-from mlenv.rendezvous import protocol
+from mlenv.rendezvous import hosting, protocol
 from mlenv.rendezvous.collector import another_job
 from mlenv.rendezvous.endpoint import Endpoint
 from mlenv.rendezvous.protocol import (
@@ -41,6 +41,7 @@ class Attendee:
         self.me = me
         self.obstacle = Fault("port", f"The master at {endpoint} does not answer.")
         self.found_open_roll_call = False
+        self.is_on_masters_host = False
         self._endpoint, self._deadline = endpoint, deadline
         self._given_up = threading.Event()
         self._awaited_key: str | None = None
@@ -92,7 +93,8 @@ class Attendee:
                 break
         return self.obstacle
 
-    def confirm(self, admission: Admission, readiness: Readiness) -> Go | Fault:
+    def confirm(self, admission: Admission, readiness: Readiness, seconds: float) -> Go | Fault:
+        self.store.set_timeout(timedelta(seconds=seconds + 10))
         silence = f"The master at {self._endpoint} has stopped answering."
         self.obstacle = Fault("roll call", silence, is_echo=True)
         try:
@@ -102,12 +104,7 @@ class Attendee:
             return self.obstacle
 
     def _probe(self) -> socket.socket:
-        """Connect plainly first: torch would retry by itself, loudly, and hide the reason."""
-        probe = socket.create_connection((self._endpoint.host, self._endpoint.port), timeout=3)
-        if probe.getsockname() == probe.getpeername():  # TCP lets a socket dial its own port
-            probe.close()
-            raise ConnectionRefusedError("Connection refused")
-        return probe
+        return hosting.probe(self._endpoint.host, self._endpoint.port)
 
     def _let_old_store_close(self) -> None:
         """Torch prints a stack trace if a store closes during a call, as the last one is due to."""
@@ -115,9 +112,7 @@ class Attendee:
             select.select([probe], [], [], 0.05)
 
     def _open_store(self, seconds: float) -> dist.Store:
-        # With no world size, a foreign job's store does not count this client as its own.
-        timeout = timedelta(seconds=seconds)
-        return dist.TCPStore(self._endpoint.host, self._endpoint.port, timeout=timeout)
+        return hosting.connect(self._endpoint.host, self._endpoint.port, seconds)
 
     def _connect(self) -> dist.Store:
         pause = 0.005
@@ -125,6 +120,7 @@ class Attendee:
             try:
                 with self._probe() as probe:
                     self.me = dataclasses.replace(self.me, address=probe.getsockname()[0])
+                    self.is_on_masters_host = self.me.address == probe.getpeername()[0]
                 break
             except (OSError, UnicodeError) as error:
                 self.obstacle = self._unreachable(error)
@@ -147,6 +143,11 @@ class Attendee:
         fix = "Check that rank 0 has started on that host, and that no firewall is in between."
         if is_loopback(endpoint.host):
             fix = "Check that rank 0 has started; if on another host, put that in MASTER_ADDR."
+        elif isinstance(error, ConnectionRefusedError):
+            fix += (
+                " If rank 0 has MASTER_ADDR=127.0.0.1, it listens on loopback only: give every "
+                "rank the same MASTER_ADDR."
+            )
         return Fault("port", f"The master (rank 0) is absent at {endpoint}: {reason}. {fix}")
 
     def _take_ticket(self) -> Admission | Fault:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from mlenv.rendezvous import protocol
-from mlenv.rendezvous.protocol import CHECK_INS, Again, CheckIn, Fault, Go, Notice, Queue, Readiness
+from mlenv.rendezvous.protocol import CHECK_INS, Again, CheckIn, Fault, Notice, Queue, Readiness
 from mlenv.rendezvous.roster import Roster
 from mlenv.rendezvous.waiting import Deadline
 
@@ -66,13 +66,17 @@ class Collector(threading.Thread):
         deadline: Deadline,
         where: str,
         tasks_by_host: Mapping[str, int],
+        hint: str = "",
     ) -> None:
         super().__init__(name="mlenv-collector", daemon=True)
         self.roster = Roster(leader, tasks_by_host)
+        self.host_of_store = f"rank {leader.rank} on {leader.place}"
         self.stop = threading.Event()
         self.fault: Fault | None = None
         self._store, self._leader, self._deadline, self._where = store, leader, deadline, where
+        self._hint = hint  # another reason why ranks may be missing
         self._closing_time = deadline.seconds
+        self._has_timed_out = False
         self._nonce = os.urandom(8).hex()
         self._tickets: dict[int, CheckIn] = {}
         self._admitted = False
@@ -95,7 +99,9 @@ class Collector(threading.Thread):
         with contextlib.suppress(RuntimeError):  # the store has gone, as each rank will notice
             self.fault = self._take_roll()
             self._post_notice(is_open=self.fault is not None)
-            self._store.set(protocol.verdict_key(self._nonce), protocol.encode(self.fault or Go()))
+            self._store.set(
+                protocol.verdict_key(self._nonce), protocol.encode(self.fault or self.roster.go())
+            )
             if self.fault:
                 self._spread(self.fault)
                 self._post_notice(is_open=False)
@@ -106,12 +112,13 @@ class Collector(threading.Thread):
             progress = len(self.roster.present) + len(self.roster.ready)
             if fault := self._read_check_ins() or self._read_confirmations():
                 return fault
-            if len(self.roster.ready) == self.roster.size:
+            if self.roster.is_ready:
                 return None
             if self.stop.is_set():
                 who = f"Rank {self._leader.rank} on {self._leader.place}, which takes the roll,"
                 return Fault("roll call", f"{who} was stopped. See its output.", is_echo=True)
             if self._deadline.elapsed() >= self._closing_time:
+                self._has_timed_out = True
                 return self._absence()
             self._update_status()
             if len(self.roster.present) + len(self.roster.ready) > progress:
@@ -148,8 +155,11 @@ class Collector(threading.Thread):
 
     def _admit(self) -> None:
         self._admitted = True
-        self._closing_time = max(self._closing_time, self._deadline.elapsed() + _TIME_TO_CONFIRM)
-        admissions = self.roster.admissions(self._nonce)
+        # Confirming is a step of its own, so that the rank that came last has its time too.
+        step = min(entry.milliseconds_a_step for entry in self._tickets.values()) / 1000
+        confirmed_by = self._deadline.elapsed() + max(step, _TIME_TO_CONFIRM)
+        self._closing_time = max(self._closing_time, confirmed_by)
+        admissions = self.roster.admissions(self._nonce, self.host_of_store)
         self._answer({ticket: admissions[entry.rank] for ticket, entry in self._tickets.items()})
         self._set({protocol.holder_key(entry.rank): entry for entry in self._tickets.values()})
 
@@ -166,9 +176,10 @@ class Collector(threading.Thread):
         return Fault(
             "roll call",
             f"Gave up after {self._deadline.elapsed():.0f} s at {self._where}. Missing: "
-            f"{self.roster.missing()}. Look at their output: they may have crashed, never "
-            "started, or have another MASTER_ADDR or MASTER_PORT. If they are only slow, raise "
-            "MLENV_RENDEZVOUS_TIMEOUT; if they do not use mlenv, set MLENV_ROLL_CALL=0.",
+            f"{self.roster.missing()}.{'' if self._admitted else self._hint} Look at their "
+            "output: they may have crashed, never started, or have another MASTER_ADDR or "
+            "MASTER_PORT. If they are only slow, raise MLENV_RENDEZVOUS_TIMEOUT; if they do not "
+            "use mlenv, set MLENV_ROLL_CALL=0.",
         )
 
     def _spread(self, fault: Fault) -> None:
@@ -182,7 +193,8 @@ class Collector(threading.Thread):
         latest = self._deadline.elapsed()
         linger_until = min(latest + LINGER, self._closing_time)
         while True:
-            for ticket, arrival in self._arrivals():
+            # One that comes just too late is left waiting, for a master that tries again.
+            for ticket, arrival in () if self._has_timed_out else self._arrivals():
                 # One that was told and is back has called init() again, for the next round.
                 if (process := (arrival.machine, arrival.host, arrival.pid)) not in told:
                     told.add(process)

@@ -1,4 +1,4 @@
-"""Opening the store's port."""
+"""Opening, reaching and leaving torch's store."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import errno
 import os
 import socket
 import sys
+import urllib.parse
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch
@@ -15,11 +17,12 @@ import torch.distributed as dist
 from mlenv.parsers import LOOPBACK, is_loopback
 
 
-def _uses_libuv(descriptor: int | None) -> bool:
+def _wants_libuv(url: str, descriptor: int | None) -> bool:
     if descriptor is not None and torch.__version__ < "2.8":
         return False  # only the older server can take over a socket there
-    # Torch's own rendezvous reads this variable, for builds that lack the library.
-    return os.environ.get("USE_LIBUV", "0" if sys.platform == "win32" else "1") == "1"
+    query = dict(urllib.parse.parse_qsl(url.partition("?")[2]))
+    usual = "0" if sys.platform == "win32" else "1"
+    return query.get("use_libuv", os.environ.get("USE_LIBUV", usual)) == "1"  # as torch decides
 
 
 def is_taken(port: int) -> bool:
@@ -33,19 +36,75 @@ def is_taken(port: int) -> bool:
     return False
 
 
-def serve(host: str, port: int, descriptor: int | None = None) -> dist.Store:
+def binds_loopback(host: str) -> bool:
+    return host.startswith("127.") and is_loopback(host)
+
+
+def serve(host: str, port: int, descriptor: int | None = None, url: str = "") -> dist.Store:
     """Return a store that listens on `port`, or raise torch's `RuntimeError`."""
-    if descriptor is None and host.startswith("127.") and is_loopback(host):
+    if descriptor is None and binds_loopback(host):
         # Torch would listen on every interface, and its store has no authentication.
         with contextlib.suppress(OSError):
             descriptor = socket.create_server((host, port), backlog=socket.SOMAXCONN).detach()
-    return dist.TCPStore(
-        LOOPBACK if descriptor is None else host,
-        port,
-        is_master=True,
-        timeout=timedelta(seconds=30),
-        wait_for_workers=False,
-        multi_tenant=True,  # a model from an earlier round may keep that round's server up
-        master_listen_fd=descriptor,
-        use_libuv=_uses_libuv(descriptor),
-    )
+
+    def start(use_libuv: bool) -> dist.Store:
+        return dist.TCPStore(
+            LOOPBACK if descriptor is None else host,
+            port,
+            is_master=True,
+            timeout=timedelta(seconds=30),
+            wait_for_workers=False,
+            multi_tenant=True,  # a model from an earlier round may keep that round's server up
+            master_listen_fd=descriptor,
+            use_libuv=use_libuv,
+        )
+
+    if _wants_libuv(url, descriptor):
+        try:
+            return start(use_libuv=True)
+        except RuntimeError:
+            if descriptor is None and is_taken(port):
+                raise  # otherwise this build of torch may lack the library
+    return start(use_libuv=False)
+
+
+def probe(host: str, port: int) -> socket.socket:
+    """Connect plainly. Torch would retry by itself, loudly, and hide the reason."""
+    connection = socket.create_connection((host, port), timeout=3)
+    if connection.getsockname() == connection.getpeername():  # TCP lets a socket dial its own port
+        connection.close()
+        raise ConnectionRefusedError("Connection refused")
+    return connection
+
+
+def connect(host: str, port: int, seconds: float) -> dist.Store:
+    # With no world size, a foreign job's store does not count this client as its own. Only a
+    # server uses libuv, but a torch without it refuses the default for a client too.
+    return dist.TCPStore(host, port, timeout=timedelta(seconds=seconds), use_libuv=False)
+
+
+class Connections:
+    """This process's connections to a port, from now on. Torch has no way to close one."""
+
+    def __init__(self, port: int | None) -> None:
+        self._port = port
+        self._earlier = {connection.getsockname() for connection in self._open()}
+
+    def cut(self) -> None:
+        """Make the store calls that wait on them fail."""
+        for connection in self._open():
+            if connection.getsockname() not in self._earlier:
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def _open(self) -> Iterator[socket.socket]:
+        for name in os.listdir("/dev/fd") if self._port and os.path.isdir("/dev/fd") else ():
+            with contextlib.suppress(OSError):
+                was_blocking = os.get_blocking(int(name))
+                connection = socket.socket(fileno=int(name))
+                try:
+                    os.set_blocking(int(name), was_blocking)  # a default timeout changes that
+                    if connection.getpeername()[1:2] == (self._port,):
+                        yield connection
+                finally:
+                    connection.detach()

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-SIZE_LIMIT = 16384
+# Messages gain only fields with a default, so that ranks of any two releases understand each other.
+VERSION = 2
+SIZE_LIMIT = 1 << 20
 TEXT_LIMIT = 2000
 
 # Ranks of different releases may meet, so keys and field names stay as they are.
@@ -45,6 +47,12 @@ class CheckIn(Job):
     size_origin: str
     torch_version: str
     milliseconds_left: int
+    version: int = 1
+    milliseconds_a_step: int = 0  # its rendezvous timeout
+    # Where gloo would listen, with a port that is open for a trial. Empty if it will not.
+    trial_address: str = ""
+    trial_port: int = 0
+    gpus: str = ""  # the same for ranks that are bound to the same GPUs
 
     @property
     def place(self) -> str:
@@ -68,6 +76,11 @@ class Admission:
     node_rank: int
     num_nodes: int
     peer: str  # the address of a rank on another host; empty if there is only one host
+    version: int = 1
+    trial_address: str = ""  # of another host, which this rank should try to reach
+    trial_port: int = 0
+    host_of_store: str = ""  # the process that serves it, in words
+    place_on_gpus: int = 0  # among the node's ranks with the same `gpus`
 
 
 @dataclass(frozen=True)
@@ -77,6 +90,10 @@ class Readiness:
     device: str
     gpu: str
     problem: str
+    check: str = "gpu"  # the one that `problem` fails
+    settings: str = ""  # see `agreement`
+    is_cut_off: bool = False  # its trial failed
+    needs_plain_backend: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,9 +112,16 @@ class Again:
 class Go:
     """Every rank is ready."""
 
+    version: int = 1  # the lowest of all ranks'
+    use_routes: bool = False  # some hosts cannot reach each other by their names' addresses
+    plain_backend: bool = False
+
 
 def encode(message: object) -> str:
-    content = {k: v[:TEXT_LIMIT] if isinstance(v, str) else v for k, v in vars(message).items()}
+    content = {
+        name: item[:TEXT_LIMIT] if isinstance(item, str) and name != "settings" else item
+        for name, item in vars(message).items()
+    }
     return json.dumps([type(message).__name__, content])
 
 
@@ -108,8 +132,6 @@ def decode(data: bytes, *kinds: type[_Message]) -> _Message | None:
     try:
         name, content = json.loads(data)
         kind: Any = next(kind for kind in kinds if kind.__name__ == name)
-        # Unknown fields are passed over, and one with a default may be absent, so that a later
-        # release can add some.
         defaults = {f.name: f.default for f in fields(kind) if f.default is not MISSING}
         arguments = {field.name: (defaults | content)[field.name] for field in fields(kind)}
     except (ValueError, TypeError, KeyError, StopIteration, RecursionError):

@@ -11,16 +11,19 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from mlenv.errors import PresentRank, RendezvousError
+from mlenv.errors import MlenvError, PresentRank, RendezvousError
 from mlenv.fields import LOCAL_RANK, MASTER_PORT, NODE_RANK, RANK, WORLD_SIZE
 from mlenv.launchers.base import Launcher
+from mlenv.parsers import is_loopback
+from mlenv.registry.process import machine_id
 from mlenv.registry.resolution import Resolution
 from mlenv.registry.state import startup_environment, state
-from mlenv.rendezvous import hosting, network, protocol
+from mlenv.rendezvous import hosting, interfaces, protocol
 from mlenv.rendezvous.attendee import Attendee
 from mlenv.rendezvous.collector import LINGER, Collector
 from mlenv.rendezvous.endpoint import Endpoint
-from mlenv.rendezvous.protocol import Admission, CheckIn, Fault, Readiness
+from mlenv.rendezvous.meeting import Meeting
+from mlenv.rendezvous.protocol import Admission, CheckIn, Fault, Go, Readiness
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
 from mlenv.values import Values
 
@@ -28,6 +31,7 @@ from mlenv.values import Values
 _GRACE = 1.0
 # How long a master that finds its port taken looks for a roll call of its own job there.
 _TIME_TO_IDENTIFY = 1.5
+_TIME_TO_TRY_HOST = 4.0  # enough for TCP to repeat a lost request twice
 
 _Result = TypeVar("_Result")
 
@@ -51,6 +55,9 @@ class RollCall:
         values: Values,
         endpoint: Endpoint,
         timeout: float,
+        *,
+        uses_gloo: bool,
+        gpus: str,
     ) -> None:
         self._resolution, self._values, self._endpoint = resolution, values, endpoint
         self._deadline = Deadline(timeout)
@@ -62,6 +69,9 @@ class RollCall:
         is_whole_launch = launch_size is not None and launch_size.text == size
         self._launcher = launch.launcher if launch and is_whole_launch else Launcher()
         self._environ = resolution.inputs.inherited
+        self._chooses_interface = uses_gloo and not interfaces.named_for_gloo()
+        self._trial = interfaces.listen_as_gloo_would() if self._chooses_interface else None
+        trial_address, trial_port = self._trial.getsockname()[:2] if self._trial else ("", 0)
         self._me = CheckIn(
             launch_id=launch.launch_id if launch else "",
             is_whole_launch=is_whole_launch,
@@ -69,24 +79,32 @@ class RollCall:
             world_size=int(size),
             host=socket.gethostname(),
             pid=os.getpid(),
-            machine=network.machine_id(),
+            machine=machine_id(),
             node=values[NODE_RANK].text if NODE_RANK in values else "",
             address="",
             rank_origin=str(values[RANK]),
             size_origin=str(values[WORLD_SIZE]),
             torch_version=str(torch.__version__),
             milliseconds_left=0,
+            version=protocol.VERSION,
+            milliseconds_a_step=int(timeout * 1000),
+            trial_address=trial_address,
+            trial_port=trial_port,
+            gpus=gpus,
         )
         self._attendee = Attendee(self._me, endpoint, self._deadline)
 
-    @property
-    def address(self) -> str:
-        return self._attendee.me.address
+    def _leads(self) -> bool:
+        serves = self._launcher.serves_store(self._environ, self._endpoint.host)
+        return self._me.rank == 0 if serves is None else serves
+
+    def hosts_store(self) -> bool:
+        return self._leads() and not self._is_launchers_store()
 
     def check_in(self) -> Admission:
-        serves = self._launcher.serves_store(self._environ, self._endpoint.host)
-        leads = self._me.rank == 0 if serves is None else serves
+        leads = self._leads()
         port_is_taken = leads and not self._start_collector()
+        self.connections = hosting.Connections(self._endpoint.port)  # so not the collector's
         place = (self._endpoint.host, self._endpoint.port)
         returning = place in state.visited_endpoints
         if port_is_taken:
@@ -100,20 +118,62 @@ class RollCall:
                 raise _error(self._attendee.obstacle)
         self._admission = self._wait(lambda: self._attendee.check_in(returning, leads))
         state.note_visit(*place)
+        self._deadline = Deadline(self._deadline.seconds)
         return self._admission
 
-    def confirm(self, readiness: Readiness) -> dist.Store:
-        """Wait until every rank has its device, and return a store with no keys in it."""
-        self._wait(lambda: self._attendee.confirm(self._admission, readiness))
+    def is_cut_off(self) -> bool:
+        """Tell whether the next node is out of reach at the address where its gloo would listen."""
+        address, port = self._admission.trial_address, self._admission.trial_port
+        seconds = min(_TIME_TO_TRY_HOST, self._deadline.seconds / 2)
+        return bool(address) and not interfaces.can_connect(address, port, seconds)
+
+    def confirm(self, readiness: Readiness) -> Go:
+        """Wait until every rank has its device, and agrees with the others."""
+        admission, seconds = self._admission, self._deadline.seconds
+        self._go = self._wait(lambda: self._attendee.confirm(admission, readiness, seconds))
+        return self._go
+
+    def withdraw(self, error: Exception) -> None:
+        """Tell the others why this rank cannot go on."""
+        check = error.check if isinstance(error, MlenvError) else "gpu"
+        with contextlib.suppress(RendezvousError):
+            self.confirm(Readiness(self._me.rank, "", "", "", str(error) or "an error", check))
+
+    def interface_for_gloo(self) -> str | None:
+        """Return the one that reaches the master, if that of this host's name would not do.
+
+        On stock Debian the name points at loopback, and elsewhere it may be on a second network.
+        """
+        is_in_doubt = self._trial is None or self._go.use_routes
+        self._end_trial()
+        if not (self._chooses_interface and is_in_doubt and self._admission.peer):
+            return None
+        if self._attendee.is_on_masters_host or is_loopback(self._attendee.me.address):
+            return interfaces.towards(self._admission.peer)
+        return interfaces.with_address(self._attendee.me.address)
+
+    def store_for_torch(self) -> dist.Store:
+        """Return a store with no keys in it."""
         prefix = f"{protocol.round_prefix(self._admission.round)}/torch"
         return dist.PrefixStore(prefix, self._attendee.store)
 
-    def withdraw(self, problem: str) -> None:
-        """Tell the others why this rank cannot go on."""
-        with contextlib.suppress(RendezvousError):
-            self.confirm(Readiness(self._me.rank, "", "", "", problem or "an error"))
+    def meeting(self) -> Meeting | None:
+        """Return what stays of the roll call; None if a rank's release would not use that."""
+        if self._go.version < 2:
+            return None
+        return Meeting(
+            self._endpoint,
+            self._admission.round,
+            self._admission.host_of_store,
+            self._server is not None,
+        )
+
+    def _end_trial(self) -> None:
+        if self._trial is not None:
+            self._trial.close()
 
     def close(self) -> None:
+        self._end_trial()
         collector, server = self._collector, self._server
         self._collector = self._server = None
         self._attendee.disconnect()
@@ -125,26 +185,38 @@ class RollCall:
 
     def _start_collector(self) -> bool:
         """Host the store, or use torchrun's. False means that something else has the port."""
-        try:
-            store = self._server = hosting.serve(self._endpoint.host, self._endpoint.port)
-        except RuntimeError as error:
-            if self._is_launchers_store():
-                store = self._wait(self._attendee.connect_again)
-            elif hosting.is_taken(self._endpoint.port):
-                return False
-            else:
-                raise _error(
-                    Fault(
-                        "port",
-                        f"Cannot listen on the port of {self._endpoint}: {error}. "
-                        f"Set {self._endpoint.port_variable} to another on every rank.",
-                    )
-                ) from None
+        port = self._endpoint.port
+        if self._is_launchers_store() and hosting.is_taken(port):
+            store = self._wait(self._attendee.connect_again)
+        else:
+            try:
+                store = self._server = hosting.serve(
+                    self._endpoint.host, port, url=self._endpoint.url
+                )
+            except RuntimeError as error:
+                if hosting.is_taken(port):
+                    return False
+                fix = f"Set {self._endpoint.port_variable} to another on every rank."
+                message = f"Cannot listen on the port of {self._endpoint}: {error}. {fix}"
+                raise _error(Fault("port", message)) from None
         state.keep_store(None)
         hosts = self._launcher.tasks_by_host(self._environ)
-        self._collector = Collector(store, self._me, self._deadline, str(self._endpoint), hosts)
+        self._collector = Collector(
+            store, self._me, self._deadline, str(self._endpoint), hosts, self._loopback_hint()
+        )
+        if self._server is None:
+            self._collector.host_of_store = f"the launcher at {self._endpoint.host}"
         self._collector.start()
         return True
+
+    def _loopback_hint(self) -> str:
+        is_bound = self._server is not None and hosting.binds_loopback(self._endpoint.host)
+        if not is_bound or self._resolution.on_one_node():
+            return ""
+        return (
+            f" At {self._endpoint.host} the master listens on loopback only, where ranks that use "
+            "its host name cannot reach it: give every rank that name in MASTER_ADDR."
+        )
 
     def _is_launchers_store(self) -> bool:
         for source in self._resolution.launchers:
@@ -188,5 +260,6 @@ class RollCall:
         if self._collector is None and local_rank and local_rank.get():
             return None  # one line for each node is enough
         hint = "".join(s.launcher.waiting_hint(self._environ) for s in self._resolution.launchers)
+        hint += self._loopback_hint()
         missing = notice.status or "the others"
         return f"{who} is still waiting at {self._endpoint} for {missing}.{hint}"

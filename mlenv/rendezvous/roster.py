@@ -3,29 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from mlenv.parsers import is_loopback
-from mlenv.rendezvous.protocol import Admission, CheckIn, Fault, Readiness
-
-_MOST_LISTED = 12
-
-
-def _listed(items: list[str], separator: str = ", ") -> str:
-    more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
-    return separator.join(items[:_MOST_LISTED]) + more
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Return `rank 3` or `ranks 1, 3-7`."""
-    spans: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if spans and spans[-1][1] == rank - 1:
-            spans[-1][1] = rank
-        else:
-            spans.append([rank, rank])
-    texts = [str(first) if first == last else f"{first}-{last}" for first, last in spans]
-    return ("rank " if len(texts) == 1 and "-" not in texts[0] else "ranks ") + _listed(texts)
+from mlenv.rendezvous.agreement import disagreement
+from mlenv.rendezvous.protocol import VERSION, Admission, CheckIn, Fault, Go, Readiness
+from mlenv.rendezvous.wording import listed
+from mlenv.rendezvous.wording import name_ranks as name_ranks
 
 
 def duplicate_rank(first: CheckIn, second: CheckIn) -> str:
@@ -68,17 +52,17 @@ class Roster:
         """Say who is awaited."""
         if len(self.present) == self.size:
             late = sorted(self.present.keys() - self.ready.keys())
-            places = _listed([self.present[rank].place for rank in late])
+            places = listed([self.present[rank].place for rank in late])
             return f"{name_ranks(late)}, checked in from {places} but silent since"
         absent = name_ranks(rank for rank in range(self.size) if rank not in self.present)
         # Launchers and hosts may differ in whether they spell out the domain.
         arrived = Counter(entry.host.partition(".")[0] for entry in self.present.values())
         expected = {host.partition(".")[0]: tasks for host, tasks in self._tasks_by_host.items()}
         short = [host for host, tasks in expected.items() if arrived[host] < tasks]
-        hosts = f" on {_listed(short)}" if short and arrived.keys() <= expected.keys() else ""
+        hosts = f" on {listed(short)}" if short and arrived.keys() <= expected.keys() else ""
         return f"{absent}{hosts} ({len(self.present)} of {self.size} have checked in)"
 
-    def admissions(self, nonce: str) -> dict[int, Admission]:
+    def admissions(self, nonce: str, host_of_store: str = "") -> dict[int, Admission]:
         nodes: dict[tuple[str, str, str], list[int]] = defaultdict(list)
         for rank, entry in sorted(self.present.items()):
             nodes[entry.host, entry.machine, entry.node].append(rank)
@@ -87,23 +71,58 @@ class Roster:
             for entry in self.present.values()
             if not is_loopback(entry.address)
         }
+        is_on_several_hosts = len({node[:2] for node in nodes}) > 1
+        # Each node's first rank tries the next node, so that a split network shows at some seam.
+        firsts = [self.present[ranks[0]] for ranks in nodes.values()]
         admissions = {}
         for node_rank, (node, ranks) in enumerate(nodes.items()):
             peer = next((address for host, address in addresses.items() if host != node[:2]), "")
-            if not peer and len({key[:2] for key in nodes}) > 1:
+            if not peer and is_on_several_hosts:
                 peer = addresses.get(node[:2], "")  # the only other host is the master's
+            tried = firsts[(node_rank + 1) % len(firsts)]
+            is_elsewhere = (tried.host, tried.machine) != node[:2]
+            on_gpus: Counter[str] = Counter()
             for local_rank, rank in enumerate(ranks):
+                gpus = self.present[rank].gpus
                 admissions[rank] = Admission(
-                    nonce, local_rank, len(ranks), node_rank, len(nodes), peer
+                    nonce,
+                    local_rank,
+                    len(ranks),
+                    node_rank,
+                    len(nodes),
+                    peer,
+                    VERSION,
+                    trial_address=tried.trial_address if is_elsewhere and not local_rank else "",
+                    trial_port=tried.trial_port,
+                    host_of_store=host_of_store,
+                    place_on_gpus=on_gpus[gpus] if gpus else 0,
                 )
+                on_gpus[gpus] += 1
         return admissions
 
     def add_ready(self, readiness: Readiness) -> Fault | None:
         if readiness.problem:
             who = f"Rank {readiness.rank} on {self.present[readiness.rank].place}"
-            return Fault("gpu", f"{who} cannot start: {readiness.problem}")
+            return Fault(readiness.check, f"{who} cannot start: {readiness.problem}")
         self.ready[readiness.rank] = readiness
-        return self._device_fault() if len(self.ready) == self.size else None
+        return self._device_fault() or self._settings_fault() if self.is_ready else None
+
+    @property
+    def is_ready(self) -> bool:
+        return len(self.ready) == self.size
+
+    def go(self) -> Go:
+        version = min(entry.version for entry in self.present.values())
+        # A rank of the first release would not follow these.
+        return Go(
+            version,
+            use_routes=version > 1 and any(each.is_cut_off for each in self.ready.values()),
+            plain_backend=version > 1 and any(e.needs_plain_backend for e in self.ready.values()),
+        )
+
+    def _settings_fault(self) -> Fault | None:
+        message = disagreement({rank: entry.settings for rank, entry in self.ready.items()})
+        return Fault("roll call", message) if message else None
 
     def _device_fault(self) -> Fault | None:
         by_backend: dict[str, list[int]] = defaultdict(list)
@@ -124,6 +143,6 @@ class Roster:
         uses = [f"{backend} on {name_ranks(ranks)}" for backend, ranks in by_backend.items()]
         return Fault(
             "gpu",
-            f"Backends differ: {_listed(uses, '; ')}. Check that every rank sees a GPU, or pass "
+            f"Backends differ: {listed(uses, '; ')}. Check that every rank sees a GPU, or pass "
             "all the same init(backend=...).",
         )

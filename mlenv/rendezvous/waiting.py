@@ -39,6 +39,19 @@ class Deadline:
                 sys.stderr.flush()
 
 
+def wait_until(
+    has_happened: Callable[[float], object],
+    deadline: Deadline,
+    describe: Callable[[], str | None] = lambda: None,
+    grace: float = 0.0,
+) -> None:
+    """`has_happened` may block for the seconds that it is given."""
+    while not has_happened(0.05):
+        if deadline.left() + grace <= 0:
+            raise Overdue
+        deadline.report_if_due(describe)
+
+
 def wait_for(
     work: Callable[[], _Result],
     deadline: Deadline,
@@ -65,10 +78,7 @@ def wait_for(
 
     threading.Thread(target=run, name="mlenv-rendezvous", daemon=True).start()
     try:
-        while not done.wait(0.05):
-            if deadline.left() + grace <= 0:
-                raise Overdue
-            deadline.report_if_due(describe)
+        wait_until(done.wait, deadline, describe, grace)
     except BaseException:
         if interrupt is not None:
             interrupt()

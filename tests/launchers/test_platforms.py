@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 import warnings
 from pathlib import Path
 
@@ -57,6 +58,11 @@ SAGEMAKER = {
     "SM_CURRENT_HOST": "algo-2",
     "SM_NUM_GPUS": "8",
 }
+HETEROGENEOUS = SAGEMAKER | {
+    "SM_HOSTS": '["algo-1","algo-2","algo-3"]',
+    "SM_DISTRIBUTION_INSTANCE_GROUPS": '["gpu"]',
+    "SM_INSTANCE_GROUPS_DICT": '{"data":{"hosts":["algo-1"]},"gpu":{"hosts":["algo-3","algo-2"]}}',
+}
 SKYPILOT = variables("SKYPILOT_NODE_RANK=1 SKYPILOT_TASK_ID=t") | {
     "SKYPILOT_NODE_IPS": "10.0.0.1\n10.0.0.2\n"
 }
@@ -76,6 +82,26 @@ CASES = {
         ),
         ("mvapich", 3, 4, 1, 2, None, None),
     ),
+    "mvapich-3": (
+        variables(
+            "MVP_COMM_WORLD_RANK=3 MVP_COMM_WORLD_SIZE=4 MVP_COMM_WORLD_LOCAL_RANK=1 "
+            "MVP_COMM_WORLD_LOCAL_SIZE=2 PMI_ID=3 PMI_PORT=h:1"
+        ),
+        ("mvapich", 3, 4, 1, 2, None, None),
+    ),
+    "pals-on-some-nodes": (
+        PALS | PBS | variables("PMI_SIZE=4 PALS_APINFO=apinfo"),
+        ("pals", 3, 4, 1, 2, 1, "x3"),
+    ),
+    "pals-on-one-node": (
+        PALS | PBS | variables("PALS_RANKID=1 PALS_NODEID=0 PMI_SIZE=2"),
+        ("pals", 1, 2, 1, 2, 0, "127.0.0.1"),
+    ),
+    "sagemaker-toolkits-master": (
+        SAGEMAKER | {"MASTER_ADDR": "algo-2"},
+        ("sagemaker", 0, 10, 0, 1, 0, "algo-2"),
+    ),
+    "sagemaker-heterogeneous": (HETEROGENEOUS, ("sagemaker", 0, 2, 0, 1, 0, "algo-2")),
     "intel-mpi": (
         variables("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 I_MPI_MPIRUN=mpirun"),
         ("hydra", 3, 4, 1, 2, None, None),
@@ -144,6 +170,10 @@ CASES = {
 def host_files(isolated):
     Path("nodes").write_text("x1\nx1\nx2\nx2\n")
     Path("ranks").write_text("launch\nx1\nx1\nx2\nx2\n")
+    # As pals.h lays it out: the ranks' table at 200, where rank 0 is on node 1, the nodes' at 300.
+    header = struct.pack("iN" + "NNi" * 5, 5, 436, *[0] * 6, 12, 200, 4, 68, 300, 2, 0, 0, 0)
+    nodes = struct.pack("i64si64s", 7, b"x2", 8, b"x3")
+    Path("apinfo").write_bytes(header.ljust(200) + struct.pack("iii", 0, 0, 1).ljust(100) + nodes)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -177,6 +207,7 @@ def test_aws_batch_nodes_agree_on_job_port_and_attempt():
         {"AWS_BATCH_JOB_ID": "abc", "AWS_BATCH_JOB_ATTEMPT": "1"},
         {"PET_NNODES": "1:4"},
         AZURE,
+        HETEROGENEOUS | {"SM_CURRENT_HOST": "algo-1"},
         vertex("workerpool2", 0),
     ],
 )
@@ -192,6 +223,8 @@ def test_a_hint_leaves_a_world_of_one(hint):
         (SAGEMAKER | {"SM_HOSTS": "[" * 100_000}, "SM_HOSTS"),
         (SAGEMAKER | {"SM_CURRENT_HOST": "algo-11"}, "SM_CURRENT_HOST=algo-11"),
         *(({"CLUSTER_SPEC": bad}, "CLUSTER_SPEC") for bad in ("{", "[]", "{}", '{"task":1}')),
+        (HETEROGENEOUS | {"SM_INSTANCE_GROUPS_DICT": "[1]"}, "SM_INSTANCE_GROUPS_DICT"),
+        (PALS | PBS | {"PALS_APINFO": "nodes"}, "PALS_APINFO=nodes"),
         (vertex("workerpool1", 2), "CLUSTER_SPEC"),
         *((PALS | PBS | {"PBS_NODEFILE": bad}, f"PBS_NODEFILE={bad}") for bad in ("absent", ".")),
         (JSRUN | {"LSB_DJOB_RANKFILE": "absent"}, "LSB_DJOB_RANKFILE=absent"),

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import PROBE, PYTHON, assert_layout, script
+from support import PROBE, WARM_PYTHON, assert_layout, script
 
 from mlenv.launchers.fake_rank import FakeRank
 from mlenv.testing.fakes import variables_of
@@ -41,7 +41,7 @@ def test_every_platform_reaches_an_all_reduce(cluster):
                         os._exit(0)
             assert not any([os.waitpid(pid, 0)[1] for pid in pids]), name
     """)
-    for process in [cluster(host, PYTHON, program) for host in HOSTS]:
+    for process in [cluster(host, WARM_PYTHON, program) for host in HOSTS]:
         process.succeeds()
     for name, ranks in jobs.items():
         output = "".join(path.read_text() for path in Path().glob(f"{name}-*.out"))
@@ -54,7 +54,7 @@ def test_flux_is_asked_for_the_master(cluster):
     task = (
         "export FLUX_TASK_RANK=$PMI_RANK FLUX_TASK_LOCAL_ID=$MPI_LOCALRANKID FLUX_JOB_SIZE=2 "
         "FLUX_JOB_NNODES=2 FLUX_JOB_ID=ƒ2Hz; unset MPI_LOCALRANKID MPI_LOCALNRANKS; "
-        f"exec {shlex.join([PYTHON, str(PROBE)])}"
+        f"exec {shlex.join([WARM_PYTHON, str(PROBE)])}"
     )
     job = cluster("login", "mpiexec.mpich", "-hosts", ",".join(HOSTS), "sh", "-c", task)
     assert {report["launcher"] for report in assert_layout(job.succeeds(), "21")} == {"flux"}

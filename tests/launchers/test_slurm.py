@@ -59,3 +59,17 @@ def test_job_facts(name, rank, job_id, restarts):
 def test_a_requeue_shows_through_torchrun():
     os.environ.update(captured("srun-torchrun", SLURM_RESTART_COUNT="2"))
     assert env.get_restart_count() == 2
+
+
+def test_the_host_table_of_a_large_uneven_job(processes):
+    """At a cost that grows with the square, this would outlast the deadline many times."""
+    source = """
+        from mlenv.launchers.slurm import Slurm
+        from mlenv.values import Environment
+
+        numbers = range(0, 100_000, 2)
+        hosts, counts = ",".join(map(str, numbers)), ",".join(str(1 + n % 3) for n in numbers)
+        step = {"SLURM_STEP_NODELIST": f"n[{hosts}]", "SLURM_STEP_TASKS_PER_NODE": counts}
+        print(Slurm().tasks_by_host(Environment(step)) == {f"n{n}": 1 + n % 3 for n in numbers})
+    """
+    assert processes.python(source).succeeds(60) == "True\n"

@@ -1,6 +1,7 @@
 """Real Slurm, Open MPI and Hydra, on the test cluster, with no variable set by the user."""
 
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from support import (
     PROBE,
     PYTHON,
     TRAIN,
+    WARM_PYTHON,
     assert_layout,
     assert_trained,
     eventually,
@@ -19,10 +21,12 @@ from support import (
 
 pytestmark = pytest.mark.cluster
 
-PYTHON_TRAIN = shlex.join([PYTHON, str(TRAIN)])
-PYTHON_PROBE = shlex.join([PYTHON, str(PROBE)])
+PYTHON_TRAIN = shlex.join([WARM_PYTHON, str(TRAIN)])
+PYTHON_PROBE = shlex.join([WARM_PYTHON, str(PROBE)])
+DOCTOR = f"{WARM_PYTHON} {Path(PYTHON).with_name('mlenv')} doctor"
 OPENMPI = "mpirun.openmpi --oversubscribe --bind-to none"
-TORCHRUN = "torchrun --nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=node01:29400 --rdzv-id=test"
+TORCHRUN = f"{WARM_PYTHON} {Path(PYTHON).with_name('torchrun')} --nnodes=2 --rdzv-backend=c10d"
+TORCHRUN += " --rdzv-endpoint=node01:29400 --rdzv-id=test"
 
 
 @pytest.fixture
@@ -73,7 +77,7 @@ def test_two_steps_at_once(batch):
 
 
 def test_srun_torchrun(shell):
-    job = shell(f"srun -w node01,node02 {TORCHRUN} --nproc-per-node=2 {TRAIN}")
+    job = shell(f"srun -w node01,node02 {TORCHRUN} --nproc-per-node=2 --no-python {PYTHON_TRAIN}")
     assert_trained(job.succeeds(), 4, "torchrun")
 
 
@@ -158,7 +162,7 @@ def test_the_users_own_mpi_init_still_works(shell, command, library):
     ids=["openmpi", "hydra"],
 )
 def test_a_launcher_that_cannot_be_asked_fails_with_the_line_to_add(shell, command, line):
-    assert line in shell(f"{command} {PYTHON} -m mlenv doctor'").fails()
+    assert line in shell(f"{command} {DOCTOR}'").fails()
 
 
 @pytest.mark.parametrize(
@@ -173,7 +177,7 @@ def test_the_stock_hosts_file(shell, named, used):
 def test_ranks_started_by_hand_learn_their_nodes(cluster):
     endpoint = {"WORLD_SIZE": 3, "MASTER_ADDR": "node02", "MASTER_PORT": 20000}
     started = [
-        cluster(f"node0{host}", PYTHON, PROBE, variables=endpoint | {"RANK": rank})
+        cluster(f"node0{host}", WARM_PYTHON, PROBE, variables=endpoint | {"RANK": rank})
         for rank, host in enumerate("212")
     ]
     assert_layout("".join(process.succeeds() for process in started), "212")
@@ -197,14 +201,20 @@ def test_ten_torchrun_restarts_on_two_nodes(shell):
                 import time; time.sleep(60)  # until this node's agent notices the other's restart
     """)
     options = "--max-restarts=10 --rdzv-conf=last_call_timeout=1"
-    agents = [shell(f"{TORCHRUN} {options} {program}", host) for host in ("node01", "node02")]
+    agents = [
+        shell(f"{TORCHRUN} {options} --no-python {WARM_PYTHON} {program}", host)
+        for host in ("node01", "node02")
+    ]
     output = "".join(agent.succeeds(300) for agent in agents)
     assert len(list(Path().glob("joined-*"))) == 11
     assert "RendezvousError" not in output
 
 
 def test_a_requeued_job(shell):
-    again = '[ -n "$SLURM_RESTART_COUNT" ] || { scontrol requeue $SLURM_JOB_ID; sleep 60; }'
+    # A job that is requeued in its first second does not start again.
+    again = (
+        '[ -n "$SLURM_RESTART_COUNT" ] || { sleep 2; scontrol requeue $SLURM_JOB_ID; sleep 60; }'
+    )
     body = shlex.quote(f"srun {PYTHON_PROBE}; {again}")
     job = shell(f"sbatch --parsable --requeue --open-mode=append -o out -N2 --wrap {body}")
     job_id = job.succeeds().strip()
@@ -245,8 +255,10 @@ def test_a_name_that_arrives_late_or_never(cluster):
     """The cluster has no DNS: its hosts look names up in their own hosts files only."""
     variables = {"WORLD_SIZE": 2, "MASTER_ADDR": "late-pod", "MASTER_PORT": 20002}
     impatient = variables | {"RANK": 1, "MLENV_RENDEZVOUS_TIMEOUT": 3}
-    started = [cluster("node01", PYTHON, PROBE, variables=variables | {"RANK": r}) for r in (0, 1)]
-    doctor = cluster("node02", "mlenv", "doctor", variables=impatient)
+    started = [
+        cluster("node01", WARM_PYTHON, PROBE, variables=variables | {"RANK": r}) for r in (0, 1)
+    ]
+    doctor = cluster("node02", WARM_PYTHON, shutil.which("mlenv"), "doctor", variables=impatient)
     assert doctor.wait() == 4
     assert "cannot resolve the name of the master at late-pod:20002" in doctor.output
     cluster("node01", "sh", "-c", "echo 10.77.0.1 late-pod >>/etc/hosts").succeeds()
@@ -254,7 +266,7 @@ def test_a_name_that_arrives_late_or_never(cluster):
 
 
 def test_doctor_prints_one_table(shell):
-    lines = shell("srun -Q -w node01,node02 mlenv doctor").succeeds().splitlines()
+    lines = shell(f"srun -Q -w node01,node02 {DOCTOR}").succeeds().splitlines()
     assert [line.split()[:2] for line in lines[:3]] == [
         ["host", "rank"],
         ["node01", "0"],

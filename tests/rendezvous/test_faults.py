@@ -1,6 +1,7 @@
 """Each wrong start-up, with real processes. One that must end at once has an hour's timeout."""
 
 import os
+import shutil
 import signal
 import socket
 from pathlib import Path
@@ -67,7 +68,7 @@ def test_an_absent_master(port):
 @pytest.mark.parametrize("twin", [0, 1])
 def test_a_rank_claimed_twice(start, twin):
     started = start((0, 3), (1, 3), (twin, 3))
-    pids = [f"pid {started[index].popen.pid}" for index in (twin, 2)]
+    pids = [f"pid {started[index].pid}" for index in (twin, 2)]
     origin = f"RANK={twin} (from the environment)"
     assert_all_raise(started, f"Rank {twin} is claimed twice", origin, socket.gethostname(), *pids)
 
@@ -116,7 +117,7 @@ def test_another_mlenv_job_holds_the_port_and_runs_on(start):
     first = start((0, 2), (1, 2))
     eventually(lambda: all("joined" in process.output for process in first))
     second = start((0, 2), (1, 2), timeout=2, gate="go again")
-    assert_all_raise(second, "another job", "MASTER_PORT", f"pid {first[0].popen.pid}")
+    assert_all_raise(second, "another job", "MASTER_PORT", f"pid {first[0].pid}")
     Path("hold").unlink()
     assert all("sum 2" in process.succeeds() for process in first)
 
@@ -147,12 +148,10 @@ def test_a_signal_ends_the_wait(start, port, number):
 
 
 def test_a_rank_that_dies_after_checking_in_is_named(start, port):
-    master, doomed = start((0, 3), (1, 3), timeout=10)
+    master, doomed = start((0, 3), (1, 3), timeout=20)
     eventually(lambda: have_checked_in(2, port))
     doomed.popen.kill()
-    assert_all_raise(
-        [master, *start((2, 3), timeout=2)], "rank 1, checked in from", doomed.popen.pid
-    )
+    assert_all_raise([master, *start((2, 3), timeout=2)], "rank 1, checked in from", doomed.pid)
 
 
 def test_rubbish_in_the_store_is_passed_over(start, port):
@@ -202,4 +201,4 @@ def test_doctor_reports_a_fault_from_one_rank(processes, port):
 def test_doctor_tells_faults_apart_by_exit_status(processes, port):
     assert processes.start(PYTHON, "-m", "mlenv", "doctor", variables={"RANK": "two"}).wait() == 3
     with socket.create_server(("127.0.0.1", port)):
-        assert processes.rank("-m", 0, 2, port, "mlenv", "doctor").wait() == 5
+        assert processes.rank(shutil.which("mlenv"), 0, 2, port, "doctor").wait() == 5

@@ -1,14 +1,15 @@
 """Start-ups that must succeed, with the launchers that need no cluster."""
 
 import socket
+from pathlib import Path
 
 import pytest
-from support import PROBE, PYTHON, ROOT, TESTS, TRAIN, assert_trained, reports, script
+from support import PROBE, PYTHON, ROOT, TESTS, TRAIN, WARM_PYTHON, assert_trained, reports, script
 
 from mlenv import env
 
 ROUNDS = TESTS / "programs" / "rounds.py"
-TORCHRUN = ("torchrun", "--standalone", "--nproc-per-node=2")
+TORCHRUN = (WARM_PYTHON, Path(PYTHON).with_name("torchrun"), "--standalone", "--nproc-per-node=2")
 
 
 @pytest.mark.parametrize(
@@ -16,7 +17,7 @@ TORCHRUN = ("torchrun", "--standalone", "--nproc-per-node=2")
     [
         ((PYTHON, TRAIN), 1, "none"),
         (("mlenv", "run", "-n", 2, TRAIN), 2, "mlenv"),
-        ((*TORCHRUN, TRAIN), 2, "torchrun"),
+        ((*TORCHRUN, "--no-python", WARM_PYTHON, TRAIN), 2, "torchrun"),
         ((PYTHON, ROOT / "examples" / "custom_launcher.py"), 2, "env"),
     ],
     ids=["python", "mlenv", "torchrun", "custom"],
@@ -53,7 +54,12 @@ def test_fifty_rounds_by_hand(processes):
 
 
 def test_fifty_rounds_under_torchrun(processes):
-    assert processes.start(*TORCHRUN, ROUNDS).succeeds().count("finished 50 rounds") == 2
+    assert (
+        processes.start(*TORCHRUN, "--no-python", WARM_PYTHON, ROUNDS)
+        .succeeds()
+        .count("finished 50 rounds")
+        == 2
+    )
 
 
 def test_a_script_may_move_the_port_away_from_torchruns_store(processes):
@@ -65,3 +71,22 @@ def test_a_script_may_move_the_port_away_from_torchruns_store(processes):
     """)
     found = reports(processes.start(*TORCHRUN, program).succeeds())
     assert [report["master_port"] for report in found] == [port, port]
+
+
+def test_a_model_that_goes_right_after_its_group_does_not_hang(processes):
+    """Its destructor used to free gloo with the GIL held, in about half of all runs."""
+    program = script("""
+        import torch
+        from mlenv import env
+
+        def train():
+            with env.init(rendezvous_timeout=60):
+                model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+                model(torch.ones(2)).sum().backward()
+                torch.distributed.all_gather([torch.ones(1) for _ in range(3)], torch.ones(1))
+
+        for _ in range(8):
+            train()
+    """)
+    port = env.get_random_port()
+    assert [p.wait(90) for p in [processes.rank(program, r, 3, port) for r in range(3)]] == [0] * 3

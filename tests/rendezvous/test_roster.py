@@ -6,7 +6,8 @@ import pytest
 
 from mlenv.rendezvous import protocol
 from mlenv.rendezvous.protocol import CheckIn, Readiness
-from mlenv.rendezvous.roster import Roster, name_ranks
+from mlenv.rendezvous.roster import Roster
+from mlenv.rendezvous.wording import name_ranks
 
 
 def arrival(rank, host="a", size=4, **changes):

@@ -1,0 +1,87 @@
+"""What must be the same on every rank."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import PROBE, ROOT, script
+
+from mlenv import env
+from mlenv.rendezvous.agreement import Setting, disagreement, encode
+
+DECLARING = """
+    import os
+    from mlenv import env
+
+    env.declare("LR", float, default=1, same_on_all_ranks=True)
+    env.declare("TAGS", lambda text: set(text.split()), default=None, same_on_all_ranks=True)
+    env.declare("OWN", int, default=0)
+    env.declare("TOKEN", str, secret=True, default=None)
+    with env.init():
+        print("met")
+"""
+
+
+@pytest.fixture
+def start(processes):
+    def start_ranks(program, *each):
+        port, size = env.get_random_port(), len(each)
+        return [processes.rank(program, r, size, port, **own) for r, own in enumerate(each)]
+
+    return start_ranks
+
+
+def test_a_difference_is_raised_on_every_rank_with_values_ranks_and_sources(start):
+    Path("other").write_text("\nLR=0.2")
+    for process in start(script(DECLARING), {}, {"LR": "0.1"}, {}, {"MLENV_DOTENV": "other"}):
+        message = process.fails().rpartition("RendezvousError: ")[2]
+        assert message.startswith(
+            "LR differs: 1 (from the default) on ranks 0, 2; 0.1 (from the environment) on rank 1; "
+            "0.2 (from other:2) on rank 3."
+        )
+
+
+def test_parsed_values_are_compared_and_only_those_asked_for(start):
+    first = {"LR": "1e0", "TAGS": "a b c d e", "OWN": 1, "TOKEN": "x"}
+    second = {"TAGS": "e d c b a", "TORCH_DISTRIBUTED_DEBUG": "INFO", "GLOO_SOCKET_IFNAME": "lo"}
+    assert all("met" in process.succeeds() for process in start(script(DECLARING), first, second))
+
+
+def test_one_ranks_bad_value_is_told_to_the_others(start):
+    for process in start(script(DECLARING), {}, {"LR": "fast"}):
+        assert "LR=fast (from the environment) is not a number" in process.fails()
+
+
+@pytest.mark.parametrize(
+    ("variable", "text"),
+    [
+        ("TORCH_DISTRIBUTED_DEBUG", "DETAIL"),
+        ("GLOO_SOCKET_IFNAME", "lo,lo"),
+        ("TORCH_GLOO_LAZY_INIT", "1"),
+        ("TORCH_DIST_INIT_BARRIER", "1"),
+        ("GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER", "1"),
+        ("GLOO_DEVICE_TRANSPORT", "TCP_TLS"),
+    ],
+)
+def test_a_setting_of_torchs_that_would_break_the_job(start, variable, text):
+    for process in start(PROBE, {}, {variable: text}):
+        expected = f"{variable} differs: unset on rank 0; {text} (from the environment) on rank 1"
+        assert expected in process.fails()
+
+
+def test_the_report_of_a_large_job_is_short():
+    texts = {r: encode([Setting.of("SEED", str(r), "x" * 500, "here")]) for r in range(10_000)}
+    assert len(message := disagreement(texts)) < 1200 and "9992 more" in message
+    assert disagreement({0: texts[0], 1: "", 2: "[1]"}) is None
+
+
+@pytest.mark.parametrize("old_rank", [0, 1])
+def test_a_rank_of_the_first_release_meets_one_of_this(start, old_rank):
+    archive = subprocess.run(["git", "archive", "660019a", "mlenv"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the project's git history")
+    Path("old").mkdir()
+    subprocess.run(["tar", "x", "-C", "old"], input=archive.stdout, check=True)
+    program = script(f"import mlenv, runpy; print(mlenv.__version__); runpy.run_path('{PROBE}')")
+    started = start(program, *({"PYTHONPATH": "old" * (r == old_rank)} for r in (0, 1)))
+    assert ["0.1.0" in process.succeeds() for process in started] == [old_rank == 0, old_rank == 1]
