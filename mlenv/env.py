@@ -17,7 +17,10 @@ __all__ = [
     "SpawnError",
     "Topology",
     "Variable",
+    "all_gather",
+    "all_reduce",
     "barrier",
+    "broadcast",
     "configure_logging",
     "declare",
     "explain",
@@ -40,6 +43,7 @@ __all__ = [
     "get_rank",
     "get_rank_optional",
     "get_restart_count",
+    "get_stop_reason",
     "get_time_left",
     "get_world_size",
     "get_world_size_optional",
@@ -51,7 +55,10 @@ __all__ = [
     "load_dotenv",
     "master_first",
     "master_only",
+    "print_master",
     "register_launcher",
+    "request_stop",
+    "requeue",
     "reset",
     "resolve",
     "scoped",
@@ -63,8 +70,10 @@ __all__ = [
     "set_master_port",
     "set_rank",
     "set_world_size",
+    "should_stop",
     "shutdown",
     "spawn",
+    "stop_on",
     "topology",
 ]
 
@@ -77,10 +86,13 @@ if TYPE_CHECKING:
         RendezvousError,
         SpawnError,
     )
-    from mlenv.group.helpers import barrier, get_device, master_first, master_only
-    from mlenv.group.lifecycle import init
+    from mlenv.group.helpers import barrier, get_device, master_only, print_master
     from mlenv.group.logs import RankFilter, configure_logging
     from mlenv.group.session import Context, is_initialized, shutdown
+    from mlenv.job.ordering import master_first, requeue
+    from mlenv.job.running import init
+    from mlenv.job.stopping import get_stop_reason, request_stop, should_stop, stop_on
+    from mlenv.job.values import all_gather, all_reduce, broadcast
     from mlenv.ports import get_random_port
     from mlenv.registry.explain import explain
     from mlenv.registry.exports import load_dotenv
@@ -130,7 +142,7 @@ else:
         *("errors", "registry.getters", "registry.setters", "registry.registration"),
         *("registry.exports", "registry.topology", "registry.variables", "ports", "group.logs"),
         *("registry.explain", "registry.job_clock", "group.session", "group.helpers"),
-        *("group.lifecycle", "workers.spawning"),
+        *("job.values", "job.stopping", "job.ordering", "job.running", "workers.spawning"),
     )
 
     def __getattr__(name):

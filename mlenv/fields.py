@@ -14,6 +14,7 @@ from mlenv.parsers import (
     parse_init_method,
     parse_port,
     parse_seconds,
+    parse_seconds_or_zero,
     parse_switch,
 )
 
@@ -84,6 +85,8 @@ LAUNCHER = Field("launcher", "MLENV_LAUNCHER", str.lower)
 DOTENV: Field[str] = Field("dotenv", "MLENV_DOTENV", str)
 RENDEZVOUS_TIMEOUT = Field("rendezvous_timeout", "MLENV_RENDEZVOUS_TIMEOUT", parse_seconds)
 ROLL_CALL = Field("roll_call", "MLENV_ROLL_CALL", parse_switch)
+STALL_WARNING = Field("stall_warning", "MLENV_STALL_WARNING", parse_seconds_or_zero)
+STALL_LIMIT = Field("stall_limit", "MLENV_STALL_LIMIT", parse_seconds_or_zero)
 
 WORLD = (RANK, WORLD_SIZE)
 LOCAL = (LOCAL_RANK, LOCAL_WORLD_SIZE)
@@ -93,6 +96,13 @@ ENDPOINT: tuple[AnyField, ...] = (MASTER_ADDR, MASTER_PORT, INIT_METHOD)
 STANDARD: tuple[AnyField, ...] = (RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, *ENDPOINT)
 TOPOLOGY: tuple[AnyField, ...] = (*STANDARD, *NODE)
 JOB: tuple[AnyField, ...] = (JOB_ID, RESTART_COUNT)
-SETTINGS: tuple[AnyField, ...] = (LAUNCHER, DOTENV, RENDEZVOUS_TIMEOUT, ROLL_CALL)
+SETTINGS: tuple[AnyField, ...] = (
+    LAUNCHER,
+    DOTENV,
+    RENDEZVOUS_TIMEOUT,
+    ROLL_CALL,
+    STALL_WARNING,
+    STALL_LIMIT,
+)
 
 STANDARD_VARIABLES: dict[str, AnyField] = {field.variable: field for field in STANDARD}

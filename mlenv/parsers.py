@@ -44,6 +44,10 @@ def parse_seconds(text: str) -> float:
     raise ValueError("is not a time. Use a positive number of seconds")
 
 
+def parse_seconds_or_zero(text: str) -> float:
+    return 0.0 if set(text) <= set("0.") and "0" in text else parse_seconds(text)
+
+
 def parse_port(text: str) -> int:
     if text.startswith(("tcp://", "udp://", "sctp://")):
         raise ValueError(

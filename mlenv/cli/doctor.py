@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import sys
@@ -9,8 +10,8 @@ from argparse import Namespace
 
 from mlenv.errors import MlenvError, RendezvousError
 from mlenv.group import options as init_options
-from mlenv.group.lifecycle import init
-from mlenv.group.session import Context
+from mlenv.group.session import Context, open_session
+from mlenv.job.running import init, stall_times
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
 from mlenv.tables import format_table
 
@@ -37,6 +38,7 @@ def main(options: Namespace) -> int:
 
     try:
         with context:
+            watch = _watch(context)
             waiting = f"rank {context.rank} is waiting for the all-reduce"
             rows = wait_for(lambda: _all_reduce(context), Deadline(timeout), lambda: waiting)
     except (RuntimeError, Overdue) as error:
@@ -48,8 +50,20 @@ def main(options: Namespace) -> int:
         _print([], [["all-reduce", "FAILED", f"on rank {context.rank}: {reason}. {fix}"]])
         return EXIT_STATUS["all-reduce"]
     if context.is_master:
-        _print(rows, _passed(context, rows))
+        _print(rows, [*_passed(context, rows), *watch])
     return 0
+
+
+def _watch(context: Context) -> list[list[str]]:
+    from mlenv.job.companion import why_unwatched
+
+    session, first_report = open_session(), min(stall_times())
+    if session is None or context.world_size == 1:
+        return []
+    reason = "MLENV_STALL_WARNING is 0" if first_report == math.inf else why_unwatched(session)
+    return [
+        ["stall watch", "off" if reason else "ok", reason or f"reports after {first_report:g} s"]
+    ]
 
 
 def _report_failure(error: MlenvError) -> None:

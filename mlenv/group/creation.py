@@ -79,11 +79,11 @@ class Creation:
         nccl = "nccl" in backends and self._size > 1
         interfaces.check_named(gloo="gloo" in backends, nccl=nccl, exports=exports)
 
-    def _make_room(self, *, hosts_store: bool) -> None:
+    def _make_room(self, *, hosts_store: bool) -> bool:
         """The store has a connection to each rank, and so has gloo on each of its interfaces."""
         connects_all = "gloo" in self._placement.backends and not gloo_connects_lazily()
         for_each_rank = hosts_store + (gloo_interface_count() if connects_all else 0)
-        file_limit.make_room(for_each_rank * self._size, self._size)
+        return file_limit.make_room(for_each_rank * self._size, self._size)
 
     def _needs_plain_backend(self) -> bool:
         return self._placement.has_added_cpu and any(n in sys.modules for n in _NEED_PLAIN_BACKEND)
@@ -113,12 +113,12 @@ class Creation:
             gpus=self._placement.bound_gpus(self._launcher),
         )
         self._resources.callback(call.close)
-        self._make_room(hosts_store=call.hosts_store())
-        admission = call.check_in()
+        has_room = self._make_room(hosts_store=call.hosts_store())
+        admission = call.check_in(has_room_for_links=has_room)
         try:
             self._fill_in(admission)
             self._prepare(admission.place_on_gpus)
-            readiness = self._readiness(is_cut_off=call.is_cut_off())
+            readiness = self._readiness(call)
         except Exception as error:
             call.withdraw(error)
             raise
@@ -160,7 +160,7 @@ class Creation:
             else:
                 self.values = Values(*self.values, *merged)
 
-    def _readiness(self, *, is_cut_off: bool) -> Readiness:
+    def _readiness(self, call: RollCall) -> Readiness:
         backend = self._placement.backend
         return Readiness(
             self._rank,
@@ -169,7 +169,8 @@ class Creation:
             gpu="" if backend == "gloo" else devices.physical_id(self.device),
             problem="",
             settings=agreement.encode(shared_settings(self._placement.backends, self._size)),
-            is_cut_off=is_cut_off,
+            is_cut_off=call.is_cut_off(),
+            is_linked=call.link(),
             needs_plain_backend=self._needs_plain_backend(),
         )
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
-from mlenv.errors import NotSetError, call_site
+from mlenv.errors import ConfigError, NotSetError, call_site
 from mlenv.group import device
 from mlenv.group.session import open_session, parents_context
 from mlenv.registry.current import current
-from mlenv.registry.getters import get_local_rank_optional, get_world_size, is_master
+from mlenv.registry.getters import (
+    get_world_size,
+    is_local_master,
+    is_master,
+)
 from mlenv.registry.state import usable_group
 from mlenv.registry.topology import current_values
 from mlenv.registry.tracing import traceable
@@ -36,7 +39,7 @@ def get_device() -> torch.device:
     return device.place(None, None).device(values, resolution.launcher_in_use())
 
 
-def _has_peers(helper: str) -> bool:
+def has_peers(helper: str) -> bool:
     if usable_group() is not None:
         return get_world_size() > 1
     if current().resolution.is_alone():
@@ -49,7 +52,7 @@ def _has_peers(helper: str) -> bool:
 
 def barrier() -> None:
     """Wait for every rank. Does nothing in a world of one."""
-    if _has_peers("barrier()"):
+    if has_peers("barrier()"):
         import torch.distributed as dist
 
         where, backends = device.of_existing_group()
@@ -59,30 +62,34 @@ def barrier() -> None:
             dist.barrier(device_ids=[where.index])
 
 
-@contextmanager
-def master_first(local: bool = False) -> Iterator[None]:
-    """Run the block on rank 0, or with `local=True` on each local rank 0, before the others."""
-    if not _has_peers("master_first()"):
-        yield
-        return
-    if local and get_local_rank_optional() is None:
-        raise NotSetError("master_first(local=True) needs the local rank. Set LOCAL_RANK.")
-    first = get_local_rank_optional() == 0 if local else is_master()
-    if not first:
-        barrier()
-    yield
-    # Skipped on an exception: the others must not go on with what the master left half done.
-    if first:
-        barrier()
-
-
+@overload
 def master_only(
-    function: Callable[_Parameters, _Result],
-) -> Callable[_Parameters, _Result | None]:
-    """Make `function` run on rank 0 only, and return None elsewhere."""
+    function: Callable[_Parameters, _Result], *, local: bool = False
+) -> Callable[_Parameters, _Result | None]: ...
+@overload
+def master_only(
+    *, local: bool = False
+) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result | None]]: ...
+def master_only(
+    function: Callable[..., object] | None = None, *, local: bool = False
+) -> Callable[..., object]:
+    """Make `function` run only on rank 0, or each local rank 0, and return None elsewhere."""
+    if function is None:
+        return functools.partial(master_only, local=local)
+    if not callable(function):
+        raise ConfigError(
+            f"master_only({function!r}) at {call_site()} got no function. Write @master_only or "
+            "@master_only(local=True)."
+        )
 
     @functools.wraps(function)
-    def on_master(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result | None:
-        return function(*args, **kwargs) if is_master() else None
+    def on_master(*args: object, **kwargs: object) -> object:
+        return function(*args, **kwargs) if (is_local_master if local else is_master)() else None
 
     return on_master
+
+
+def print_master(*args: object, **kwargs: Any) -> None:
+    """`print` on rank 0."""
+    if is_master():
+        print(*args, **kwargs)

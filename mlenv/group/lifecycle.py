@@ -1,4 +1,4 @@
-"""`init()`: from the registry to a process group."""
+"""From the registry to a process group."""
 
 from __future__ import annotations
 
@@ -40,11 +40,7 @@ def init(
     require_distributed: bool = False,
     **kwargs: Any,
 ) -> Context:
-    """Choose the device, meet the other ranks and make the default process group.
-
-    `timeout` bounds collectives and `rendezvous_timeout` the meeting. `kwargs` go to
-    `torch.distributed.init_process_group`.
-    """
+    """All of the public `init()` but the threads that accompany the job."""
     options.refuse_topology_arguments(kwargs)
     if collective_seconds := options.seconds("timeout", timeout):
         kwargs["timeout"] = timedelta(seconds=collective_seconds)

@@ -8,7 +8,7 @@ import traceback
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import CodeType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from mlenv.errors import call_site, calling_frame
 from mlenv.group.teardown import destroy_group
@@ -41,15 +41,19 @@ class Context(Topology):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if (session := open_session()) and session.context is self and session.leave_block():
-            session.close(failed=_is_failure(error))
+            session.close(error)
 
 
 def _is_failure(error: BaseException | None) -> bool:
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 
+class Companion(Protocol):
+    def close(self, error: BaseException | None) -> None: ...
+
+
 class Session(BaseSession):
-    """Owns what `init()` has opened, and closes it in reverse: group, store, exports."""
+    """Owns what `init()` has opened, and closes it in reverse: threads, group, store, exports."""
 
     def __init__(
         self,
@@ -63,6 +67,7 @@ class Session(BaseSession):
         super().__init__(group, call_site())
         self.context = context
         self.meeting = meeting
+        self.companion: Companion | None = None
         self._resources = resources
         self._made_group = made_group
         self._blocks: list[bool] = []  # for each open `with`: does leaving it close the session?
@@ -91,11 +96,16 @@ class Session(BaseSession):
     def leave_block(self) -> bool:
         return bool(self._blocks) and self._blocks.pop()
 
-    def close(self, *, failed: bool = False) -> None:
-        if state.end_session(self):
-            with self._resources:
-                if self._made_group and self.is_live():
-                    destroy_group(failed=failed)
+    def close(self, error: BaseException | None = None) -> None:
+        if not state.end_session(self):
+            return
+        failure = error if _is_failure(error) else None
+        with self._resources:
+            self._resources.callback(state.close_stop)
+            if self._made_group and self.is_live():
+                self._resources.callback(destroy_group, failed=failure is not None)
+            if self.companion is not None:
+                self.companion.close(failure)
 
 
 def _callers() -> dict[CodeType, int]:
@@ -123,10 +133,11 @@ def is_initialized() -> bool:
 def shutdown() -> None:
     """Destroy the group if `init()` made it, and take back what `init()` exported."""
     if session := open_session():
-        session.close(failed=_is_failure(sys.exc_info()[1]))
+        session.close(sys.exc_info()[1])
+    state.close_stop()
 
 
 @atexit.register
 def _shutdown_at_exit() -> None:
     if session := open_session():
-        session.close(failed=hasattr(sys, "last_value"))
+        session.close(getattr(sys, "last_value", None))

@@ -181,6 +181,15 @@ class Slurm(Launcher):
         }
 
 
+def job_reference(environ: Environment) -> str | None:
+    """Return the name under which Slurm's commands know this job, or this task of an array."""
+    job = environ.text("SLURM_JOB_ID") or environ.text("SLURM_JOBID") or ""
+    task = environ.text("SLURM_ARRAY_TASK_ID") or ""
+    # One task has the array's own id, which to Slurm means all of them.
+    is_ambiguous = job == environ.text("SLURM_ARRAY_JOB_ID") and is_digits(task)
+    return None if not is_digits(job) else f"{job}_{task}" if is_ambiguous else job
+
+
 def _in_step(environ: Environment, step: Value[int] | None) -> bool:
     if not environ.text("SLURM_PROCID"):
         return False

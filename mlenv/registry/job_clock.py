@@ -12,6 +12,7 @@ from datetime import datetime
 
 from mlenv.errors import ConfigError
 from mlenv.fields import RANK, WORLD_SIZE
+from mlenv.launchers.slurm import job_reference
 from mlenv.parsers import is_digits
 from mlenv.registry.current import current
 from mlenv.registry.state import state
@@ -27,12 +28,8 @@ _UNLIMITED = 364 * 86400  # Slurm lets a job without a limit end in a year
 def get_job_end_time() -> float | None:
     """Return the Unix time at which Slurm ends the job; None if unknown or unlimited."""
     environ = Environment(os.environ)
-    job = environ.text("SLURM_JOB_ID") or environ.text("SLURM_JOBID")
-    if not (job and is_digits(job)):
+    if (job := job_reference(environ)) is None:
         return _end_time_at_launch(environ)
-    # One task of an array has the array's own id, under which squeue lists them all.
-    if job == environ.text("SLURM_ARRAY_JOB_ID") and environ.text("SLURM_ARRAY_TASK_ID"):
-        job += f"_{environ.text('SLURM_ARRAY_TASK_ID')}"
     if job not in state.end_times:
         _ask_first(job, environ)
     due, end_time = state.end_times[job]

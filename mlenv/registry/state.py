@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Final, NamedTuple
+from typing import TYPE_CHECKING, Final, NamedTuple, Protocol, TypeVar
 
 from mlenv import launchers
 from mlenv.errors import ConfigError, warn
@@ -94,12 +94,20 @@ class Parent(NamedTuple):
     world: tuple[str | None, ...] = ()  # `world_variables()` at the fork
 
 
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_Closable = TypeVar("_Closable", bound=Closable)
+
+
 class State:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.name = os.urandom(6).hex()  # of this process, in MLENV_EXPORTED
         self.data = Data(import_directory=process.working_directory())
         self.session: BaseSession | None = None
+        self.stop: Closable | None = None  # requests to stop, and their signal handlers
         self.parent = Parent()
         self.end_times: dict[str, tuple[float, float | None]] = {}  # by job: when to ask, answer
         self.launcher_answers: dict[str, Values] = {}  # by protocol; each can be asked only once
@@ -156,6 +164,8 @@ class State:
     def reset(self) -> None:
         with self.lock:
             _undo(self.data.writes)
+            self.close_stop()
+            self.stop = None
             self._warned, self.end_times = set(), {}
             self._commit(self.data._replace(writes={}, locals_at_assignment={}, dotenv=None))
 
@@ -236,6 +246,14 @@ class State:
         if (session := self.session) is not None and not session.is_live():
             session.close()
 
+    def begin_stop(self, stop: _Closable) -> _Closable:
+        self.stop = stop
+        return stop
+
+    def close_stop(self) -> None:
+        if self.stop is not None:
+            self.stop.close()
+
     def keep_store(self, store: object) -> None:
         """Keep a store serving until the next call, for ranks that await the next `init()`."""
         self._kept_store = store
@@ -277,7 +295,7 @@ class State:
             )
 
     def forget_parent(self) -> None:
-        self.parent = Parent(group=self.parent.group)
+        self.parent, self.stop = Parent(group=self.parent.group), None
 
     def after_fork(self) -> None:
         """What the parent assigned and exported is merely inherited in the child."""

@@ -52,5 +52,5 @@ class BaseSession:
         _, groups, ours = self.probes
         return (group := groups.WORLD) is ours() and group is not None
 
-    def close(self, *, failed: bool = False) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         raise NotImplementedError

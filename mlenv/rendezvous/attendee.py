@@ -41,7 +41,7 @@ class Attendee:
         self.me = me
         self.obstacle = Fault("port", f"The master at {endpoint} does not answer.")
         self.found_open_roll_call = False
-        self.is_on_masters_host = False
+        self.masters_address = ""
         self._endpoint, self._deadline = endpoint, deadline
         self._given_up = threading.Event()
         self._awaited_key: str | None = None
@@ -120,7 +120,7 @@ class Attendee:
             try:
                 with self._probe() as probe:
                     self.me = dataclasses.replace(self.me, address=probe.getsockname()[0])
-                    self.is_on_masters_host = self.me.address == probe.getpeername()[0]
+                    self.masters_address = probe.getpeername()[0]
                 break
             except (OSError, UnicodeError) as error:
                 self.obstacle = self._unreachable(error)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from mlenv.rendezvous import protocol
+from mlenv.rendezvous.meeting import Listener
 from mlenv.rendezvous.protocol import CHECK_INS, Again, CheckIn, Fault, Notice, Queue, Readiness
 from mlenv.rendezvous.roster import Roster
 from mlenv.rendezvous.waiting import Deadline
@@ -67,13 +68,14 @@ class Collector(threading.Thread):
         where: str,
         tasks_by_host: Mapping[str, int],
         hint: str = "",
+        listener: Listener | None = None,
     ) -> None:
         super().__init__(name="mlenv-collector", daemon=True)
         self.roster = Roster(leader, tasks_by_host)
-        self.host_of_store = f"rank {leader.rank} on {leader.place}"
         self.stop = threading.Event()
         self.fault: Fault | None = None
         self._store, self._leader, self._deadline, self._where = store, leader, deadline, where
+        self._listener = listener
         self._hint = hint  # another reason why ranks may be missing
         self._closing_time = deadline.seconds
         self._has_timed_out = False
@@ -112,6 +114,8 @@ class Collector(threading.Thread):
             progress = len(self.roster.present) + len(self.roster.ready)
             if fault := self._read_check_ins() or self._read_confirmations():
                 return fault
+            if self._listener:
+                self._listener.accept_waiting()
             if self.roster.is_ready:
                 return None
             if self.stop.is_set():
@@ -159,7 +163,9 @@ class Collector(threading.Thread):
         step = min(entry.milliseconds_a_step for entry in self._tickets.values()) / 1000
         confirmed_by = self._deadline.elapsed() + max(step, _TIME_TO_CONFIRM)
         self._closing_time = max(self._closing_time, confirmed_by)
-        admissions = self.roster.admissions(self._nonce, self.host_of_store)
+        admissions = self.roster.admissions(
+            self._nonce, self._listener.port if self._listener else 0
+        )
         self._answer({ticket: admissions[entry.rank] for ticket, entry in self._tickets.items()})
         self._set({protocol.holder_key(entry.rank): entry for entry in self._tickets.values()})
 

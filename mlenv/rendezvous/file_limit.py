@@ -12,16 +12,21 @@ _FEWEST_OTHERS = 10  # the standard streams, and torch's listeners and event loo
 _ROOM_FOR_OTHERS = 512
 
 
-def make_room(connections: int, world_size: int) -> None:
-    """Raise the soft limit as far as is useful, or say that even the hard one is too low."""
+def make_room(connections: int, world_size: int) -> bool:
+    """Raise the soft limit as far as is useful, or say that even the hard one is too low.
+
+    Return whether there is room for one more connection to each rank.
+    """
     if sys.platform == "win32":
-        return
+        return True
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * connections + _ROOM_FOR_OTHERS  # a second group, and the program's own files
+    wanted = (
+        2 * connections + world_size + _ROOM_FOR_OTHERS
+    )  # a second group, and the program's own files
     if soft == resource.RLIM_INFINITY or soft >= wanted:
-        return
+        return True
     wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     with contextlib.suppress(ValueError, OSError):  # macOS has a cap below its hard limit
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
@@ -32,3 +37,4 @@ def make_room(connections: int, world_size: int) -> None:
             f"{socket.gethostname()} allows it {soft} (`ulimit -Hn`). Have the hard limit raised; "
             "under Slurm it is that of slurmd, and of the shell that submits the job."
         )
+    return soft >= connections + world_size + _ROOM_FOR_OTHERS // 4

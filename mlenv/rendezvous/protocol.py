@@ -76,10 +76,11 @@ class Admission:
     node_rank: int
     num_nodes: int
     peer: str  # the address of a rank on another host; empty if there is only one host
-    version: int = 1
     trial_address: str = ""  # of another host, which this rank should try to reach
     trial_port: int = 0
-    host_of_store: str = ""  # the process that serves it, in words
+    leader: int = 0
+    leader_place: str = ""
+    link_port: int = 0  # see `meeting`
     place_on_gpus: int = 0  # among the node's ranks with the same `gpus`
 
 
@@ -94,6 +95,7 @@ class Readiness:
     settings: str = ""  # see `agreement`
     is_cut_off: bool = False  # its trial failed
     needs_plain_backend: bool = False
+    is_linked: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,9 +114,9 @@ class Again:
 class Go:
     """Every rank is ready."""
 
-    version: int = 1  # the lowest of all ranks'
     use_routes: bool = False  # some hosts cannot reach each other by their names' addresses
     plain_backend: bool = False
+    are_linked: bool = False
 
 
 def encode(message: object) -> str:

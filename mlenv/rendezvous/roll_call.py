@@ -22,7 +22,7 @@ from mlenv.rendezvous import hosting, interfaces, protocol
 from mlenv.rendezvous.attendee import Attendee
 from mlenv.rendezvous.collector import LINGER, Collector
 from mlenv.rendezvous.endpoint import Endpoint
-from mlenv.rendezvous.meeting import Meeting
+from mlenv.rendezvous.meeting import Link, Listener, Meeting
 from mlenv.rendezvous.protocol import Admission, CheckIn, Fault, Go, Readiness
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
 from mlenv.values import Values
@@ -63,6 +63,8 @@ class RollCall:
         self._deadline = Deadline(timeout)
         self._server: dist.Store | None = None
         self._collector: Collector | None = None
+        self._listener: Listener | None = None
+        self._link: Link | None = None
         size = str(values[WORLD_SIZE].get())
         launch = next((source for source in resolution.launchers if source.launch_id), None)
         launch_size = launch.values.get(WORLD_SIZE) if launch else None
@@ -101,8 +103,12 @@ class RollCall:
     def hosts_store(self) -> bool:
         return self._leads() and not self._is_launchers_store()
 
-    def check_in(self) -> Admission:
+    def check_in(self, *, has_room_for_links: bool) -> Admission:
         leads = self._leads()
+        if leads and has_room_for_links:
+            host = self._endpoint.host
+            with contextlib.suppress(OSError):
+                self._listener = Listener(host if hosting.binds_loopback(host) else "")
         port_is_taken = leads and not self._start_collector()
         self.connections = hosting.Connections(self._endpoint.port)  # so not the collector's
         place = (self._endpoint.host, self._endpoint.port)
@@ -124,8 +130,18 @@ class RollCall:
     def is_cut_off(self) -> bool:
         """Tell whether the next node is out of reach at the address where its gloo would listen."""
         address, port = self._admission.trial_address, self._admission.trial_port
-        seconds = min(_TIME_TO_TRY_HOST, self._deadline.seconds / 2)
-        return bool(address) and not interfaces.can_connect(address, port, seconds)
+        return bool(address) and not interfaces.can_connect(address, port, self._time_to_try())
+
+    def link(self) -> bool:
+        """Connect to the leader. That fails where only the store's port is forwarded."""
+        place = self._attendee.masters_address, self._admission.link_port
+        if self._admission.link_port:
+            with contextlib.suppress(OSError, OverflowError):
+                self._link = Link(socket.create_connection(place, self._time_to_try()))
+        return self._link is not None
+
+    def _time_to_try(self) -> float:
+        return min(_TIME_TO_TRY_HOST, self._deadline.seconds / 3)
 
     def confirm(self, readiness: Readiness) -> Go:
         """Wait until every rank has its device, and agrees with the others."""
@@ -148,9 +164,10 @@ class RollCall:
         self._end_trial()
         if not (self._chooses_interface and is_in_doubt and self._admission.peer):
             return None
-        if self._attendee.is_on_masters_host or is_loopback(self._attendee.me.address):
+        address = self._attendee.me.address
+        if address == self._attendee.masters_address or is_loopback(address):
             return interfaces.towards(self._admission.peer)
-        return interfaces.with_address(self._attendee.me.address)
+        return interfaces.with_address(address)
 
     def store_for_torch(self) -> dist.Store:
         """Return a store with no keys in it."""
@@ -158,15 +175,25 @@ class RollCall:
         return dist.PrefixStore(prefix, self._attendee.store)
 
     def meeting(self) -> Meeting | None:
-        """Return what stays of the roll call; None if a rank's release would not use that."""
-        if self._go.version < 2:
+        """Return what stays of the roll call, if every rank has its link."""
+        if not (self._link and self._go.are_linked):
+            self._close_links()
             return None
+        links, places = [], {}
+        if self._listener and self._collector:
+            self._listener.close()
+            links = self._listener.links
+            places = {rank: entry.place for rank, entry in self._collector.roster.present.items()}
+        admission = self._admission
         return Meeting(
-            self._endpoint,
-            self._admission.round,
-            self._admission.host_of_store,
-            self._server is not None,
+            admission.round, self._link, admission.leader, admission.leader_place, links, places
         )
+
+    def _close_links(self) -> None:
+        if self._listener:
+            self._listener.close()
+        for link in filter(None, (self._link, *(self._listener.links if self._listener else ()))):
+            link.socket.close()
 
     def _end_trial(self) -> None:
         if self._trial is not None:
@@ -174,6 +201,7 @@ class RollCall:
 
     def close(self) -> None:
         self._end_trial()
+        self._close_links()
         collector, server = self._collector, self._server
         self._collector = self._server = None
         self._attendee.disconnect()
@@ -202,10 +230,14 @@ class RollCall:
         state.keep_store(None)
         hosts = self._launcher.tasks_by_host(self._environ)
         self._collector = Collector(
-            store, self._me, self._deadline, str(self._endpoint), hosts, self._loopback_hint()
+            store,
+            self._me,
+            self._deadline,
+            str(self._endpoint),
+            hosts,
+            self._loopback_hint(),
+            self._listener,
         )
-        if self._server is None:
-            self._collector.host_of_store = f"the launcher at {self._endpoint.host}"
         self._collector.start()
         return True
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from mlenv.parsers import is_loopback
 from mlenv.rendezvous.agreement import disagreement
-from mlenv.rendezvous.protocol import VERSION, Admission, CheckIn, Fault, Go, Readiness
+from mlenv.rendezvous.protocol import Admission, CheckIn, Fault, Go, Readiness
 from mlenv.rendezvous.wording import listed
 from mlenv.rendezvous.wording import name_ranks as name_ranks
 
@@ -62,7 +62,7 @@ class Roster:
         hosts = f" on {listed(short)}" if short and arrived.keys() <= expected.keys() else ""
         return f"{absent}{hosts} ({len(self.present)} of {self.size} have checked in)"
 
-    def admissions(self, nonce: str, host_of_store: str = "") -> dict[int, Admission]:
+    def admissions(self, nonce: str, link_port: int = 0) -> dict[int, Admission]:
         nodes: dict[tuple[str, str, str], list[int]] = defaultdict(list)
         for rank, entry in sorted(self.present.items()):
             nodes[entry.host, entry.machine, entry.node].append(rank)
@@ -91,10 +91,11 @@ class Roster:
                     node_rank,
                     len(nodes),
                     peer,
-                    VERSION,
                     trial_address=tried.trial_address if is_elsewhere and not local_rank else "",
                     trial_port=tried.trial_port,
-                    host_of_store=host_of_store,
+                    leader=self._leader.rank,
+                    leader_place=self._leader.place,
+                    link_port=link_port,
                     place_on_gpus=on_gpus[gpus] if gpus else 0,
                 )
                 on_gpus[gpus] += 1
@@ -115,7 +116,7 @@ class Roster:
         version = min(entry.version for entry in self.present.values())
         # A rank of the first release would not follow these.
         return Go(
-            version,
+            are_linked=all(each.is_linked for each in self.ready.values()),
             use_routes=version > 1 and any(each.is_cut_off for each in self.ready.values()),
             plain_backend=version > 1 and any(e.needs_plain_backend for e in self.ready.values()),
         )

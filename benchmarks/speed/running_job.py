@@ -1,0 +1,58 @@
+"""On two ranks: the cost of the stall watch, of `should_stop()` and of `all_reduce()`."""
+
+import json
+import statistics
+import threading
+import time
+import timeit
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from mlenv import env
+
+METRICS = {f"metric {number}": number / 7 for number in range(20)}
+ONE = torch.ones(1)
+
+
+def best(call: Callable[[], object], times: int) -> float:
+    return min(timeit.repeat(call, number=times, repeat=7)) / times
+
+
+def seconds_of_our_threads() -> float:
+    threads = [each for each in threading.enumerate() if each.name.startswith("mlenv-")]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threads)
+
+
+def share_of_a_core(work: Callable[[], object]) -> float:
+    """Their CPU time bounds what they take from a step, and is far steadier than a difference."""
+    before, start = seconds_of_our_threads(), time.perf_counter()
+    work()
+    return (seconds_of_our_threads() - before) / (time.perf_counter() - start)
+
+
+def train() -> None:
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+    for _ in range(3000):
+        model(torch.ones(64, 256)).sum().backward()
+
+
+with env.init():
+    found = {
+        "idle": 100 * share_of_a_core(lambda: time.sleep(10)),
+        "training": 100 * share_of_a_core(train),
+        "should_stop": [
+            1e6 * best(env.should_stop, 20_000),
+            1e6 * best(lambda: dist.all_reduce(ONE), 100),
+        ],
+    }
+    pairs = [
+        (
+            best(lambda: env.all_reduce(METRICS, "mean"), 10),
+            best(lambda: [dist.all_reduce(ONE) for _ in METRICS], 3),
+        )
+        for _ in range(5)
+    ]
+    found["metrics"] = [1e3 * statistics.median(column) for column in zip(*pairs, strict=True)]
+    env.print_master(json.dumps(found))
