@@ -27,7 +27,7 @@ class Call:
     backend: str | None
 
     def __call__(self, folder: Folder, index: int, listener: int) -> None:
-        from mlenv.group.lifecycle import init
+        from mlenv.job.running import init
         from mlenv.rendezvous import hosting
 
         size, store = int(os.environ["WORLD_SIZE"]), None
