@@ -102,10 +102,11 @@ def _passed(context: Context, rows: list[list[str]]) -> list[list[str]]:
             ["name resolution", "ok", f"{context.master_addr}" if by_variables else ""],
             ["port", "ok", f"{context.master_port if by_variables else context.init_method}"],
             ["roll call", "ok", f"{context.world_size} ranks on {hosts} host(s)"],
-            ["agreement", "ok", "torch's settings are the same on every rank"],
             ["open files", "ok", "the limit has room for the connections"],
             ["interface", "ok", "the ranks reach each other"],
         ]
+        if by_variables and init_options.roll_call_enabled():
+            checks.append(["agreement", "ok", "torch's settings are the same on every rank"])
     on_cpu = context.device.type == "cpu"
     checks.append(["gpu", "none" if on_cpu else "ok", "on the CPU" if on_cpu else "one each"])
     checks.append(["all-reduce", "ok", context.backend])

@@ -36,7 +36,8 @@ def get_job_end_time() -> float | None:
     if time.monotonic() >= due:
         due = time.monotonic() + _interval()
         state.note_end_time(job, due, end_time)
-        threading.Thread(target=_ask, args=(job, due, end_time), daemon=True).start()
+        with contextlib.suppress(RuntimeError):  # from Python 3.12, no thread starts at exit
+            threading.Thread(target=_ask, args=(job, due, end_time), daemon=True).start()
     return end_time
 
 

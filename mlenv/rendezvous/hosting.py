@@ -88,16 +88,16 @@ class Connections:
 
     def __init__(self, port: int | None) -> None:
         self._port = port
-        self._earlier = {connection.getsockname() for connection in self._open()}
+        self._earlier = {address for address, _ in self._open()}
 
     def cut(self) -> None:
         """Make the store calls that wait on them fail."""
-        for connection in self._open():
-            if connection.getsockname() not in self._earlier:
+        for address, connection in self._open():
+            if address not in self._earlier:
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
 
-    def _open(self) -> Iterator[socket.socket]:
+    def _open(self) -> Iterator[tuple[object, socket.socket]]:
         for name in os.listdir("/dev/fd") if self._port and os.path.isdir("/dev/fd") else ():
             with contextlib.suppress(OSError):
                 was_blocking = os.get_blocking(int(name))
@@ -105,6 +105,6 @@ class Connections:
                 try:
                     os.set_blocking(int(name), was_blocking)  # a default timeout changes that
                     if connection.getpeername()[1:2] == (self._port,):
-                        yield connection
+                        yield connection.getsockname(), connection
                 finally:
                     connection.detach()
