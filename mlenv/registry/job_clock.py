@@ -37,7 +37,7 @@ def get_job_end_time() -> float | None:
         due = time.monotonic() + _interval()
         state.note_end_time(job, due, end_time)
         with contextlib.suppress(RuntimeError):  # from Python 3.12, no thread starts at exit
-            threading.Thread(target=_ask, args=(job, due, end_time), daemon=True).start()
+            threading.Thread(target=_renew, args=(job, due, end_time), daemon=True).start()
     return end_time
 
 
@@ -46,11 +46,13 @@ def _ask_first(job: str, environ: Environment) -> None:
     if interval > CACHE_SECONDS and environ.text("SLURM_JOB_END_TIME"):
         state.note_end_time(job, time.monotonic() + random.Random().uniform(0, interval), at_launch)
     else:
-        _ask(job, time.monotonic() + interval, at_launch)
+        state.note_end_time(job, time.monotonic() + interval, _ask_squeue(job, at_launch))
 
 
-def _ask(job: str, due: float, fallback: float | None) -> None:
-    state.note_end_time(job, due, _ask_squeue(job, fallback))
+def _renew(job: str, due: float, last: float | None) -> None:
+    end_time = _ask_squeue(job, last)
+    if state.end_times.get(job) == (due, last):  # unless `reset()` has come in between
+        state.note_end_time(job, due, end_time)
 
 
 def _interval() -> float:

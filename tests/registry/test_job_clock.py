@@ -15,7 +15,7 @@ def squeue(tmp_path):
     """A stand-in, for the failures that the real one does not show on demand."""
 
     def install(body):
-        Path("squeue").write_text(f'#!/bin/sh\necho "$@" >>calls\n{body}\n')
+        Path("squeue").write_text(f'#!/bin/sh\necho "$@" >>{tmp_path}/calls\n{body}\n')
         Path("squeue").chmod(0o755)
         os.environ.update(PATH=f"{tmp_path}:{os.environ['PATH']}", SLURM_JOB_ID="7")
 
@@ -67,10 +67,14 @@ def test_squeue_is_asked_once(squeue, monkeypatch, body, end):
 
 
 def test_an_extended_job_is_noticed_and_a_failure_keeps_the_last_answer(squeue, monkeypatch):
-    monkeypatch.setattr(job_clock, "CACHE_SECONDS", 0)
-    for body, end in (("echo 1000", 1000), ("echo 2000", 2000), ("exit 1", 2000)):
+    monkeypatch.setattr(job_clock, "CACHE_SECONDS", 0.3)
+    for body, end in (("echo 1000", 1000), ("echo 2000", 2000)):
         squeue(body)
-        eventually(lambda end=end: time.sleep(0.05) or env.get_job_end_time() == end)
+        eventually(lambda end=end: env.get_job_end_time() == end)
+    squeue(f"echo >>{Path.cwd()}/failures; exit 1")
+    Path("failures").touch()
+    eventually(lambda: env.get_job_end_time() != 2000 or len(Path("failures").read_text()) >= 2)
+    assert env.get_job_end_time() == 2000
 
 
 def test_a_later_call_does_not_wait_for_the_controller(squeue):
