@@ -82,12 +82,20 @@ def roll_call() -> None:
     row("roll call of 10,000 simulated ranks / of 1,000", *times, "s", 12)
 
 
-def running() -> None:
-    job = HERE / "all_reduce.py"
-    times = medians(lambda: seconds_of(*MLENV_RUN, job), lambda: seconds_of(*TORCHRUN, job), runs=5)
-    row("`mlenv run -n 8` / `torchrun`, start to exit", *times, "s", 1 / 5)
+def launch(name: str, what: str, runs: int) -> None:
+    job = HERE / name
+    times = medians(lambda: seconds_of(*MLENV_RUN, job), lambda: seconds_of(*TORCHRUN, job), runs)
+    row(f"`mlenv run -n 8` / `torchrun`, start to exit, {what}", *times, "s", 1 / 5)
     sizes = [float(output_of(*launcher, job, "--pss")) for launcher in (MLENV_RUN, TORCHRUN)]
     row("the same, summed PSS", *sizes, "MiB", 1 / 2)
+
+
+def training() -> None:
+    launch("train_step.py", "one step of DDP with AdamW", runs=3)
+
+
+def running() -> None:
+    launch("all_reduce.py", "one all-reduce", runs=5)
 
 
 def spawning() -> None:
@@ -106,7 +114,7 @@ def main() -> None:
     print("| mlenv / peer | mlenv | peer | ratio | target | |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as empty:
         os.chdir(empty)
-        for benchmark in (importing, getters, init, roll_call, running, spawning):
+        for benchmark in (training, importing, getters, init, roll_call, running, spawning):
             if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 benchmark()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from mlenv.fields import JOB, STANDARD_VARIABLES
@@ -44,8 +44,10 @@ def without_identity(environ: Mapping[str, str]) -> dict[str, str]:
     return {n: text for n, text in environ.items() if n not in identity and not n.startswith(_MPI)}
 
 
-def rank_environs(base: Mapping[str, str], world: World) -> list[dict[str, str]]:
-    """Set all that torchrun sets, since other libraries tell it by these."""
+def rank_environs(
+    base: Mapping[str, str], world: World, extra: Callable[[int], Mapping[str, str]] = lambda _: {}
+) -> list[dict[str, str]]:
+    """Set all that torchrun sets, since other libraries tell it by these. `extra` is by rank."""
     shared = {name: text for name, text in base.items() if not name.startswith(_MISLEADING)}
     size = sum(world.counts)
     environs = []
@@ -63,7 +65,7 @@ def rank_environs(base: Mapping[str, str], world: World) -> list[dict[str, str]]
             "MASTER_ADDR": world.master_addr,
             "MASTER_PORT": world.master_port,
         }
-        environ = shared | {name: str(value) for name, value in own.items()}
+        environ = shared | {name: str(value) for name, value in own.items()} | dict(extra(rank))
         environs.append(environ | {inheritance.VARIABLE: _note(Environment(environ))})
     return environs
 

@@ -1,4 +1,8 @@
-"""Ends a rank as Python would, short of taking torch's modules apart, which takes far longer."""
+"""Ends a forked rank through the interpreter's own finalisation.
+
+Taking torch's modules apart costs more than a rank's start. So what the rank has inherited is left
+out, unless the rank has made something that those modules could keep from being closed.
+"""
 
 from __future__ import annotations
 
@@ -10,18 +14,23 @@ import io
 import os
 import sys
 import threading
+import types
 import weakref
+from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any, NoReturn
 
 from mlenv.workers import system
 
 # From the outside in, so that each layer can write its end to the next; gzip's lies in between.
 _LAYERS: dict[type, int] = {
-    io.TextIOWrapper: 0,
-    io.BufferedWriter: 2,
-    io.BufferedRandom: 2,
-    io.FileIO: 3,
+    io.TextIOWrapper: 1,
+    io.BufferedWriter: 3,
+    io.BufferedRandom: 3,
+    io.FileIO: 4,
 }
+_NOTHING_TO_CLOSE = {*sys.stdlib_module_names, "torch", "numpy"} - {"_dbm", "_gdbm"}
+
+_inherited: dict[str, types.ModuleType] = {}
 
 
 def disown_inherited_objects(*, exit_handlers_too: bool) -> None:
@@ -32,36 +41,104 @@ def disown_inherited_objects(*, exit_handlers_too: bool) -> None:
     if exit_handlers_too:
         atexit._clear()
         weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
+    _inherited.update(sys.modules)
     gc.freeze()  # which also keeps a rank's collector off the shared pages
 
 
-def exit_quickly(status: int, *, join_threads: bool) -> NoReturn:
+def exit_rank(status: int, *, join_threads: bool, copies_user: bool) -> NoReturn:
+    """`copies_user`: the rank is a fork of the user's program, whose objects must stay whole."""
     try:
         if join_threads:
             with contextlib.suppress(RuntimeError):  # forked from an executor's own thread
                 threading._shutdown()  # type: ignore[attr-defined]
+        threading._shutdown = bool  # type: ignore[attr-defined]  # the interpreter calls it again
         atexit._run_exitfuncs()
-        _flush_standard_streams()
-        if sys.modules.pop("__main__", None):
-            gc.collect()  # runs the destructors of the script's globals
-        _flush_standard_streams()
-        _close_files()
+        for stream in _standard_streams():
+            with contextlib.suppress(Exception):
+                stream.flush()
+        # Gloo's threads need the GIL to free the last collective's tensors. A destructor that
+        # joined one now would wait for ever, and finalisation would abort it.
+        system.wait_for_native_threads()
+        if copies_user:
+            _close(_unclosed())
+        ids = set() if copies_user or not _inherited else set(map(id, _unclosed()))
+        if _inherited and (copies_user or not (ids or _has_loaded_extensions())):
+            _leave_out_inherited(status)
+        else:
+            _inherited.clear()
+            gc.unfreeze()
+        if ids:
+            # Of the modules that outlive the last collection, the newest is emptied first.
+            newest = sys.modules[f"{__name__}.newest"] = types.ModuleType("newest")
+            vars(newest)["closer"] = _CloseSurvivors(ids)
+        ctypes.pythonapi.Py_Exit(status)
     finally:
         os._exit(status)
 
 
-def _flush_standard_streams() -> None:
-    for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
-        with contextlib.suppress(Exception):
-            stream.flush()
-    if system.IS_POSIX:
-        ctypes.CDLL(None).fflush(None)
+def _standard_streams() -> list[Any]:
+    return list(filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)))
 
 
-def _close_files() -> None:
-    """What the rank inherited is frozen, so the collector lists only the rank's own files."""
-    base = io.IOBase.__mro__[1]  # the concrete one, which is quicker to test for
-    files: list[Any] = [item for item in gc.get_objects() if issubclass(type(item), base)]
-    for file in sorted(files, key=lambda file: _LAYERS.get(type(file), 1)):
+def _unclosed() -> list[object]:
+    """Return the rank's own objects that have a destructor; the collector lists no frozen one."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
+    return [item for item in objects if type(item) in kinds and not _is_finished(item)]
+
+
+def _is_finished(item: Any) -> bool:
+    if type(item) is types.GeneratorType:
+        return item.gi_frame is None
+    if type(item) in (*_LAYERS, io.BufferedReader):
         with contextlib.suppress(Exception):
-            file.close()
+            return item.closed or item.fileno() <= 2 or not item.writable()
+    return type(item) in (io.BytesIO, io.StringIO)
+
+
+def _has_loaded_extensions() -> bool:
+    """An extension's objects, such as a video writer, have destructors that Python cannot see."""
+    return any(
+        str(vars(module).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
+        for name, module in list(sys.modules.items())
+        if type(module) is types.ModuleType and _inherited.get(name) is not module
+        if name.partition(".")[0] not in _NOTHING_TO_CLOSE
+    )
+
+
+def _close(objects: list[object]) -> None:
+    def layer(item: object) -> int:
+        return _LAYERS.get(type(item), 2 if issubclass(type(item), io.IOBase) else 0)
+
+    for item in sorted(objects, key=layer):
+        ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(item))
+
+
+class _CloseSurvivors:
+    """Torch keeps modules alive, and with them what they hold, until `zipfile` is gone."""
+
+    def __init__(self, ids: set[int]) -> None:
+        self._ids = ids
+
+    def __del__(self) -> None:
+        survivors = [item for item in gc.get_objects() if id(item) in self._ids]
+        # A stopped daemon thread may be inside a file or a generator.
+        _close([s for s in survivors if not issubclass(type(s), io.IOBase | types.GeneratorType)])
+
+
+class _HideInherited:
+    def __del__(self) -> None:
+        for name, module in _inherited.items():
+            if sys.modules.get(name) is module:
+                del sys.modules[name]
+
+
+def _leave_out_inherited(status: int) -> None:
+    # Finalisation drops `sys.ps2` once no other thread runs, just before it goes through the
+    # modules. Hiding them any sooner would let an import load torch a second time.
+    sys.ps2 = _HideInherited()
+    # C's exit handlers run last to first, so these two come before libtorch's slow destructors.
+    libc = ctypes.CDLL(None)
+    if register := getattr(libc, "__cxa_atexit", None):
+        register(libc._exit, ctypes.c_void_p(status), None)
+        register(libc.fflush, None, None)

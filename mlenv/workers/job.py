@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mlenv.registry.state import state
+from mlenv.workers.preloading import Preload
 
 
 class Streams(NamedTuple):
@@ -18,8 +21,16 @@ class Streams(NamedTuple):
     lifeline: int  # a byte is a signal to pass on; the end of it means that the caller is gone
     stdout: int
     stderr: int
+    outcome: int  # -1 on Windows, where it goes through the folder
     stdin: int  # for rank 0; -1 if there is none
     listener: int  # the store's socket, likewise
+
+
+class Output(NamedTuple):
+    """Where one rank's stdout and stderr go."""
+
+    prefixes: tuple[bytes | None, ...] = (b"", b"")  # None keeps a stream off the console
+    log: str | None = None
 
 
 @dataclass
@@ -30,13 +41,19 @@ class Job:
     argv: list[str] = field(default_factory=lambda: list(sys.argv))
     # A function's ranks leave a result each, and are ended sooner than a script's.
     is_function: bool = True
+    is_program: bool = False  # perhaps a shell script, whose child does the work
     time_limit: float | None = None
-    prefixes: list[bytes] | None = None
+    shutdown_timeout: float = 2.0  # from SIGTERM to SIGKILL
+    preload: Preload = field(default_factory=Preload)
+    outputs: list[Output] | None = None
     terminals: tuple[os.terminal_size | None, os.terminal_size | None] = (None, None)
     one_destination: bool = False  # stdout and stderr end up in the same place
     working_directory: str = field(default_factory=os.getcwd)
     # Where `.env` is looked for next, so that the ranks find the one that the caller does.
     import_directory: str | None = field(default_factory=lambda: state.data.import_directory)
+
+    def output(self, index: int) -> Output:
+        return self.outputs[index] if self.outputs else Output()
 
 
 @dataclass
@@ -54,6 +71,7 @@ class Failure:
 class Outcome:
     failures: list[Failure]  # the cause comes first
     overdue: list[int]  # the ranks that still ran at the time limit
+    problem: str = ""  # why no rank was started
 
 
 class Folder:
@@ -81,12 +99,32 @@ class Folder:
         with open(self.file(name, index), "rb") as file:
             return pickle.load(file)
 
+    def failure(self, index: int) -> Failure | None:
+        with contextlib.suppress(OSError):  # there is none, or someone has cleaned TMPDIR
+            failure: Failure = self.get("failure", index)
+            return failure
+        return None
+
+    def is_first(self, name: str) -> bool:
+        """Return True to one rank only, as long as the directory can be written."""
+        try:
+            os.mkdir(self.file(name))
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
     def stack(self, index: int) -> str:
         try:
             with open(self.file("stack", index), errors="replace") as file:
                 return file.read().strip()
         except OSError:
             return ""
+
+
+@contextlib.contextmanager
+def new_folder() -> Iterator[Folder]:
+    with tempfile.TemporaryDirectory(prefix="mlenv-", ignore_cleanup_errors=True) as directory:
+        yield Folder(directory)
 
 
 # What a rank runs. It is given the folder, the rank's index and the store's socket.

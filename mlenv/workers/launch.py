@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import queue
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -41,19 +41,24 @@ def choose_start_method(start_method: str | None) -> str:
 
 
 @contextlib.contextmanager
-def launch(job: Job, work: Work, *, stdin: int = -1, listener: int = -1) -> Iterator[Launch]:
+def launch(
+    folder: Folder, job: Job, work: Work, *, stdin: int = -1, listener: int = -1
+) -> Iterator[Launch]:
     """Start `work` on every rank. Leaving the block ends whatever still runs."""
-    with tempfile.TemporaryDirectory(prefix="mlenv-", ignore_cleanup_errors=True) as directory:
-        folder = Folder(directory)
+    try:
         folder.put("job", None, job)
         if job.start_method != "fork":
-            folder.put("work", None, work, packing.dump)
-        running = Launch(folder)
-        try:
-            running.start(job, work, stdin, listener)
-            yield running
-        finally:
-            running.end()
+            folder.put("work", None, work, packing.dump_for_ranks)
+    except OSError as error:
+        raise SpawnError(
+            f"Cannot write to {folder.path}: {error}. Set TMPDIR to a place with room."
+        ) from None
+    running = Launch(folder)
+    try:
+        running.start(job, work, stdin, listener)
+        yield running
+    finally:
+        running.end()
 
 
 class Launch:
@@ -66,23 +71,24 @@ class Launch:
 
     def start(self, job: Job, work: Work, stdin: int, listener: int) -> None:
         with _forking:
-            (lifeline, self._lifeline), stdout, stderr = os.pipe(), os.pipe(), os.pipe()
-            _private.update((self._lifeline, stdout[0], stderr[0]))
+            lifeline, self._lifeline = os.pipe()
+            readers, writers = zip(os.pipe(), os.pipe(), os.pipe(), strict=True)
+            _private.update((self._lifeline, *readers))
             stdin = os.open(os.devnull, os.O_RDONLY) if stdin < 0 else os.dup(stdin)
             try:
                 self._start_supervisor(
-                    job, work, Streams(lifeline, stdout[1], stderr[1], stdin, listener)
+                    job, work, Streams._make((lifeline, *writers, stdin, listener))
                 )
             finally:
-                system.close_all((lifeline, stdout[1], stderr[1], stdin))
-                for stream, source in enumerate((stdout[0], stderr[0])):
+                system.close_all((lifeline, *writers, stdin))
+                for stream, source in enumerate(readers):
                     threading.Thread(target=self._read, args=(stream, source), daemon=True).start()
                     self._open_streams += 1
 
     def _start_supervisor(self, job: Job, work: Work, streams: Streams) -> None:
         directory = self.folder.path
         if job.start_method == "forkserver":
-            zygote.start_supervisor(job.environs[0], directory, streams)
+            zygote.start_supervisor(job, directory, streams)
         elif job.start_method == "fork":
             for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
                 stream.flush()
@@ -90,7 +96,7 @@ class Launch:
             self._reap = lambda: os.waitpid(pid, 0)
         else:
             # Windows hands down only the three standard streams.
-            extra = (streams.stdin, streams.listener) if system.IS_POSIX else (-1, -1)
+            extra = streams[3:] if system.IS_POSIX else (-1, -1, -1)
             self._reap = subprocess.Popen(
                 system.python_command(supervisor.__name__, directory, (0, 1, 2, *extra)),
                 stdin=streams.lifeline,
@@ -112,17 +118,20 @@ class Launch:
 
     def wait(self, stdout: Sink, stderr: Sink) -> Outcome:
         """Write the ranks' output until they have ended. Jupyter needs that done in this thread."""
+        sent = bytearray()
         while self._open_streams:
-            self._take_chunk((stdout, stderr), 1.0)
-        if not self.folder.has("outcome"):
+            self._take_chunk((stdout, stderr, sent.extend), 1.0)
+        if not (sent or self.folder.has("outcome")):
             raise SpawnError(
                 "The process that supervises the ranks has died, and they with it. Check that "
                 "`import torch` works, and that the machine has not run out of memory."
             )
-        outcome: Outcome = self.folder.get("outcome")
+        outcome: Outcome = pickle.loads(sent) if sent else self.folder.get("outcome")
+        if outcome.problem:
+            raise ConfigError(outcome.problem)
         return outcome
 
-    def _take_chunk(self, sinks: tuple[Sink, Sink], seconds: float) -> None:
+    def _take_chunk(self, sinks: tuple[Sink, ...], seconds: float) -> None:
         with contextlib.suppress(queue.Empty):
             stream, data = self._chunks.get(timeout=seconds)
             if data:
@@ -136,7 +145,7 @@ class Launch:
             _close(lifeline)
         end = time.monotonic() + _TIME_TO_CLEAR_UP
         while self._open_streams and time.monotonic() < end:
-            self._take_chunk((len, len), 0.1)
+            self._take_chunk((len, len, len), 0.1)
         if not self._open_streams:
             with contextlib.suppress(ChildProcessError):
                 self._reap()

@@ -71,18 +71,46 @@ class Screen:
             self._turn.notify_all()
             write_all(self._descriptor, data)
 
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self.write(self, b"", f"mlenv run: {text}\n".encode(errors="replace"))
+
+
+class Log:
+    """A rank's file. Its streams share one."""
+
+    def __init__(self, path: str, complaints: Screen) -> None:
+        self._path, self._complaints = path, complaints
+        self._has_failed = False
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+    def write(self, data: bytes) -> None:
+        try:
+            write_all(self._descriptor, data)
+        except OSError as error:
+            if not self._has_failed:
+                self._has_failed = True
+                self._complaints.say(f"cannot write to {self._path}: {error.strerror}.")
+
 
 class Relay(threading.Thread):
-    def __init__(self, source: int, screen: Screen, prefix: bytes, *, may_prompt: bool) -> None:
+    def __init__(
+        self, source: int, screen: Screen, prefix: bytes | None, *, may_prompt: bool
+    ) -> None:
         super().__init__(daemon=True)
         self._source, self._screen, self._prefix = source, screen, prefix
         self._may_prompt = may_prompt
         self._is_reading = False
+        self.log: Log | None = None
 
     def run(self) -> None:
         pending = bytearray()
         with contextlib.suppress(OSError):  # nobody reads on; closing tells the rank so
             while data := self._read():
+                if self.log:
+                    self.log.write(data)
+                if self._prefix is None:
+                    continue
                 lines, newline, rest = data.rpartition(b"\n")
                 if newline:
                     self._screen.write(self, self._prefix, bytes(pending) + lines + newline)
@@ -92,7 +120,7 @@ class Relay(threading.Thread):
                 if pending and (self._may_prompt or is_bar or len(pending) > _LONGEST_LINE):
                     self._screen.write(self, self._prefix, bytes(pending))
                     pending.clear()
-            if pending:
+            if pending and self._prefix is not None:
                 self._screen.write(self, self._prefix, bytes(pending), may_hold=False)
         os.close(self._source)
 

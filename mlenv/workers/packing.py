@@ -9,7 +9,7 @@ import marshal
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
@@ -65,6 +65,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self.by_value: list[ModuleType] = []
+        self.of_main: dict[str, object] = {}  # the classes and functions, by their names there
         self._seen = set(cloudpickle.list_registry_pickle_by_value())
 
     def reducer_override(self, item: Any) -> Any:
@@ -78,6 +79,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if module is not None and module.__name__ == item.__module__ and _must_travel(module):
                 cloudpickle.register_pickle_by_value(module)
                 self.by_value.append(module)
+        if isinstance(item, FunctionType | type) and item.__module__ == "__main__":
+            name = item.__qualname__.partition(".")[0]
+            owner = getattr(sys.modules.get("__main__"), name, None)
+            if owner is item or (isinstance(owner, type) and "<locals>" not in item.__qualname__):
+                self.of_main |= {name: owner, item.__qualname__: item}
         reduced = super().reducer_override(item)
         if isinstance(item, FunctionType) and reduced is not NotImplemented:
             submodules = reduced[2][1].get("_cloudpickle_submodules", [])
@@ -85,11 +91,46 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def dump(item: object, file: IO[bytes]) -> None:
+class _Call:
+    """Unpickles as `function(*args)`."""
+
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
+        self._reduced = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+class _Later:
+    """Unpickles as what `names` holds once all before it has been pickled."""
+
+    def __init__(self, names: dict[str, object]) -> None:
+        self._names = names
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(self._names.items()),)
+
+
+def _put_into_main(item: object, names: dict[str, Any]) -> object:
+    for name, named in names.items():
+        named.__qualname__ = name  # cloudpickle drops a nested class's
+        if "." not in name:
+            setattr(sys.modules["__main__"], name, named)
+    return item
+
+
+def dump_for_ranks(item: object, file: IO[bytes]) -> None:
+    """Also give what `__main__` defines its name there, which `torch.save` needs."""
+    dump(item, file, with_names=True)
+
+
+def dump(item: object, file: IO[bytes], *, with_names: bool = False) -> None:
     with _lock:
         pickler = _Pickler(file)
         try:
-            pickler.dump(item)
+            pickler.dump(
+                _Call(_put_into_main, item, _Later(pickler.of_main)) if with_names else item
+            )
         finally:
             for module in pickler.by_value:
                 cloudpickle.unregister_pickle_by_value(module)

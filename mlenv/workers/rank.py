@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import os
 import signal
@@ -14,8 +15,8 @@ from typing import NoReturn
 
 from mlenv.registry.state import state
 from mlenv.rendezvous.echoes import is_broken_connection
-from mlenv.workers import system
-from mlenv.workers.exiting import exit_quickly
+from mlenv.workers import preloading, system
+from mlenv.workers.exiting import exit_rank
 from mlenv.workers.job import Failure, Folder, Job, Work
 
 _OUR_CODE = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen runpy>")
@@ -30,9 +31,7 @@ def main(directory: str, index: int, listener: int) -> NoReturn:
         encoding = "utf-8" if job.is_function else None
         stream.reconfigure(line_buffering=True, encoding=encoding, errors=stream.errors)  # type: ignore[union-attr]
     status = _live(folder, job, index, listener, None)
-    if job.is_function:
-        exit_quickly(status, join_threads=not status)
-    sys.exit(status)
+    exit_rank(status, join_threads=not (status and job.is_function), copies_user=False)
 
 
 def after_fork(
@@ -48,15 +47,24 @@ def after_fork(
     state.forget_parent()
     state.start_afresh(dict.fromkeys(os.environ) | job.environs[index], job.import_directory)
     signal.set_wakeup_fd(-1)
-    for number in system.PASSED_ON:
+    for number in (*system.PASSED_ON, signal.SIGTSTP):
         default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
-        signal.signal(number, default)
+        if not system.stays_ignored(number):
+            signal.signal(number, default)
     _reseed()
     if job.start_method == "fork" and "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(1)  # OpenMP's threads did not come along
+    if not job.is_function and job.output(index).prefixes[1] is not None:
+        preloading.report_late_variables(functools.partial(_say_once, folder))
     gc.enable()
     status = _live(folder, job, index, listener, work)
-    exit_quickly(status, join_threads=not (status and job.is_function))
+    copies_user = job.is_function and job.start_method == "fork"
+    exit_rank(status, join_threads=not (status and job.is_function), copies_user=copies_user)
+
+
+def _say_once(folder: Folder, topic: str, message: str) -> None:
+    if folder.is_first(f"said-{topic}"):
+        print(message, file=sys.stderr)
 
 
 _replaced_streams: list[object] = []  # kept, or they would flush the parent's output again
@@ -106,7 +114,7 @@ def _live(folder: Folder, job: Job, index: int, listener: int, work: Work | None
         status = _status(error)
         if status and os.getpid() == pid:  # a child that the script forked ends here too
             note_failure(folder, index, error, with_exception=job.is_function)
-        if not job.is_function:
+        if not (job.is_function and folder.has("failure", index)):
             _print(error)
         return status
     return 0
@@ -148,4 +156,5 @@ def note_failure(folder: Folder, index: int, error: BaseException, *, with_excep
 
         with contextlib.suppress(Exception):
             failure.exception = cloudpickle.dumps(error)
-    folder.put("failure", index, failure)
+    with contextlib.suppress(OSError):  # the status tells without it
+        folder.put("failure", index, failure)

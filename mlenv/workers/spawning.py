@@ -20,8 +20,9 @@ from mlenv.parsers import LOOPBACK
 from mlenv.registry.setters import number, text
 from mlenv.workers import packing, reports, system, tasks
 from mlenv.workers.environment import World, new_run_id, rank_environs, without_identity
-from mlenv.workers.job import Folder, Job, Outcome
+from mlenv.workers.job import Folder, Job, Outcome, new_folder
 from mlenv.workers.launch import Sink, choose_start_method, launch
+from mlenv.workers.preloading import Preload
 
 _Result = TypeVar("_Result")
 
@@ -63,11 +64,12 @@ def spawn_call(
 
     with _listen(host, preferred_port) as listener, contextlib.ExitStack() as stack:
         world = World([nprocs], 0, host, listener.getsockname()[1], new_run_id(PRIVATE_RUN))
-        job = Job(rank_environs(base, world), method, time_limit=limit)
+        job = Job(rank_environs(base, world), method, time_limit=limit, preload=_preload())
         if not system.IS_POSIX:
             listener.close()  # Windows cannot hand it down
+        folder = stack.enter_context(new_folder())
         try:
-            running = stack.enter_context(launch(job, call, listener=listener.fileno()))
+            running = stack.enter_context(launch(folder, job, call, listener=listener.fileno()))
         except Exception:
             _refuse_unpicklable(call, method)
             raise
@@ -76,9 +78,16 @@ def spawn_call(
         return _results(running.folder, job, outcome)
 
 
-def visible_gpus(environ: dict[str, str] | None = None, method: str | None = None) -> int:
-    job = Job([environ or without_identity(os.environ)], choose_start_method(method))
-    with launch(job, tasks.count_gpus) as running:
+def _preload() -> Preload:
+    return Preload(("pytest",) if "pytest" in sys.modules else ())
+
+
+def visible_gpus(
+    environ: dict[str, str] | None = None, method: str | None = None, preload: Preload | None = None
+) -> int:
+    environs = [environ or without_identity(os.environ)]
+    job = Job(environs, choose_start_method(method), preload=preload or _preload())
+    with new_folder() as folder, launch(folder, job, tasks.count_gpus) as running:
         outcome = running.wait(len, len)
         count: int = _results(running.folder, job, outcome)[0]
         return count

@@ -7,21 +7,26 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 IS_POSIX = os.name == "posix"
 # macOS's system libraries do not survive a fork.
 CAN_FORK_SAFELY = IS_POSIX and sys.platform != "darwin"
 PASSED_ON = [
     getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
     if hasattr(signal, name)
 ]
+ENDING = [number for number in PASSED_ON if not number.name.startswith("SIGUSR")]
 # Asks a rank for its stack. Ignored by default, so it cannot kill one that is still starting.
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
 KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 
 _PR_SET_PDEATHSIG = 1
+_TIME_FOR_THREADS = 0.5
 
 
 def python_command(module: str, *arguments: object) -> list[str]:
@@ -54,7 +59,46 @@ def fork(child: Callable[[], object]) -> int:
 def hold_signals(hold: bool) -> None:
     """Schedulers signal every process of a job. Only the caller and the ranks should react."""
     if IS_POSIX:
-        signal.pthread_sigmask(signal.SIG_BLOCK if hold else signal.SIG_UNBLOCK, PASSED_ON)
+        how = signal.SIG_BLOCK if hold else signal.SIG_UNBLOCK
+        signal.pthread_sigmask(how, [*PASSED_ON, signal.SIGTSTP])
+
+
+def stays_ignored(number: int) -> bool:
+    """Tell whether `nohup`, or a shell for its background job, has turned a signal off."""
+    of_terminal = IS_POSIX and number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
+    return of_terminal and signal.getsignal(number) == signal.SIG_IGN
+
+
+def inherited_traits() -> tuple[object, ...]:
+    """Return what a child takes over from this process, beside its variables and directory."""
+    import resource
+
+    traits: list[object] = [os.geteuid(), os.getegid(), os.getgroups(), os.nice(0)]
+    limits = (number for name, number in vars(resource).items() if name.startswith("RLIMIT_"))
+    traits += map(resource.getrlimit, limits)
+    with contextlib.suppress(OSError):  # `os.umask()` reads by writing, under other threads' feet
+        lines = Path("/proc/thread-self/status").read_bytes().splitlines()
+        traits += (line for line in lines if line.startswith((b"Umask", b"Cpus_allowed")))
+    return tuple(traits)
+
+
+def _status(path: Path) -> list[bytes]:
+    """Return a task's state, parent and process group; nothing if it is gone."""
+    try:
+        return (path / "stat").read_bytes().rpartition(b")")[2].split()[:3]
+    except OSError:
+        return []
+
+
+def wait_for_native_threads() -> None:
+    """Leave the GIL to the threads of C libraries until all of them sleep."""
+    ours = {threading.get_native_id(), *(thread.native_id for thread in threading.enumerate())}
+    tasks = [task for task in Path("/proc/self/task").glob("*") if int(task.name) not in ours]
+    end, quiet_rounds = time.monotonic() + _TIME_FOR_THREADS, 0
+    while tasks and quiet_rounds < 2 and time.monotonic() < end:
+        time.sleep(0.001)
+        is_busy = any(_status(task)[:1] in ([b"R"], [b"D"]) for task in tasks)
+        quiet_rounds = 0 if is_busy else quiet_rounds + 1
 
 
 def die_with_parent() -> None:
@@ -69,11 +113,21 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def kill_group(pid: int) -> None:
-    """End what a rank has started, such as its DataLoader workers."""
+def send_to_group(pid: int, number: int) -> bool:
+    """Signal a rank and what it has started, such as its DataLoader workers."""
     if IS_POSIX:
         with contextlib.suppress(OSError):
-            os.killpg(pid, signal.SIGKILL)
+            os.killpg(pid, number)
+            return True
+    return False
+
+
+def group_is_running(pid: int) -> bool:
+    """A container's first process may never collect the dead, who still count for a signal."""
+    if not send_to_group(pid, 0):
+        return False
+    statuses = list(filter(None, map(_status, Path("/proc").glob("[0-9]*"))))
+    return not statuses or any(state != b"Z" and int(group) == pid for state, _, group in statuses)
 
 
 def occupy_standard_descriptors() -> None:

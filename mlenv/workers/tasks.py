@@ -1,10 +1,12 @@
-"""The work that a rank can be given: a function, a script, or counting GPUs."""
+"""The work that a rank can be given: a function, a script, a program, or counting GPUs."""
 
 from __future__ import annotations
 
 import builtins
 import os
 import runpy
+import signal
+import subprocess
 import sys
 import time
 import types
@@ -15,7 +17,7 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from mlenv.errors import SpawnError
-from mlenv.workers import packing, rank
+from mlenv.workers import packing, rank, system
 from mlenv.workers.job import Folder
 
 
@@ -92,6 +94,18 @@ class Script:
             path = main.__file__ = os.path.abspath(self.target)
             loader = main.__loader__ = SourceFileLoader("__main__", path)
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+@dataclass(frozen=True)
+class Program:
+    command: Sequence[str]
+
+    def __call__(self, folder: Folder, index: int, listener: int) -> None:
+        if not system.IS_POSIX:
+            sys.exit(subprocess.call(self.command))
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+            signal.signal(number, signal.SIG_DFL)
+        os.execvp(self.command[0], list(self.command))
 
 
 def is_bundle(path: str) -> bool:

@@ -6,23 +6,18 @@ import atexit
 import contextlib
 import functools
 import gc
-import importlib
 import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 
-from mlenv.workers import supervisor, system
-from mlenv.workers.job import Streams
+from mlenv.errors import ConfigError
+from mlenv.workers import preloading, supervisor, system
+from mlenv.workers.job import Job, Streams
+from mlenv.workers.preloading import Preload
 
-_PRELOADED = (
-    *("torch", "torch.distributed", "cloudpickle", "ctypes", "encodings.idna"),
-    *("mlenv.group.creation", "mlenv.group.lifecycle", "mlenv.workers.tasks"),
-    *("mlenv.registry.getters", "mlenv.registry.variables", "mlenv.group.helpers"),
-)
 # Read when Python, torch or their libraries load. A change to one calls for a new zygote.
 _READ_AT_IMPORT = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "ATEN_", "NPY_", "NUMPY_"),
@@ -33,10 +28,11 @@ _REQUEST_SIZE = 4096
 _TIME_TO_IMPORT = 600
 
 
-def main(descriptor: int, extra_modules: tuple[str, ...], caller: int) -> None:
+def main(descriptor: int, preload: tuple[tuple[str, ...], ...], caller: int) -> None:
     system.hold_signals(True)
     gc.disable()
-    _preload((*_PRELOADED, *extra_modules), caller)
+    problem = _preload(Preload(*preload), caller)
+    may_fork = not preloading.has_started_gpu()
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps the supervisors
     requests = socket.socket(fileno=descriptor)
@@ -46,7 +42,8 @@ def main(descriptor: int, extra_modules: tuple[str, ...], caller: int) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for received in descriptors:
             os.set_inheritable(received, False)
-        supervisor.main(directory, (*descriptors, -1)[: len(Streams._fields)])
+        streams = (*descriptors, -1)[: len(Streams._fields)]
+        supervisor.main(directory, streams, problem=problem, may_fork=may_fork)
 
     while True:
         request, descriptors, _, _ = socket.recv_fds(requests, _REQUEST_SIZE, len(Streams._fields))
@@ -56,7 +53,8 @@ def main(descriptor: int, extra_modules: tuple[str, ...], caller: int) -> None:
         system.close_all(descriptors)
 
 
-def _preload(modules: tuple[str, ...], caller: int) -> None:
+def _preload(preload: Preload, caller: int) -> str:
+    """Return what is wrong with the user's modules, if anything."""
     end = time.monotonic() + _TIME_TO_IMPORT
 
     def check(*_: object) -> None:
@@ -68,23 +66,25 @@ def _preload(modules: tuple[str, ...], caller: int) -> None:
     signal.signal(signal.SIGALRM, check)
     signal.siginterrupt(signal.SIGALRM, False)
     signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
-    for module in modules:
-        with contextlib.suppress(Exception):  # a rank that needs it reports the error
-            importlib.import_module(module)
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    try:
+        preloading.load(preload)
+    except ConfigError as error:
+        return str(error)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    return ""
 
 
 class _Zygote:
     """The caller's handle on one."""
 
-    def __init__(self, environ: dict[str, str]) -> None:
-        self.settings = _settings(environ)
+    def __init__(self, environ: dict[str, str], preload: Preload) -> None:
+        self.settings = _settings(environ, preload)
         self.requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        extra = ("pytest",) if "pytest" in sys.modules else ()
         with theirs:
             self.process = subprocess.Popen(
-                system.python_command(__name__, theirs.fileno(), extra, os.getpid()),
+                system.python_command(__name__, theirs.fileno(), tuple(preload), os.getpid()),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -93,34 +93,39 @@ class _Zygote:
             )
 
 
-def _settings(environ: dict[str, str]) -> dict[str, str]:
-    return {
+def _settings(environ: dict[str, str], preload: Preload) -> object:
+    """Return all that a zygote fixes for its ranks."""
+    variables = {
         name: text
         for name, text in environ.items()
         if name.startswith(_READ_AT_IMPORT) and not name.startswith("TORCHELASTIC_")
     }
+    return variables, preload, system.inherited_traits()
 
 
 _zygotes: list[_Zygote] = []  # the last one serves; the others finish what they were asked
 _lock = threading.RLock()
 
 
-def warm_up(environ: dict[str, str]) -> _Zygote:
+def warm_up(environ: dict[str, str], preload: Preload) -> _Zygote:
     """Return a zygote that fits `environ`, without waiting for it to be ready."""
     with _lock:
         current = _zygotes[-1] if _zygotes else None
-        if current and current.settings == _settings(environ) and current.process.poll() is None:
+        settings = _settings(environ, preload)
+        if current and current.settings == settings and current.process.poll() is None:
             return current
         if current:
             current.requests.close()
-        _zygotes[:] = [*(old for old in _zygotes if old.process.poll() is None), _Zygote(environ)]
+        _zygotes[:] = [old for old in _zygotes if old.process.poll() is None]
+        _zygotes.append(_Zygote(environ, preload))
         return _zygotes[-1]
 
 
-def start_supervisor(environ: dict[str, str], directory: str, streams: Streams) -> None:
+def start_supervisor(job: Job, directory: str, streams: Streams) -> None:
     descriptors = [descriptor for descriptor in streams if descriptor >= 0]
     with _lock:
-        socket.send_fds(warm_up(environ).requests, [os.fsencode(directory)], descriptors)
+        zygote = warm_up(job.environs[0], job.preload)
+        socket.send_fds(zygote.requests, [os.fsencode(directory)], descriptors)
 
 
 @atexit.register

@@ -14,7 +14,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support import PROBE, PYTHON, captured, eventually, is_running, reports, script
+from support import PYTHON, captured, eventually, script
 
 from mlenv import env
 
@@ -64,8 +64,9 @@ def test_a_script_that_knows_nothing_of_mlenv_runs_as_under_python_and_torchrun(
 
 def test_it_sets_all_that_torchrun_does(run):
     output = run("import os; print(*os.environ)", "-n", 1).succeeds()
-    theirs = {name for name in captured("torchrun-standalone") if "TORCHELASTIC" not in name}
-    assert theirs - {"OMP_NUM_THREADS"} <= set(output.split())
+    of_its_agent = {"TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_SIGNALS_TO_HANDLE"}
+    missing = captured("torchrun-standalone").keys() - output.split()
+    assert missing <= {"OMP_NUM_THREADS", *of_its_agent}
 
 
 def test_a_users_variable_that_resembles_torchruns_is_kept(run):
@@ -127,40 +128,6 @@ def test_a_slow_exit_does_not_shift_the_blame(run):
             env.barrier()
     """
     assert run(source, method="forkserver").wait() == 7
-
-
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"])
-def test_signals_are_passed_on_once_and_leave_time_for_a_checkpoint(run, name):
-    job = run(f"""
-        import signal, time
-        received = []
-        signal.signal(signal.{name}, lambda *_: received.append(1))
-        print("ready")
-        while not received:
-            time.sleep(0.01)
-        time.sleep(0.3)
-        print("saved after", len(received))
-    """)
-    eventually(lambda: job.output.count("ready") == 2)
-    job.popen.send_signal(getattr(signal, name))
-    assert job.succeeds().count("saved after 1") == 2
-
-
-def test_a_second_ctrl_c_or_a_killed_launcher_ends_deaf_ranks(run):
-    source = """
-        import os, signal, time
-        signal.signal(signal.SIGINT, lambda *_: print("ignored"))
-        print("pid", os.getpid())
-        time.sleep(600)
-    """
-    for last in (signal.SIGINT, signal.SIGKILL):
-        job = run(source)
-        pids = eventually(lambda j=job: len(p := re.findall(r"pid (\d+)", j.output)) == 2 and p)
-        job.popen.send_signal(signal.SIGINT)
-        eventually(lambda job=job: job.output.count("ignored") == 2)
-        job.popen.send_signal(last)
-        assert job.wait(20) != 0
-        eventually(lambda pids=pids: not any(map(is_running, pids)), 10)
 
 
 @pytest.mark.parametrize("prefix", [False, True])
@@ -246,23 +213,6 @@ def test_breakpoint_and_progress_bars_on_a_terminal(run, method):
     ],
 )
 def test_bad_command_lines(processes, arguments, words):
+    script("", "x.py")
     output = processes.start("mlenv", "run", *arguments).fails()
     assert words in output and "Traceback" not in output
-
-
-def test_a_kubeflow_pod_fans_out_to_the_promised_ranks(processes):
-    job = {"PET_NNODES": 2, "PET_NPROC_PER_NODE": 2, "WORLD_SIZE": 4, "MASTER_ADDR": "127.0.0.1"}
-    job["MASTER_PORT"] = env.get_random_port()
-    pods = [
-        processes.start("mlenv", "run", PROBE, variables=job | {"RANK": n, "PET_NODE_RANK": n})
-        for n in (0, 1)
-    ]
-    found = reports("".join(pod.succeeds() for pod in pods))
-    places = [(r["rank"], r["node_rank"], r["local_rank"], r["world_size"]) for r in found]
-    assert places == [(0, 0, 0, 4), (1, 0, 1, 4), (2, 1, 0, 4), (3, 1, 1, 4)]
-
-
-def test_an_absent_node_is_named(run):
-    variables = {"RANK": 0, "WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1"}
-    variables |= {"MASTER_PORT": env.get_random_port(), "MLENV_RENDEZVOUS_TIMEOUT": 1}
-    assert "Missing: ranks 1-2" in run("", variables=variables).fails()

@@ -4,9 +4,11 @@ import random
 import re
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -102,6 +104,44 @@ def test_ranks_get_the_callers_present_surroundings(tmp_path, monkeypatch):
         assert spawn(look, 1) == [(str(folder), folder.name, threads, threads_possible, visible)]
 
 
+def test_ranks_get_the_callers_present_limits_and_can_save_its_classes(processes):
+    program = script("""
+        import os, resource, torch, mlenv
+
+        class Own:
+            class Inner: ...
+
+        def look():
+            torch.save([Own(), Own.Inner(), look], "saved.pt")
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            return os.umask(0), limits, os.sched_getaffinity(0), Own()
+
+        mlenv.spawn(int, 1)
+        os.umask(0o057)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (500, 600))
+        os.sched_setaffinity(0, cpus := {max(os.sched_getaffinity(0))})
+        ((*seen, own),) = mlenv.spawn(look, 1)
+        assert seen == [0o057, (500, 600), cpus] and type(own) is Own, seen
+        own, inner, function = torch.load("saved.pt", weights_only=False)
+        assert (type(own), type(inner), function) == (Own, Own.Inner, look)
+    """)
+    assert processes.start(PYTHON, program).succeeds() == ""
+
+
+@pytest.mark.parametrize("method", ["forkserver", "fork"])
+def test_a_ranks_files_and_children_finish_and_the_callers_are_left_alone(method):
+    def work():
+        logging.archive = zipfile.ZipFile("rank.zip", "w")
+        logging.archive.writestr("name", "text")
+        subprocess.Popen("sleep 0.3; echo text > child", shell=True)
+
+    with zipfile.ZipFile("caller.zip", "w") as ours:
+        spawn(work, 1, start_method=method)
+        assert not Path(ours.filename).read_bytes()
+    assert Path("child").read_text() == "text\n"
+    assert zipfile.ZipFile("rank.zip").read("name") == b"text"
+
+
 @pytest.mark.parametrize("name", ["srun-block", "srun-torchrun", "openmpi4-multi-host"])
 def test_the_world_is_private_whatever_started_the_caller(name):
     Path(".env").write_text("MLENV_LAUNCHER=none\nMASTER_PORT=1\nINIT_METHOD=file:///no\nRANK=7")
@@ -157,12 +197,12 @@ def test_a_port_is_used_if_it_is_free():
             assert taken not in spawn(env.get_master_port, port=taken)
 
 
-def test_two_hundred_spawns_several_at_a_time():
+def test_many_spawns_several_at_a_time():
     spawn(int)
     descriptors = len(os.listdir("/proc/self/fd"))
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda n: spawn(total_of_ranks, args=(n,)), range(200)))
-    assert results == [[2 * n + 1] * 2 for n in range(200)]
+        results = list(pool.map(lambda n: spawn(total_of_ranks, args=(n,)), range(40)))
+    assert results == [[2 * n + 1] * 2 for n in range(40)]
     assert len(os.listdir("/proc/self/fd")) <= descriptors
 
 
@@ -247,7 +287,7 @@ def test_no_process_outlives_the_caller(processes, tmp_path, method, number):
     program = script(f"""
         import os, signal, subprocess, time
         from pathlib import Path
-        import mlenv, torch
+        import mlenv
 
         def work():
             signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,0 +1,18 @@
+"""A job that knows nothing of mlenv: builds DDP and AdamW, and takes one step."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+dist.init_process_group("gloo")
+model = DistributedDataParallel(torch.nn.Linear(64, 64))
+optimizer = torch.optim.AdamW(model.parameters())
+model(torch.randn(8, 64)).square().mean().backward()
+optimizer.step()
+if "--pss" in sys.argv:
+    import memory
+
+    memory.report()
+dist.destroy_process_group()

@@ -1,0 +1,39 @@
+"""Counts clean ends of a DDP script under `mlenv run`. A hang at exit shows in few runs.
+
+Usage: repeat_exit.py [RUNS] [RANKS]
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+SCRIPT = Path(__file__).resolve().parents[2] / "benchmarks" / "speed" / "train_step.py"
+DEADLINE = 120
+
+
+def problem_of_one_run(ranks):
+    command = (sys.executable, "-m", "mlenv", "run", "-n", str(ranks), SCRIPT)
+    # Torch looks up the name of every store connection. This keeps glibc from asking a name server.
+    environ = os.environ | {"RES_OPTIONS": "attempts:0", "CUDA_VISIBLE_DEVICES": ""}
+    try:
+        done = subprocess.run(command, env=environ, capture_output=True, timeout=DEADLINE)
+    except subprocess.TimeoutExpired:
+        return f"still running after {DEADLINE} s"
+    return done.returncode and f"status {done.returncode}: {done.stderr.decode()}"
+
+
+def main(runs=200, ranks=8):
+    clean = 0
+    for run in range(1, runs + 1):
+        problem = problem_of_one_run(ranks)
+        clean += not problem
+        if problem or run % 20 == 0 or run == runs:
+            print(
+                f"{clean} of {run} runs on {ranks} ranks ended cleanly", problem or "", flush=True
+            )
+    return clean != runs
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

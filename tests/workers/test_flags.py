@@ -1,0 +1,143 @@
+"""torchrun's flags on one node. Most ranks here are `sh` or `printenv`, which start at once."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from support import script
+
+from mlenv import env
+from mlenv.cli.flags import FLAGS, TORCHRUN_ONLY
+
+SHOW = "import os, sys; print(os.environ['RANK'], os.environ['WORLD_SIZE'], *sys.argv[1:])"
+BOTH = ("--no-python", "sh", "-c", "echo out$RANK; echo err$RANK >&2")
+
+
+@pytest.fixture
+def run(processes):
+    return lambda *words, **variables: processes.start("mlenv", "run", *words, variables=variables)
+
+
+def lines(job):
+    return sorted(job.succeeds().splitlines())
+
+
+def test_every_flag_of_torchrun_is_known_with_its_variable_and_short_form():
+    from torch.distributed.argparse_util import check_env
+    from torch.distributed.argparse_util import env as from_env
+    from torch.distributed.run import get_args_parser
+
+    ours = {flag.name: flag for flag in (*FLAGS, *TORCHRUN_ONLY)}
+    theirs = [a for a in get_args_parser()._actions if a.option_strings and a.dest != "help"]
+    assert len(theirs) > 20
+    for action in theirs:
+        flag = ours[action.dest.replace("_", "-")]
+        assert flag.has_variable == isinstance(action, from_env | check_env), flag
+        assert bool(flag.value) == (action.nargs != 0), flag
+        assert {name for name in action.option_strings if name[1] != "-"} <= {f"-{flag.short}"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--standalone --nproc_per_node=2 train.py",  # nanoGPT
+        "--standalone --nnodes=1 --nproc-per-node 2 train.py",  # torch's tutorials
+        "--nnodes=1:1 --nproc_per_node=2 --rdzv_id=100 --rdzv_backend=c10d "
+        "--rdzv_endpoint=localhost:0 --max-restarts=0 --monitor-interval 5 train.py",
+        "--nproc 2 --nnode=1 --node_r 0 --master_addr 127.0.0.1 --mod train",
+        "-mn 2 -- train",
+    ],
+)
+def test_launch_lines(run, line):
+    script(SHOW, "train.py")
+    job = run("--start_method=fork", *shlex.split(line), "--n", "--rdzv", "--log_dir=a_b")
+    assert lines(job) == [f"{rank} 2 --n --rdzv --log_dir=a_b" for rank in (0, 1)]
+
+
+def test_torchtitans_line(run):
+    script(SHOW, "train.py")
+    line = """--nproc_per_node=2 --rdzv_backend c10d --rdzv_endpoint="localhost:0"
+        --local-ranks-filter 1 --role rank --tee 3 -m train --job.config_file x.toml"""
+    assert run(*shlex.split(line)).succeeds() == "[rank1]:1 2 --job.config_file x.toml\n"
+
+
+def test_variables_stand_in_for_flags(run):
+    settings = {"PET_NPROC_PER_NODE": 2, "PET_NO_PYTHON": 1, "PET_MODULE": 0, "PET_RDZV_ID": "a"}
+    assert lines(run("printenv", "TORCHELASTIC_RUN_ID", **settings)) == ["a", "a"]
+    assert lines(run("-n1", "--rdzv-id=b", "printenv", "TORCHELASTIC_RUN_ID", **settings)) == ["b"]
+    (warning,) = lines(run("true", PET_MAX_RESTARTS=3, **settings))
+    assert "ignoring PET_MAX_RESTARTS=3" in warning and "torchrun" in warning
+
+
+def test_counting_ranks_without_gpus(run):
+    cpus = len(os.sched_getaffinity(0))
+    for word in ("cpu", "auto"):
+        assert lines(run("-n", word, "--no-python", "printenv", "WORLD_SIZE")) == [str(cpus)] * cpus
+    assert "torch sees none" in run("-n", "gpu", "--no-python", "true").fails()
+
+
+def test_the_master_flags_reach_the_ranks(run):
+    port = env.get_random_port()
+    command = ("--no-python", "printenv", "MASTER_ADDR", "MASTER_PORT")
+    job = run("-n1", "--master-addr=localhost", "--master-port", port, *command, MASTER_PORT=1)
+    assert job.succeeds() == f"localhost\n{port}\n"
+
+
+def test_a_program_gets_its_words_as_they_are_and_gives_its_status(run):
+    assert run("-n1", "--no-python", "echo", "$HOME; *").succeeds() == "$HOME; *\n"
+    assert run("-n2", "--no-python", "sh", "-c", "exit $((RANK * 9))").wait() == 9
+    assert run("-n1", script(""), "x", PYTHON_EXEC="echo").succeeds().startswith("-u /")
+
+
+def test_logs_keep_what_the_console_leaves_out(run):
+    for _ in range(2):
+        job = run("-n2", "--log-dir=a/b", "--local-ranks-filter=1", *BOTH)
+        assert lines(job) == ["err1", "out1"]
+    for rank in (0, 1):
+        assert Path(f"a/b/rank-{rank}.log").read_text() == f"out{rank}\nerr{rank}\n" * 2
+    job = run("-n2", "--log-dir=c", "-r", "0:3,1:1", "-t", "0:2", *BOTH)
+    assert lines(job) == ["[default0]:err0", "err1"]
+    assert sorted(Path("c/rank-1.log").read_text().split()) == ["err1", "out1"]
+
+
+def test_a_hidden_ranks_failure_is_shown(run):
+    program = script("import os\nassert os.environ['RANK'] == '0', 'the cause'")
+    output = run("-n2", "--start-method=fork", "--local-ranks-filter=0", program).fails()
+    assert re.search(r"(?s)rank 1 raised AssertionError.*program.py\", line 2", output)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--nnodes 1:4", "--nnodes 1:4: .*Use torchrun"),
+        ("--max_restarts=3", "--max-restarts 3: .*Use torchrun"),
+        ("--rdzv-backend etcd", "etcd: .*Use torchrun"),
+        ("--numa-binding node", "node: .*Use torchrun"),
+        ("--rdzv-conf is_host=1", "is_host.*Use torchrun"),
+        ("--signals-to-handle SIGTERM,SIGALRM", "passes on only .*Use torchrun"),
+        ("--nnodes 2 --rdzv-backend c10d", "Add --node-rank, or use torchrun"),
+        ("--nnodes 2 --node-rank 2", "--node-rank 2 must be below --nnodes 2"),
+        ("--nnodes 2 -n1", "Pass --master-addr"),
+        ("--nnodes 2 --rdzv-endpoint localhost:0", "the same port above 0"),
+        ("--node-rank 1", "Add --nnodes"),
+        ("--standalone --nnodes 2", "--standalone means one node"),
+        ("--master-port 70000", "--master-port: '70000' is out of range"),
+        ("--shutdown-timeout soon", "'soon' is not a time"),
+        ("-n1 --tee 4", "'4' names no streams"),
+        ("-n1 --local-ranks-filter a", "'a' is not a list"),
+        ("-n1 --log-dir /dev/null/x", "cannot write /dev/null/x"),
+        ("-m", "Remove one of them"),
+        ("--no", "ambiguous"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_before_anything_runs(run, line, words):
+    output = run(*line.split(), "--no-python", "touch", "ran").fails()
+    assert re.search(words, output) and "Traceback" not in output
+    assert not Path("ran").exists()
+
+
+def test_a_flag_without_effect_is_named(run):
+    output = run("-n1", "--standalone", "--rdzv-id=7", "--preload=json", "--no-python", "true")
+    assert re.search(r"--rdzv-id 7 has no effect.*\n.*--preload json needs", output.succeeds())
