@@ -10,5 +10,5 @@ total = torch.ones(1)
 dist.all_reduce(total)
 assert total.item() == dist.get_world_size()
 if "--pss" in sys.argv:
-    __import__("memory").report()  # an import statement would make mlenv preload the compiler
+    __import__("memory").report()  # no part of the timed script
 dist.destroy_process_group()

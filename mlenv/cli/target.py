@@ -57,7 +57,7 @@ def should_preload_compiler(script: tasks.Script, path: Sequence[str]) -> bool:
     texts = [source or "", *(file.text for file in current().inputs.dotenv.files)]
     if any(map(_COMPILERS_VARIABLE.search, texts)):
         return False
-    return source is None or bool(_LOADS_COMPILER.search(source)) or _imports_others(source)
+    return source is None or _may_load_compiler(source)
 
 
 def _source(script: tasks.Script, path: Sequence[str]) -> str | None:
@@ -72,7 +72,8 @@ def _source(script: tasks.Script, path: Sequence[str]) -> str | None:
     return None
 
 
-def _imports_others(source: str) -> bool:
+def _may_load_compiler(source: str) -> bool:
+    """It may if it uses a name like `optim`, or imports a module that we know nothing of."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the ranks give them
@@ -81,4 +82,7 @@ def _imports_others(source: str) -> bool:
         return False
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += ["." * n.level + (n.module or "") for n in nodes if isinstance(n, ast.ImportFrom)]
+    words = [getattr(node, part, "") for node in nodes for part in ("attr", "id", "name", "module")]
+    if _LOADS_COMPILER.search(" ".join(map(str, words))):
+        return True
     return any(name.partition(".")[0] not in _KNOWN_PACKAGES for name in names)

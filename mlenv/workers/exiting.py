@@ -16,6 +16,7 @@ import sys
 import threading
 import types
 import weakref
+from collections.abc import Callable
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any, NoReturn
 
@@ -53,9 +54,7 @@ def exit_rank(status: int, *, join_threads: bool, copies_user: bool) -> NoReturn
                 threading._shutdown()  # type: ignore[attr-defined]
         threading._shutdown = bool  # type: ignore[attr-defined]  # the interpreter calls it again
         atexit._run_exitfuncs()
-        for stream in _standard_streams():
-            with contextlib.suppress(Exception):
-                stream.flush()
+        _flush(streams := [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
         # Gloo's threads need the GIL to free the last collective's tensors. A destructor that
         # joined one now would wait for ever, and finalisation would abort it.
         system.wait_for_native_threads()
@@ -63,28 +62,35 @@ def exit_rank(status: int, *, join_threads: bool, copies_user: bool) -> NoReturn
             _close(_unclosed())
         ids = set() if copies_user or not _inherited else set(map(id, _unclosed()))
         if _inherited and (copies_user or not (ids or _has_loaded_extensions())):
-            _leave_out_inherited(status)
+            # `sys.ps2` goes once no other thread runs, just before the modules do. Hiding them
+            # any sooner would let an import load torch a second time.
+            sys.ps2 = _OnRelease(_hide_inherited)
+            # `sys` is emptied after them. What would follow is libtorch's slow destructors.
+            vars(sys)["_mlenv_exit"] = _OnRelease(_leave, status, streams, ctypes.CDLL(None).fflush)
         else:
             _inherited.clear()
             gc.unfreeze()
         if ids:
             # Of the modules that outlive the last collection, the newest is emptied first.
             newest = sys.modules[f"{__name__}.newest"] = types.ModuleType("newest")
-            vars(newest)["closer"] = _CloseSurvivors(ids)
+            vars(newest)["closer"] = _OnRelease(_close_survivors, ids)
         ctypes.pythonapi.Py_Exit(status)
     finally:
         os._exit(status)
 
 
-def _standard_streams() -> list[Any]:
-    return list(filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)))
+def _flush(streams: list[Any]) -> None:
+    for stream in streams:
+        with contextlib.suppress(Exception):
+            stream.flush()
 
 
 def _unclosed() -> list[object]:
     """Return the rank's own objects that have a destructor; the collector lists no frozen one."""
     objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
-    return [item for item in objects if type(item) in kinds and not _is_finished(item)]
+    kinds = {id(type(item)): type(item) for item in objects}  # a metaclass may forbid more
+    found = {key for key, kind in kinds.items() if any("__del__" in vars(k) for k in kind.__mro__)}
+    return [item for item in objects if id(type(item)) in found and not _is_finished(item)]
 
 
 def _is_finished(item: Any) -> bool:
@@ -114,31 +120,30 @@ def _close(objects: list[object]) -> None:
         ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(item))
 
 
-class _CloseSurvivors:
-    """Torch keeps modules alive, and with them what they hold, until `zipfile` is gone."""
+class _OnRelease:
+    """Runs a step at the moment when finalisation lets go of this object."""
 
-    def __init__(self, ids: set[int]) -> None:
-        self._ids = ids
+    def __init__(self, step: Callable[..., object], *args: object) -> None:
+        self._step, self._args = step, args
 
     def __del__(self) -> None:
-        survivors = [item for item in gc.get_objects() if id(item) in self._ids]
-        # A stopped daemon thread may be inside a file or a generator.
-        _close([s for s in survivors if not issubclass(type(s), io.IOBase | types.GeneratorType)])
+        self._step(*self._args)
 
 
-class _HideInherited:
-    def __del__(self) -> None:
-        for name, module in _inherited.items():
-            if sys.modules.get(name) is module:
-                del sys.modules[name]
+def _hide_inherited() -> None:
+    for name, module in _inherited.items():
+        if sys.modules.get(name) is module:
+            del sys.modules[name]
 
 
-def _leave_out_inherited(status: int) -> None:
-    # Finalisation drops `sys.ps2` once no other thread runs, just before it goes through the
-    # modules. Hiding them any sooner would let an import load torch a second time.
-    sys.ps2 = _HideInherited()
-    # C's exit handlers run last to first, so these two come before libtorch's slow destructors.
-    libc = ctypes.CDLL(None)
-    if register := getattr(libc, "__cxa_atexit", None):
-        register(libc._exit, ctypes.c_void_p(status), None)
-        register(libc.fflush, None, None)
+def _close_survivors(ids: set[int]) -> None:
+    """Torch keeps modules alive, and with them what they hold, until `zipfile` itself is gone."""
+    survivors = [item for item in gc.get_objects() if id(item) in ids]
+    # A stopped daemon thread may be inside a file or a generator.
+    _close([s for s in survivors if not issubclass(type(s), io.IOBase | types.GeneratorType)])
+
+
+def _leave(status: int, streams: list[Any], fflush: Callable[[None], int]) -> NoReturn:
+    _flush(streams)
+    fflush(None)
+    os._exit(status)
