@@ -23,7 +23,8 @@ class Outputs:
         self._shown = flags.parse("local-ranks-filter", _parse_ranks) or set(range(count))
         self._has_prefix = bool(flags.get("prefix"))
         self._role = flags.parse("role", str) or "default"
-        self._directory = flags.get("log-dir")
+        directory = flags.get("log-dir")
+        self._directory = None if directory and directory.text == os.devnull else directory
         if any(self._redirected.values()) and not self._directory:
             warn(f"{flags.get('redirects')} discards that output. Add --log-dir to keep it.")
         if min(self._shown) >= count:
@@ -53,7 +54,7 @@ class Outputs:
         return {"TORCHELASTIC_ERROR_FILE": path, "ROLE_NAME": self._role}
 
     def _create(self, name: str) -> str | None:
-        if self._directory is None or self._directory.text == os.devnull:
+        if self._directory is None:
             return None
         path = os.path.abspath(os.path.join(self._directory.text, name))
         try:

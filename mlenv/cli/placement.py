@@ -81,22 +81,40 @@ def _node_count(flags: Flags) -> Given | None:
     return given
 
 
+def _stated(flags: Flags, starter: Source | None, nodes: Given | None) -> tuple[Given | None, ...]:
+    """Return the node's number and the count, as far as they outrank the launcher's."""
+    node = flags.get("node-rank")
+    if starter is None or starter.launcher.is_plain:
+        node = node or Given.of_variable("NODE_RANK")
+        nodes = nodes or (Given.of_variable(NODE_COUNT) if node else None)
+    if (
+        nodes
+        and nodes.is_variable
+        and starter
+        and not (starter.launcher.is_plain and nodes.text != "1")
+    ):
+        nodes = None  # left over from elsewhere, or the launcher's own
+    if node and node.is_variable and (nodes is None or nodes.text == "1"):
+        node = None
+    launched = starter.values.get(RANK) if starter else None
+    is_numbered = starter is not None and not starter.launcher.is_plain
+    if node and launched and is_numbered and flags.parse("rdzv-backend", str) == "c10d":
+        # Torchrun ignores it there, so lines work in which it is the same on every node.
+        if node.parse(parse_index) != launched.get():
+            warn(f"ignoring {node} for {launched}, as the backend is c10d. Remove the flag.")
+        node = None
+    return node, nodes
+
+
 def _place(flags: Flags, outer: Source | None, nodes: Given | None) -> Place | None:
     """Return None for a job of one node."""
-    node = flags.get("node-rank")
     forced = current().inputs.inherited.read(LAUNCHER)
     if forced and forced.get() == Launcher.name and (nodes is None or nodes.is_variable):
         return None
     size = outer.values.get(WORLD_SIZE) if outer else None
     starter = None if size and size.get() == 1 else outer  # one that has started several
-    if (starter is None or starter.launcher.is_plain) and (node or Given.of_variable("NODE_RANK")):
-        nodes = nodes or Given.of_variable(NODE_COUNT)
-        node = node or (Given.of_variable("NODE_RANK") if nodes and nodes.text != "1" else None)
+    node, nodes = _stated(flags, starter, nodes)
     count = nodes.parse(_parse_nodes) if nodes else None
-    if starter and nodes and nodes.is_variable and not starter.launcher.is_plain:
-        # The launcher has started the processes; a variable may be left over from elsewhere.
-        nodes = count = None
-        node = None if node and node.is_variable else node
     if count is None and starter is None:
         _check_alone(node, outer)
         return None
@@ -136,7 +154,7 @@ def _place(flags: Flags, outer: Source | None, nodes: Given | None) -> Place | N
 
 def _check_alone(node: Given | None, outer: Source | None) -> None:
     """Nothing gives a number of nodes. Say so where there are signs of several."""
-    if node and not node.is_variable and node.parse(parse_index):
+    if node and node.parse(parse_index):
         raise ConfigError(f"{node} is one of several nodes, but of how many? Add --nnodes.")
     if outer:
         return

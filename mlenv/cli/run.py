@@ -82,7 +82,9 @@ def _run(flags: Flags, command: list[str], console: Console) -> int:
             one_destination=os.path.samestat(os.fstat(1), os.fstat(2)),
         )
         outcome = _attend(folder, job, work, world, console)
-    return _conclude(outcome, job, world, console)
+    status = _conclude(outcome, job, world, console)
+    signals.ignore()
+    return status
 
 
 def _attend(folder: Folder, job: Job, work: Work, world: World, console: Console) -> Outcome:

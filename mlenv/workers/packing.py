@@ -80,10 +80,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 cloudpickle.register_pickle_by_value(module)
                 self.by_value.append(module)
         if isinstance(item, FunctionType | type) and item.__module__ == "__main__":
-            name = item.__qualname__.partition(".")[0]
+            path = item.__qualname__
+            name = path.partition(".")[0]
             owner = getattr(sys.modules.get("__main__"), name, None)
-            if owner is item or (isinstance(owner, type) and "<locals>" not in item.__qualname__):
-                self.of_main |= {name: owner, item.__qualname__: item}
+            if owner is item or (isinstance(owner, type) and "<locals>" not in path):
+                self.of_main |= {name: owner, path: item}
         reduced = super().reducer_override(item)
         if isinstance(item, FunctionType) and reduced is not NotImplemented:
             submodules = reduced[2][1].get("_cloudpickle_submodules", [])

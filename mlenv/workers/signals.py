@@ -29,6 +29,12 @@ def forward(pass_on: Callable[[int], None]) -> None:
         signal.signal(signal.SIGTSTP, suspend)
 
 
+def ignore() -> None:
+    """In the launcher, once the ranks have ended: a late signal must not replace their status."""
+    for number in system.PASSED_ON:
+        signal.signal(number, signal.SIG_IGN)
+
+
 class Witness:
     """In the supervisor, which is signalled only by who signals every process, as Slurm does."""
 

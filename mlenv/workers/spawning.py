@@ -79,7 +79,7 @@ def spawn_call(
 
 
 def _preload() -> Preload:
-    return Preload(("pytest",) if "pytest" in sys.modules else ())
+    return Preload(tuple(name for name in ("pytest", "coverage") if name in sys.modules))
 
 
 def visible_gpus(

@@ -1,4 +1,4 @@
-"""The parent of one job's ranks: starts them, relays their output, and sees that all of them end.
+"""The parent of one job's ranks: passes on their signals and output, and sees that all of them end.
 
 It is a process of its own so that it can still end them after the caller was killed.
 """
@@ -6,22 +6,22 @@ It is a process of its own so that it can still end them after the caller was ki
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import pickle
 import queue
 import shutil
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterable
 
 from mlenv.rendezvous.roster import name_ranks
-from mlenv.workers import rank, signals, system
-from mlenv.workers.exiting import disown_inherited_objects
+from mlenv.workers import signals, system
 from mlenv.workers.job import Failure, Folder, Job, Outcome, Streams, Work
-from mlenv.workers.output import Log, Relay, Screen, open_channel, write_all
+from mlenv.workers.output import Log, Relay, Screen, write_all
+from mlenv.workers.starting import start_ranks
 
 # How long a rank's broken connection waits for the failure that caused it.
 _TIME_FOR_CAUSE = 2.0
@@ -45,10 +45,10 @@ def main(
 ) -> None:
     system.hold_signals(True)
     folder, streams = Folder(directory), Streams(*descriptors)
-    supervisor = Supervisor(folder, streams, may_fork)
+    supervisor = Supervisor(folder, streams)
     try:
         if not problem:
-            supervisor.start(work)
+            supervisor.start(work, may_fork)
         outcome = Outcome([], [], problem) if problem else supervisor.watch()
         if streams.outcome < 0:
             folder.put("outcome", None, outcome)
@@ -64,8 +64,8 @@ def main(
 
 
 class Supervisor:
-    def __init__(self, folder: Folder, streams: Streams, may_fork: bool) -> None:
-        self._folder, self._streams, self._may_fork = folder, streams, may_fork
+    def __init__(self, folder: Folder, streams: Streams) -> None:
+        self._folder, self._streams = folder, streams
         self._job: Job = folder.get("job")
         self._running: dict[int, int] = {}  # process ids by index
         self._with_children: dict[int, int] = {}  # the same, of ended ranks whose children run
@@ -77,65 +77,25 @@ class Supervisor:
         self._failures: dict[int, Failure] = {}
         self._passed_on: list[int] = []
 
-    def start(self, work: Work | None) -> None:
-        job, streams = self._job, self._streams
-        disown_inherited_objects(exit_handlers_too=job.start_method == "fork")
-        nothing = os.open(os.devnull, os.O_RDONLY)
-        ours, waiters = [streams.lifeline, streams.stdout, streams.stderr, streams.outcome], []
-        for index in range(len(job.environs)):
-            prefixes = job.output(index).prefixes
-            count = 1 if job.one_destination and prefixes[0] == prefixes[1] else 2
-            readers, writers = zip(*map(open_channel, job.terminals[:count]), strict=True)
-            ours += readers
-            channels = zip(readers, (self._stdout, self._stderr), prefixes, strict=False)
-            self._relays.append([Relay(*channel, may_prompt=index == 0) for channel in channels])
-            stdin, listener = (-1, -1) if index else (streams.stdin, streams.listener)
-            standard = (nothing if stdin < 0 else stdin, writers[0], writers[-1])
-            waiters.append(self._start_rank(index, standard, listener, ours, work))
-            system.close_all([*writers, listener])
-        # Threads start only now, so that no rank is forked from a process that has any.
+    def start(self, work: Work | None, may_fork: bool) -> None:
+        job = self._job if may_fork else dataclasses.replace(self._job, start_method="spawn")
+        screens, ranks = (self._stdout, self._stderr), []
+        for index, rank in enumerate(start_ranks(self._folder, job, self._streams, screens, work)):
+            self._running[index] = rank.pid
+            ranks.append(rank)
+        self._relays = [rank.relays for rank in ranks]
         self._witness = signals.Witness()
-        if not self._may_fork:
+        if not may_fork:
             self._say("an import has started the GPU, so each rank is a fresh interpreter.")
-        for index, relays in enumerate(self._relays):
+        for index, rank in enumerate(ranks):
             path = job.output(index).log
             log = Log(path, self._stderr) if path else None
-            for relay in relays:
+            for relay in rank.relays:
                 relay.log = log
                 relay.start()
-        for index, wait in enumerate(waiters):
-            threading.Thread(target=self._reap, args=(index, wait), daemon=True).start()
+            threading.Thread(target=self._reap, args=(index, rank.wait), daemon=True).start()
         for listen in (self._witness.listen, self._listen_to_caller):
             threading.Thread(target=listen, daemon=True).start()
-
-    def _start_rank(
-        self,
-        index: int,
-        standard: tuple[int, int, int],
-        listener: int,
-        ours: list[int],
-        work: Work | None,
-    ) -> Callable[[], int]:
-        """Return a function that waits for the rank's status."""
-        if self._job.start_method == "spawn" or not self._may_fork:
-            process = subprocess.Popen(
-                system.python_command(rank.__name__, self._folder.path, index, listener),
-                stdin=standard[0],
-                stdout=standard[1],
-                stderr=standard[2],
-                pass_fds=[listener] if listener >= 0 else [],
-                env=self._job.environs[index],
-                start_new_session=system.IS_POSIX,
-            )
-            self._running[index] = process.pid
-            return process.wait
-
-        def become_rank() -> None:
-            system.close_all(ours)
-            rank.after_fork(self._folder, self._job, index, standard, listener, work)
-
-        pid = self._running[index] = system.fork(become_rank)
-        return lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
     def _reap(self, index: int, wait: Callable[[], int]) -> None:
         status = wait()
@@ -259,7 +219,11 @@ class Supervisor:
         """Let a `gzip` on a pipe finish. A script's children then live on, as under `python`."""
         job, start, has_said = self._job, time.monotonic(), False
         seconds = _TIME_FOR_FUNCTIONS_CHILDREN if job.is_function else job.shutdown_timeout
-        signals_before = len(self._passed_on)
+        earlier = len(self._passed_on)
+
+        def is_called_off() -> bool:
+            return not self._failures and any(n in system.ENDING for n in self._passed_on[earlier:])
+
         while busy := [
             index
             for index, pid in groups.items()
@@ -267,7 +231,7 @@ class Supervisor:
             if system.group_is_running(pid)
         ]:
             waited = time.monotonic() - start
-            if waited > seconds or len(self._passed_on) > signals_before:
+            if waited > seconds or is_called_off():
                 break
             if waited > _TIME_IN_SILENCE and not has_said:
                 has_said = True
@@ -277,7 +241,7 @@ class Supervisor:
                 )
             with contextlib.suppress(queue.Empty):
                 self._events.get(timeout=0.02)()
-        if job.is_function or len(self._passed_on) > signals_before:
+        if job.is_function or is_called_off():
             self.kill_all()
 
     def _name(self, indices: Iterable[int]) -> str:

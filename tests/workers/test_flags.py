@@ -60,7 +60,10 @@ def test_torchtitans_line(run):
     script(SHOW, "train.py")
     line = """--nproc_per_node=2 --rdzv_backend c10d --rdzv_endpoint="localhost:0"
         --local-ranks-filter 1 --role rank --tee 3 -m train --job.config_file x.toml"""
-    assert run(*shlex.split(line)).succeeds() == "[rank1]:1 2 --job.config_file x.toml\n"
+    assert (
+        run("--start-method=fork", *shlex.split(line)).succeeds()
+        == "[rank1]:1 2 --job.config_file x.toml\n"
+    )
 
 
 def test_variables_stand_in_for_flags(run):

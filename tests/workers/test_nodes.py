@@ -62,7 +62,13 @@ def test_a_kubeflow_pod_fans_out_to_the_promised_ranks(processes):
 
 
 def test_an_absent_node_is_named_with_how_the_variables_were_read(processes):
-    variables = {"RANK": 0, "WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1"}
+    variables = {
+        "RANK": 0,
+        "WORLD_SIZE": 3,
+        "NNODES": 1,
+        "NODE_RANK": 0,
+        "MASTER_ADDR": "127.0.0.1",
+    }
     variables |= {"MASTER_PORT": env.get_random_port(), "MLENV_RENDEZVOUS_TIMEOUT": 1}
     output = processes.start("mlenv", "run", "-n2", *PLACE, variables=variables).fails()
     assert "Missing: ranks 1-2" in output
@@ -92,6 +98,6 @@ def test_two_machines_with_only_ssh(cluster):
 
 @pytest.mark.cluster
 def test_the_slurm_line_of_torchs_tutorial(cluster):
-    flags = "--nnodes 2 --nproc_per_node 2 --rdzv_id 77 --rdzv_backend c10d"
+    flags = "--nnodes 2 --nproc_per_node 2 --rdzv_id 77 --rdzv_backend c10d --node_rank 0"
     line = f"srun -N2 mlenv run {flags} --rdzv_endpoint node01:29500"
     assert_layout(cluster("login", *line.split(), PROBE).succeeds(), "1122")

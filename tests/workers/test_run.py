@@ -76,7 +76,8 @@ def test_a_users_variable_that_resembles_torchruns_is_kept(run):
 
 def test_a_module_and_the_default_count(processes):
     script("import os, sys; print(__name__, os.environ['WORLD_SIZE'], sys.argv[1:])", "task.py")
-    output = processes.start(PYTHON, "-m", "mlenv", "run", "-m", "task", "-m", "x").succeeds()
+    command = (PYTHON, "-m", "mlenv", "run", "-m", "task", "-m", "x")
+    output = processes.start(*command, variables={"OMP_NUM_THREADS": 1}).succeeds()  # one import
     assert output == "__main__ 1 ['-m', 'x']\n"
 
 
