@@ -1,7 +1,7 @@
 """Ends a forked rank through the interpreter's own finalisation.
 
-Taking torch's modules apart costs more than a rank's start. So what the rank has inherited is left
-out, unless the rank has made something that those modules could keep from being closed.
+Taking torch's modules apart costs a rank over a second, so what it has inherited is left out. What
+those modules keep alive of the rank's own is closed in their place.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ import threading
 import types
 import weakref
 from collections.abc import Callable
-from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any, NoReturn
 
 from mlenv.workers import system
@@ -29,7 +28,7 @@ _LAYERS: dict[type, int] = {
     io.BufferedRandom: 3,
     io.FileIO: 4,
 }
-_NOTHING_TO_CLOSE = {*sys.stdlib_module_names, "torch", "numpy"} - {"_dbm", "_gdbm"}
+_STDLIB = os.path.dirname(os.__file__)
 
 _inherited: dict[str, types.ModuleType] = {}
 
@@ -60,23 +59,31 @@ def exit_rank(status: int, *, join_threads: bool, copies_user: bool) -> NoReturn
         system.wait_for_native_threads()
         if copies_user:
             _close(_unclosed())
-        ids = set() if copies_user or not _inherited else set(map(id, _unclosed()))
-        if _inherited and (copies_user or not (ids or _has_loaded_extensions())):
-            # `sys.ps2` goes once no other thread runs, just before the modules do. Hiding them
-            # any sooner would let an import load torch a second time.
-            sys.ps2 = _OnRelease(_hide_inherited)
-            # `sys` is emptied after them. What would follow is libtorch's slow destructors.
-            vars(sys)["_mlenv_exit"] = _OnRelease(_leave, status, streams, ctypes.CDLL(None).fflush)
-        else:
-            _inherited.clear()
-            gc.unfreeze()
-        if ids:
+        if _inherited:
             # Of the modules that outlive the last collection, the newest is emptied first.
             newest = sys.modules[f"{__name__}.newest"] = types.ModuleType("newest")
-            vars(newest)["closer"] = _OnRelease(_close_survivors, ids)
+            vars(newest)["step"] = _prepare(status, streams, may_take_apart=not copies_user)
         ctypes.pythonapi.Py_Exit(status)
     finally:
         os._exit(status)
+
+
+def _prepare(status: int, streams: list[Any], *, may_take_apart: bool) -> _OnRelease:
+    """Arrange what finalisation covers. Return the step for what its collection leaves over."""
+    unclosed = _unclosed()
+    # Finalisation may stop a daemon thread inside a file or a generator, which we could not close.
+    unsafe = (io.IOBase, types.GeneratorType) if threading.active_count() > 1 else ()
+    ids = {id(item) for item in unclosed if not issubclass(type(item), unsafe)}
+    if may_take_apart and len(ids) < len(unclosed):
+        _inherited.clear()
+        gc.unfreeze()
+        return _OnRelease(_close_survivors, ids, set())
+    # `sys.ps2` goes once no other thread runs, just before the modules do. Hiding them any sooner
+    # would let an import load torch a second time.
+    sys.ps2 = _OnRelease(_hide_inherited)
+    # `sys` is emptied after them. What would follow is libtorch's slow destructors.
+    vars(sys)["_mlenv_exit"] = _OnRelease(_leave, status, streams, ctypes.CDLL(None).fflush)
+    return _OnRelease(_close_survivors, ids, _users_namespaces())
 
 
 def _flush(streams: list[Any]) -> None:
@@ -102,14 +109,15 @@ def _is_finished(item: Any) -> bool:
     return type(item) in (io.BytesIO, io.StringIO)
 
 
-def _has_loaded_extensions() -> bool:
-    """An extension's objects, such as a video writer, have destructors that Python cannot see."""
-    return any(
-        str(vars(module).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
-        for name, module in list(sys.modules.items())
-        if type(module) is types.ModuleType and _inherited.get(name) is not module
-        if name.partition(".")[0] not in _NOTHING_TO_CLOSE
-    )
+def _users_namespaces() -> set[int]:
+    """Return the ids of the globals of the script, and of its modules that are no libraries."""
+    return {
+        id(item)
+        for item in gc.get_objects()
+        if type(item) is dict and "__spec__" in item and type(file := item.get("__file__")) is str
+        if item.get("__name__") == "__main__"
+        or not (file.startswith(_STDLIB) or "-packages" in file)
+    }
 
 
 def _close(objects: list[object]) -> None:
@@ -136,11 +144,14 @@ def _hide_inherited() -> None:
             del sys.modules[name]
 
 
-def _close_survivors(ids: set[int]) -> None:
-    """Torch keeps modules alive, and with them what they hold, until `zipfile` itself is gone."""
-    survivors = [item for item in gc.get_objects() if id(item) in ids]
-    # A stopped daemon thread may be inside a file or a generator.
-    _close([s for s in survivors if not issubclass(type(s), io.IOBase | types.GeneratorType)])
+def _close_survivors(ids: set[int], namespaces: set[int]) -> None:
+    """A log handler or a hook is enough to keep all of a script's globals alive."""
+    _close([item for item in gc.get_objects() if id(item) in ids])
+    # An extension's object, such as a video writer, closes only when it is let go.
+    for item in [item for item in gc.get_objects() if id(item) in namespaces]:
+        if type(item) is dict and "__spec__" in item:
+            item.clear()
+    gc.collect()
 
 
 def _leave(status: int, streams: list[Any], fflush: Callable[[None], int]) -> NoReturn:

@@ -33,6 +33,16 @@ SCRIPTS = {
         0,
         2,
     ),
+    "an extension's object that a log handler keeps alive": (
+        """
+        import logging, sqlite3
+        logging.root.addHandler(type("Handler", (logging.Handler,), {"emit": lambda *_: 0})())
+        database = sqlite3.connect("database")  # closing it removes its log
+        database.executescript("pragma journal_mode=wal; create table t(a)")
+        """,
+        0,
+        1,
+    ),
     "open files, a blocked thread, and a failing status": (
         """
         import gzip, os, sys, threading
