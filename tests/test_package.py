@@ -16,7 +16,7 @@ import mlenv
 import mlenv.testing
 
 # Each may import from those before it.
-LAYERS = ["launchers", "registry", "rendezvous", "group", "workers", "testing", "cli"]
+LAYERS = ["launchers", "registry", "rendezvous", "group", "job", "workers", "testing", "cli"]
 
 
 def describe(name, item):
@@ -95,6 +95,11 @@ def test_no_layer_imports_from_above():
         assert not [m for m in imported & MODULES.keys() if layer_of(m) > layer_of(module)], module
         if layer_of(module) <= LAYERS.index("registry"):
             assert not [m for m in imported if m.startswith("torch")], module
+
+
+def test_the_getters_do_not_load_the_running_job(processes):
+    source = "import sys, mlenv; mlenv.get_rank(), mlenv.is_master(); print(*sys.modules)"
+    assert not re.search(r"mlenv\.(job|group|rendezvous)", processes.python(source).succeeds())
 
 
 def test_no_imports_form_a_circle():

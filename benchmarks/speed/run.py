@@ -69,7 +69,13 @@ def getters() -> None:
 
 def init() -> None:
     typical, best = json.loads(output_of(*MLENV_RUN, HERE / "init.py"))
-    row("`init()` on 8 ranks / `init_process_group`", *typical, "ms", 1.25, slack=50)
+    row(
+        "`init()` on 8 ranks / `init_process_group`, the median round",
+        *typical,
+        "ms",
+        1.25,
+        slack=50,
+    )
     row("the same, the fastest round of each", *best, "ms", 1.25, slack=50)
 
 
@@ -98,6 +104,14 @@ def running() -> None:
     launch("all_reduce.py", "one all-reduce", runs=5)
 
 
+def running_job() -> None:
+    found = json.loads(output_of(*MLENV_RUN[:-1], 2, HERE / "running_job.py"))
+    for case in ("idle", "training"):
+        row(f"the stall watch's CPU time, {case} / the wall clock", found[case], 100, "%", 1 / 100)
+    row("`should_stop()` / an all-reduce of one number", *found["should_stop"], "µs", 1 / 20)
+    row("`all_reduce()` of 20 metrics / 20 of torch's", *found["metrics"], "ms", 1)
+
+
 def spawning() -> None:
     times = json.loads(output_of(PYTHON, HERE / "spawning.py"))
     row("warm `spawn` of 4 ranks / `torch.multiprocessing.spawn`", *times, "s", 1 / 25)
@@ -114,7 +128,16 @@ def main() -> None:
     print("| mlenv / peer | mlenv | peer | ratio | target | |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as empty:
         os.chdir(empty)
-        for benchmark in (training, importing, getters, init, roll_call, running, spawning):
+        for benchmark in (
+            training,
+            importing,
+            getters,
+            init,
+            roll_call,
+            running,
+            spawning,
+            running_job,
+        ):
             if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 benchmark()
 

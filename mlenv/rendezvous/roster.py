@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from mlenv.parsers import is_loopback
 from mlenv.rendezvous.agreement import disagreement
 from mlenv.rendezvous.protocol import Admission, CheckIn, Fault, Go, Readiness
-from mlenv.rendezvous.wording import listed
-from mlenv.rendezvous.wording import name_ranks as name_ranks
+from mlenv.rendezvous.wording import listed, name_ranks
 
 
 def duplicate_rank(first: CheckIn, second: CheckIn) -> str:

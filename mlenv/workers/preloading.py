@@ -16,7 +16,7 @@ from mlenv.errors import ConfigError
 COMPILER = "torch._dynamo"  # optimizers and DDP import it, which takes as long as torch itself
 _OURS = (
     *("torch", "torch.distributed", "cloudpickle", "ctypes", "encodings.idna"),
-    *("mlenv.group.creation", "mlenv.group.lifecycle", "mlenv.workers.tasks"),
+    *("mlenv.group.creation", "mlenv.job.running", "mlenv.job.companion", "mlenv.workers.tasks"),
     *("mlenv.registry.getters", "mlenv.registry.variables", "mlenv.group.helpers"),
 )
 _ASK_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"  # for `torch.cuda.is_available()`

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from mlenv.rendezvous.roster import name_ranks
+from mlenv.rendezvous.wording import name_ranks
 from mlenv.workers import system
 from mlenv.workers.job import Failure, Folder, Job
 

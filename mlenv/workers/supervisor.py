@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
-from mlenv.rendezvous.roster import name_ranks
+from mlenv.rendezvous.wording import name_ranks
 from mlenv.workers import signals, system
 from mlenv.workers.job import Failure, Folder, Job, Outcome, Streams, Work
 from mlenv.workers.output import Log, Relay, Screen, write_all

@@ -93,6 +93,18 @@ def test_a_laptops_dotenv_file_changes_nothing_even_when_the_script_loads_it(run
     assert output.count("ignoring MLENV_LAUNCHER=none (from .env:4)") == 2
 
 
+def test_a_port_in_time_wait_is_free_but_not_one_that_another_run_holds(run):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        with socket.create_connection(("127.0.0.1", port)):
+            server.accept()[0].close()
+    source = "import os, time; print('port', os.environ['MASTER_PORT']); time.sleep(600)"
+    first = run(source, "-n", 1, variables={"MASTER_PORT": port})
+    assert eventually(lambda: first.output.endswith("\n") and first.output) == f"port {port}\n"
+    second = run(source, "-n", 1, variables={"MASTER_PORT": port})
+    eventually(lambda: f"MASTER_PORT={port} is not free" in second.output)
+
+
 def test_master_port_is_used_if_it_is_free(run):
     source, free = "import os; print('port', os.environ['MASTER_PORT'])", env.get_random_port()
     assert run(source, "-n", 1, variables={"MASTER_PORT": free}).succeeds() == f"port {free}\n"
