@@ -70,6 +70,12 @@ def warm_python():
 
 
 @pytest.fixture
+def finalising(isolated):
+    """For tests of how a process ends."""
+    os.environ["WARM_FINALISE"] = "1"
+
+
+@pytest.fixture
 def processes(warm_python):
     started = Processes()
     yield started

@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from support import PYTHON, ROOT, script
+from support import PYTHON, ROOT, WARM_PYTHON, script
 
 from mlenv import env
 from mlenv.launchers import in_order
@@ -17,8 +17,8 @@ EXAMPLES = {
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs(processes, name):
     program = script(EXAMPLES[name], "test_example.py")
-    runner = ("-m", "pytest") if "def test_" in EXAMPLES[name] else ()
-    assert "Warning" not in processes.start(PYTHON, *runner, program).succeeds()
+    runner = (PYTHON, "-m", "pytest") if "def test_" in EXAMPLES[name] else (WARM_PYTHON,)
+    assert "Warning" not in processes.start(*runner, program).succeeds()
 
 
 def test_the_launcher_table_is_the_codes():

@@ -169,5 +169,10 @@ def test_an_installed_copy_runs_the_example(processes, origin):
 
     # -S keeps out the .pth file that leads to the checkout.
     variables = {"PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}"}
+    # One origin is enough to train on; the other need only give the same files.
+    files = sorted(path.relative_to(target) for path in (target / "mlenv").rglob("*.py"))
+    assert files == sorted(path.relative_to(ROOT) for path in MODULES.values())
+    if origin == "git":
+        return
     command = (PYTHON, "-S", target / "bin" / "mlenv", "run", "-n", 2, shutil.copy(TRAIN, "."))
     assert_trained(processes.start(*command, variables=variables).succeeds(), 2, "mlenv")

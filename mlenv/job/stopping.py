@@ -13,6 +13,7 @@ from mlenv.job.transport import any_rank
 from mlenv.job.values import all_gather
 from mlenv.registry.job_clock import get_time_left
 from mlenv.registry.state import state
+from mlenv.registry.tracing import traceable
 
 if TYPE_CHECKING:
     from mlenv.job.companion import Companion
@@ -106,6 +107,7 @@ def _agree_by_all_reduce(stop: Stop) -> str | None:
     return f"{first} on rank {rank}"
 
 
+@traceable
 def get_stop_reason() -> str | None:
     """Return the first request's reason and rank; None until `should_stop()` has been true."""
     return current_stop().reason

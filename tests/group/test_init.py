@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import captured, script
+from support import WARM_PYTHON, captured, script
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from mlenv import ConfigError, NotSetError, env
@@ -278,11 +278,12 @@ def test_compiled_code_follows_declared_variables():
         assert compiled(torch.zeros(1)) == result
 
 
-def run_pair(processes, source, **variables):
+def run_pair(processes, source, *arguments, **variables):
     program, port = script(source), env.get_random_port()
-    return [processes.rank(program, rank, 2, port, **variables) for rank in (0, 1)]
+    return [processes.rank(program, rank, 2, port, *arguments, **variables) for rank in (0, 1)]
 
 
+@pytest.mark.usefixtures("finalising")
 def test_a_larger_world_exports_orders_and_takes_back(processes):
     source = """
         import os, socket, time
@@ -336,14 +337,16 @@ def test_children_of_a_rank(processes):
                 if ctx.is_master:
                     code = "import mlenv; t = mlenv.topology(); print(t.launcher, t.world_size)"
                     subprocess.run(
-                        ["torchrun", "--standalone", "--no-python", sys.executable, "-c", code]
+                        [*sys.argv[1:], "--standalone", "--no-python", sys.executable, "-c", code]
                     )
     """
-    outputs = [process.succeeds() for process in run_pair(processes, source)]
+    torchrun = WARM_PYTHON, Path(sys.executable).with_name("torchrun")
+    outputs = [process.succeeds() for process in run_pair(processes, source, *torchrun)]
     assert "torchrun 1" in outputs[0]
 
 
 @pytest.mark.parametrize("opening", ["with env.init():", "if env.init():"])
+@pytest.mark.usefixtures("finalising")
 def test_an_exception_waits_for_nobody(processes, opening):
     source = f"""
         import time, torch

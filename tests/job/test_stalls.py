@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from support import PYTHON, WARM_PYTHON, eventually, script
+from support import PYTHON, WARM_PYTHON, WARM_RUN, eventually, script
 
 from mlenv import ConfigError, env
 from mlenv.job.messages import Alarm, Goodbye, Status
@@ -97,6 +97,7 @@ def test_the_limit_holds_when_rank_0_is_stopped(start):
     stopped.popen.kill()
 
 
+@pytest.mark.usefixtures("finalising")
 def test_a_timeout_names_the_rank_at_fault_once(start):
     ranks = start(program("read_shard()", stall_warning=600, timeout=4))
     assert all(process.fails() for process in ranks[:2])
@@ -138,6 +139,7 @@ HEALTHY = """
 
 
 @pytest.mark.parametrize("local", [False, True])
+@pytest.mark.usefixtures("finalising")
 def test_a_healthy_job_is_silent_and_master_first_outlasts_the_timeout(start, local):
     source = HEALTHY.replace("LOCAL", str(local)).replace("raise SystemExit", "os._exit(0)")
     assert [process.succeeds() for process in start(script(source))] == [""] * 3
@@ -178,7 +180,7 @@ def test_bad_times(name):
 LAUNCHERS = [
     f"{WARM_PYTHON} {Path(PYTHON).with_name('torchrun')} --standalone --nproc-per-node=3 "
     f"--no-python {WARM_PYTHON}",
-    "mlenv run -n 3",
+    f"{WARM_RUN} -n 3",
 ]
 
 

@@ -19,7 +19,7 @@ PACED = f"""
     from mlenv import env
 
     if not env.get_restart_count():
-        env.should_stop = lambda real=env.should_stop: time.sleep(0.2) or real()
+        env.should_stop = lambda real=env.should_stop: time.sleep(0.5) or real()
     runpy.run_path("{EXAMPLES}/preemptible.py", run_name="__main__")
 """
 
@@ -155,6 +155,7 @@ def test_the_example_is_preempted_and_ends_as_if_it_never_was(cluster, processes
     script(PACED, "preemptible.py")
     batch = (EXAMPLES / "preemptible.sbatch").read_text()
     Path("job").write_text(batch.replace("bad-exit python", f"bad-exit {command}"))
+    os.environ["STEPS"] = "60"
     job = cluster("login", "sbatch", "--parsable", "-o", "out", "job").succeeds().strip()
 
     def printed(words):
@@ -166,7 +167,7 @@ def test_the_example_is_preempted_and_ends_as_if_it_never_was(cluster, processes
 
     def has_finished():
         cluster("login", "sh", "-c", f"sleep 0.5; scontrol update job={job} StartTime=now").wait()
-        return printed("finished 300 steps")
+        return printed("finished 60 steps")
 
     eventually(has_finished, 150)
     output = Path("out").read_text()

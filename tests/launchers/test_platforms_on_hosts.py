@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import PROBE, WARM_PYTHON, assert_layout, script
+from support import PROBE, WARM_PYTHON, WARM_RUN, assert_layout, script
 
 from mlenv.launchers.fake_rank import FakeRank
 from mlenv.testing.fakes import variables_of
@@ -63,7 +63,7 @@ def test_flux_is_asked_for_the_master(cluster):
 @pytest.mark.parametrize("name", ["sagemaker", "awsbatch"])
 def test_mlenv_run_fans_out_on_a_platforms_nodes(cluster, name):
     nodes = [
-        cluster(host, "mlenv", "run", "-n", count, PROBE, variables=variables)
+        cluster(host, *WARM_RUN.split(), "-n", count, PROBE, variables=variables)
         for (host, variables), count in zip(environs(name, [1, 1]), (1, 2), strict=True)
     ]
     assert_layout("".join(node.succeeds() for node in nodes), "211")

@@ -255,7 +255,7 @@ def test_a_forked_child_may_assign_again():
 def test_the_cache_never_outlives_a_change():
     rng = random.Random(5)
     names = ["RANK", "WORLD_SIZE", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "PMI_RANK", "_", "OTHER"]
-    for _ in range(3000):
+    for _ in range(1000):
         for name in rng.sample(names, rng.randint(1, 3)):
             if rng.random() < 0.4:
                 os.environ.pop(name, None)

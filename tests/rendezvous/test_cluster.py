@@ -12,6 +12,7 @@ from support import (
     PYTHON,
     TRAIN,
     WARM_PYTHON,
+    WARM_RUN,
     assert_layout,
     assert_trained,
     eventually,
@@ -147,7 +148,7 @@ def test_the_users_own_mpi_init_still_works(shell, command, library):
             env.barrier()
             mpi.MPI_Finalize()
     """)
-    assert shell(f"{command} -n 2 {PYTHON} {program}").succeeds().count("MPI size 2") == 2
+    assert shell(f"{command} -n 2 {WARM_PYTHON} {program}").succeeds().count("MPI size 2") == 2
 
 
 @pytest.mark.parametrize(
@@ -289,5 +290,5 @@ def test_doctor_prints_one_table(shell):
 def test_mlenv_run_joins_uneven_nodes_with_the_stock_hosts_file(shell, launcher, hosts):
     subprocess.run([CLUSTER, "up", "--loopback-hostname"], check=True, timeout=90)
     Path("hosts").write_text("node03\nnode01\n")
-    task = f"[ $(hostname) = node01 ] && n=3 || n=1; exec mlenv run -n $n {PROBE}"
+    task = f"[ $(hostname) = node01 ] && n=3 || n=1; exec {WARM_RUN} -n $n {PROBE}"
     assert_layout(shell(f"{launcher} sh -c {shlex.quote(task)}").succeeds(), hosts)

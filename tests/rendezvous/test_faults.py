@@ -56,6 +56,7 @@ def init_here(rank, port, **arguments):
     return str(caught.value)
 
 
+@pytest.mark.usefixtures("finalising")
 def test_absent_ranks(start):
     assert_all_raise(start((0, 8), (2, 8), timeout=3), "ranks 1, 3-7", "2 of 8")
 
@@ -91,6 +92,7 @@ def test_two_ranks_on_one_gpu_are_both_told(processes, port):
     assert_all_raise(started, "Ranks 0 and 1", "GPU-5eed")
 
 
+@pytest.mark.usefixtures("finalising")
 def test_a_silent_program_holds_the_port(start, port):
     with socket.create_server(("127.0.0.1", port)):
         master = start((0, 2))
@@ -139,6 +141,7 @@ def have_checked_in(count, port):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.usefixtures("finalising")
 def test_a_signal_ends_the_wait(start, port, number):
     started = start((0, 3), (1, 3))
     eventually(lambda: have_checked_in(2, port))
@@ -185,6 +188,7 @@ def test_without_the_roll_call_other_ranks_need_no_mlenv(processes, port):
     master.succeeds()
 
 
+@pytest.mark.usefixtures("finalising")
 def test_a_wait_in_torchs_own_rendezvous_has_a_deadline_too(processes, port, tmp_path):
     variables = {"INIT_METHOD": f"file://{tmp_path}/store", "MLENV_RENDEZVOUS_TIMEOUT": 1}
     assert_all_raise([processes.rank(PROBE, 1, 2, port, **variables)], "INIT_METHOD=file://")

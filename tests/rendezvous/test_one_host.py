@@ -22,6 +22,7 @@ TORCHRUN = (WARM_PYTHON, Path(PYTHON).with_name("torchrun"), "--standalone", "--
     ],
     ids=["python", "mlenv", "torchrun", "custom"],
 )
+@pytest.mark.usefixtures("finalising")
 def test_the_example_trains(processes, command, ranks, launcher):
     assert_trained(processes.start(*command).succeeds(), ranks, launcher)
 
@@ -73,6 +74,7 @@ def test_a_script_may_move_the_port_away_from_torchruns_store(processes):
     assert [report["master_port"] for report in found] == [port, port]
 
 
+@pytest.mark.usefixtures("finalising")
 def test_a_model_that_goes_right_after_its_group_does_not_hang(processes):
     """Its destructor used to free gloo with the GIL held, in about half of all runs."""
     program = script("""

@@ -106,6 +106,7 @@ def test_a_failed_init_can_be_followed_by_another_world(port, name):
 
 
 @pytest.mark.parametrize("stuck_rank", [0, 1])
+@pytest.mark.usefixtures("finalising")
 def test_a_retry_meets_a_peer_that_was_restarted_while_gloo_connected(processes, port, stuck_rank):
     stuck = processes.rank(script(STUCK, "stuck.py"), stuck_rank, 2, port)
     loop = processes.rank(script(LOOP), 1 - stuck_rank, 2, port)
@@ -116,6 +117,7 @@ def test_a_retry_meets_a_peer_that_was_restarted_while_gloo_connected(processes,
     assert "sum 3" in restarted.succeeds() and "sum 3" in loop.succeeds()
 
 
+@pytest.mark.usefixtures("finalising")
 def test_a_process_that_gave_up_exits_cleanly_when_the_master_goes_at_that_moment(processes, port):
     source = """
         import os, signal, time
@@ -143,6 +145,7 @@ def test_a_process_that_gave_up_exits_cleanly_when_the_master_goes_at_that_momen
     assert "gloo to connect" in other.succeeds() and master.wait() == -signal.SIGKILL
 
 
+@pytest.mark.usefixtures("finalising")
 def test_a_stale_file_is_named_and_kept(processes, port):
     variables = way("file") | {"MLENV_RENDEZVOUS_TIMEOUT": 2}
     killed = script("import os, mlenv; mlenv.init(); mlenv.barrier(); os.kill(os.getpid(), 9)")
@@ -153,6 +156,7 @@ def test_a_stale_file_is_named_and_kept(processes, port):
     assert Path("store").exists()
 
 
+@pytest.mark.usefixtures("finalising")
 def test_an_exception_waits_for_no_subgroup(processes, port):
     program = script("""
         import time, torch, torch.distributed as dist

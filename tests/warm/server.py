@@ -1,9 +1,11 @@
 """Imports torch once, and forks a process for each program that `client.py` asks for.
 
 The process takes the client's descriptors, environment, directory and cluster host. It has not
-imported mlenv, and it ends through the interpreter's own exit. It is killed if the client is.
+imported mlenv, and is killed if the client is. After its exit handlers it skips the interpreter's
+finalisation, which takes half a second, unless WARM_FINALISE is set.
 """
 
+import atexit
 import ctypes
 import fcntl
 import gc
@@ -14,6 +16,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 from pathlib import Path
 
 
@@ -75,5 +78,23 @@ def become(descriptors, client, numbers, directory, environ, arguments):
     sys.path[:0] = filter(None, environ.get("PYTHONPATH", "").split(os.pathsep))
 
 
+def run_without_finalising():
+    status = 0
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as leaving:
+        status = leaving.code or 0
+    except Exception as error:
+        status, sys.last_value = 1, error
+        sys.excepthook(type(error), error, error.__traceback__)
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush(), sys.stderr.flush()
+    os._exit(status if isinstance(status, int) else 1)
+
+
 become(*serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2]))
-script_globals = runpy.run_path(sys.argv[0], run_name="__main__")
+if "WARM_FINALISE" in os.environ:
+    script_globals = runpy.run_path(sys.argv[0], run_name="__main__")
+else:
+    run_without_finalising()

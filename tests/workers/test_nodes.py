@@ -5,7 +5,7 @@ import re
 import shlex
 
 import pytest
-from support import PROBE, PYTHON, assert_layout, reports
+from support import PROBE, PYTHON, WARM_RUN, assert_layout, reports
 
 from mlenv import env
 
@@ -26,7 +26,7 @@ PLACE = ("--no-python", "sh", "-c", "echo $RANK $WORLD_SIZE $GROUP_RANK $MASTER_
 def test_nodes_form_one_world(processes, flags, variables):
     port, jobs = env.get_random_port(), []
     for node in (0, 1):
-        line = f"env {variables} mlenv run -n2 {flags}".format(node=node, port=port)
+        line = f"env {variables} {WARM_RUN} -n2 {flags}".format(node=node, port=port)
         jobs.append(processes.start(*line.split(), *PLACE))
     found = sorted(line.split() for job in jobs for line in job.succeeds().splitlines())
     assert [place[:3] for place in found] == [[str(r), "4", str(r // 2)] for r in range(4)]
@@ -53,7 +53,7 @@ def test_a_kubeflow_pod_fans_out_to_the_promised_ranks(processes):
     job = {"PET_NNODES": 2, "PET_NPROC_PER_NODE": 2, "WORLD_SIZE": 4, "MASTER_ADDR": "127.0.0.1"}
     job["MASTER_PORT"] = env.get_random_port()
     pods = [
-        processes.start("mlenv", "run", PROBE, variables=job | {"RANK": n, "PET_NODE_RANK": n})
+        processes.start(*WARM_RUN.split(), PROBE, variables=job | {"RANK": n, "PET_NODE_RANK": n})
         for n in (0, 1)
     ]
     found = reports("".join(pod.succeeds() for pod in pods))
@@ -70,7 +70,7 @@ def test_an_absent_node_is_named_with_how_the_variables_were_read(processes):
         "MASTER_ADDR": "127.0.0.1",
     }
     variables |= {"MASTER_PORT": env.get_random_port(), "MLENV_RENDEZVOUS_TIMEOUT": 1}
-    output = processes.start("mlenv", "run", "-n2", *PLACE, variables=variables).fails()
+    output = processes.start(*WARM_RUN.split(), "-n2", *PLACE, variables=variables).fails()
     assert "Missing: ranks 1-2" in output
     assert re.search(r"RANK=0 .* node's number.*WORLD_SIZE=3 .*--nnodes and --node-rank", output)
 
@@ -78,7 +78,7 @@ def test_an_absent_node_is_named_with_how_the_variables_were_read(processes):
 def test_two_jobs_at_one_port_do_not_train_together(processes):
     flags = ("-n1", "--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{env.get_random_port()}")
     jobs = [
-        processes.start("mlenv", "run", *flags, "--node-rank", node, "--rdzv-id", name, *PLACE)
+        processes.start(*WARM_RUN.split(), *flags, "--node-rank", node, "--rdzv-id", name, *PLACE)
         for node, name in enumerate("ab")
     ]
     assert all("differ in --rdzv-id: 'a', 'b'" in job.fails() for job in jobs)
@@ -99,5 +99,5 @@ def test_two_machines_with_only_ssh(cluster):
 @pytest.mark.cluster
 def test_the_slurm_line_of_torchs_tutorial(cluster):
     flags = "--nnodes 2 --nproc_per_node 2 --rdzv_id 77 --rdzv_backend c10d --node_rank 0"
-    line = f"srun -N2 mlenv run {flags} --rdzv_endpoint node01:29500"
+    line = f"srun -N2 {WARM_RUN} {flags} --rdzv_endpoint node01:29500"
     assert_layout(cluster("login", *line.split(), PROBE).succeeds(), "1122")
