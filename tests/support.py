@@ -160,3 +160,13 @@ def assert_layout(output, hosts):
     node_ranks = {(report["host"], report["node_rank"]) for report in found}
     assert sorted(node_rank for _, node_rank in node_ranks) == list(range(len(by_host)))
     return found
+
+
+def restart_requeued(cluster, job):
+    """Slurm would wait two minutes. Within the second, it would refuse the new credential."""
+    state = ("squeue", "-h", "-j", job, "-O", "StateCompact,RestartCnt")
+    eventually(
+        lambda: time.sleep(0.2) or cluster("login", *state).succeeds().split() == ["PD", "1"]
+    )
+    time.sleep(2)
+    cluster("login", "scontrol", "update", f"job={job}", "StartTime=now").succeeds()

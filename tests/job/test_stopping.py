@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, TESTS, WARM_PYTHON, eventually, script
+from support import ROOT, TESTS, WARM_PYTHON, eventually, restart_requeued, script
 
 from mlenv import ConfigError, NotSetError, env
 
@@ -163,13 +163,8 @@ def test_the_example_is_preempted_and_ends_as_if_it_never_was(cluster, processes
 
     eventually(lambda: printed("step 1:"), 120)
     cluster("login", "scancel", "--signal=USR1", job).succeeds()
-    eventually(lambda: printed("JOB REQUEUE"))
-
-    def has_finished():
-        cluster("login", "sh", "-c", f"sleep 0.5; scontrol update job={job} StartTime=now").wait()
-        return printed("finished 60 steps")
-
-    eventually(has_finished, 150)
+    restart_requeued(cluster, job)
+    eventually(lambda: printed("finished 60 steps"), 150)
     output = Path("out").read_text()
     first, second = re.findall(r"stopped at step (\d+): SIGUSR1 on rank", output)
     assert first == second and f"resumed at step {first}" in output and "Traceback" not in output

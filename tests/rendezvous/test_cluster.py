@@ -17,6 +17,7 @@ from support import (
     assert_trained,
     eventually,
     reports,
+    restart_requeued,
     script,
 )
 
@@ -211,17 +212,13 @@ def test_ten_torchrun_restarts_on_two_nodes(shell):
     assert "RendezvousError" not in output
 
 
-def test_a_requeued_job(shell):
-    # A job that is requeued in its first second does not start again.
-    again = (
-        '[ -n "$SLURM_RESTART_COUNT" ] || { sleep 2; scontrol requeue $SLURM_JOB_ID; sleep 60; }'
-    )
+def test_a_requeued_job(cluster, shell):
+    again = '[ -n "$SLURM_RESTART_COUNT" ] || { scontrol requeue $SLURM_JOB_ID; sleep 60; }'
     body = shlex.quote(f"srun {PYTHON_PROBE}; {again}")
     job = shell(f"sbatch --parsable --requeue --open-mode=append -o out -N2 --wrap {body}")
-    job_id = job.succeeds().strip()
+    restart_requeued(cluster, job.succeeds().strip())
 
     def both_runs():
-        shell(f"sleep 0.5; scontrol update job={job_id} StartTime=now").wait()
         found = reports(Path("out").read_text()) if Path("out").exists() else []
         return len(found) == 4 and found
 
