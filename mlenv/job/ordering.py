@@ -27,7 +27,8 @@ _TIME_TO_REQUEUE = 60.0
 def _long_barrier(awaited: Awaited) -> None:
     from mlenv.job.companion import Companion
 
-    if (session := open_session()) and isinstance(session.companion, Companion):
+    session = open_session()
+    if session and session.is_live() and isinstance(session.companion, Companion):
         session.companion.waiter.wait(awaited)
     barrier()  # which fails if that wait has ended because a rank has gone
 

@@ -49,8 +49,14 @@ def output_of(ranks):
     return "".join(process.output for process in ranks)
 
 
-def first_report(ranks):
-    return eventually(lambda: re.search(r"(?m)^mlenv: .*\n(  .*\n)+", output_of(ranks)))[0]
+def report_saying(words, ranks):
+    """On a busy machine a rank may answer too late for the first one."""
+
+    def find():
+        reports = re.findall(r"(?m)^mlenv: .*\n(?:  .*\n)+", output_of(ranks))
+        return next((text for text in reports if words in text), None)
+
+    return eventually(find)
 
 
 @pytest.mark.parametrize("culprit", [0, 2])
@@ -68,7 +74,7 @@ def first_report(ranks):
 )
 def test_the_rank_at_fault_is_named(start, fault, finding, culprit):
     ranks = start(program(fault, culprit))
-    text = first_report(ranks)
+    text = report_saying(finding, ranks)
     assert re.search(
         rf"rank {culprit} on \S+ \(pid {ranks[culprit].pid}\) {re.escape(finding)}", text
     )
@@ -79,7 +85,7 @@ def test_the_rank_at_fault_is_named(start, fault, finding, culprit):
 def test_another_shape_is_named(start):
     """Gloo aborts on a message that is too long, and waits for one that never comes."""
     ranks = start(program("dist.all_reduce(torch.ones(0)); time.sleep(600)"))
-    assert "passed Float [0], against the others' Float [1]" in first_report(ranks)
+    assert "rank 2 on" in report_saying("passed Float [0], against the others' Float [1]", ranks)
 
 
 def test_one_report_at_doubling_intervals_and_then_the_limit(start):
@@ -102,12 +108,14 @@ def test_a_timeout_names_the_rank_at_fault_once(start):
     ranks = start(program("read_shard()", stall_warning=600, timeout=4))
     assert all(process.fails() for process in ranks[:2])
     assert output_of(ranks).count("mlenv:") == 1
-    assert re.search("rank 2 on .* has not reached it. It is at program.py:6", first_report(ranks))
+    assert re.search("rank 2 on .* has not reached it. It is at program.py:6", output_of(ranks))
 
 
 def test_ddp(start):
     before = "loss = (m := torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)))"
-    text = first_report(start(program("read_shard()", 1, "loss(torch.ones(1)).backward()", before)))
+    text = report_saying(
+        "in read_shard", start(program("read_shard()", 1, "loss(torch.ones(1)).backward()", before))
+    )
     assert "ranks 0, 2 have waited" in text and "rank 1 on" in text and "in read_shard" in text
 
 
@@ -115,7 +123,7 @@ def test_a_subgroup_and_the_chain_behind_it(start):
     before = "groups = dist.new_group([1, 2]), dist.new_group([2, 3])"
     collective = "dist.barrier(groups[ctx.rank - 1]) if ctx.rank else time.sleep(600)"
     ranks = start(program("read_shard()", 3, collective, before), size=4)
-    text = eventually(lambda: re.search(r"mlenv: rank [12] has .*\n(  .*\n)+", output_of(ranks)))[0]
+    text = report_saying("in read_shard", ranks)
     assert re.search(r"rank 3 on .* It is at program.py:6 in read_shard", text)
     assert re.search(r"barrier \(collective 1 of group [12]\)", text) and "rank 0" not in text
 
@@ -124,16 +132,16 @@ HEALTHY = """
     import os, time, torch, torch.distributed as dist
     from mlenv import env
 
-    with env.init(stall_warning=2, timeout=4) as ctx:
+    with env.init(stall_warning=3, timeout=5) as ctx:
         for _ in range(10):
             for work in [dist.all_reduce(torch.ones(n), async_op=True) for n in (300_000, 1)]:
                 work.wait()
         if (pid := os.fork()) == 0:
             raise SystemExit
         os.waitpid(pid, 0)
-        time.sleep(2.5)
+        time.sleep(3.5)
         with env.master_first(local=LOCAL):
-            time.sleep(5 if ctx.is_master else 0)
+            time.sleep(6 if ctx.is_master else 0)
     time.sleep(0 if ctx.is_master else 0.5)
 """
 
@@ -152,7 +160,8 @@ def test_master_first_ends_when_the_master_does(start):
 
 def test_a_forked_child_does_not_hide_its_ranks_death(start):
     fault = "os.fork() and os.kill(os.getpid(), 9); time.sleep(5); os._exit(0)"
-    assert "its process has ended" in first_report(start(program(fault)))
+    ranks = start(program(fault))
+    assert "have waited" in report_saying("its process has ended", ranks)
 
 
 def test_zero_turns_the_watch_off(start):

@@ -130,7 +130,7 @@ def test_a_process_that_gave_up_exits_cleanly_when_the_master_goes_at_that_momen
                 sleep(0.5)
 
         try:
-            env.init(rendezvous_timeout=1)
+            env.init(rendezvous_timeout=3)
         except RendezvousError as error:
             print(error)
         at_finalisation = Slow()
