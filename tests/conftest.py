@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import CLUSTER, TESTS, WARM_PYTHON, Processes
+from support import CLUSTER, TESTS, THREAD_FAILURE, WARM_PYTHON, Processes
 
 from mlenv import env
 
@@ -33,6 +33,19 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+def thread_failures(item, output):
+    return [] if item.get_closest_marker("breaks_a_thread") else THREAD_FAILURE.findall(output)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Covers this process and the ranks of its `spawn()`; `processes` checks the others."""
+    report = yield
+    if report.when == "call" and (failures := thread_failures(item, report.capstderr)):
+        report.outcome, report.longrepr = "failed", "\n".join(failures)
+    return report
 
 
 @pytest.fixture(autouse=True)
@@ -76,10 +89,10 @@ def finalising(isolated):
 
 
 @pytest.fixture
-def processes(warm_python):
+def processes(request, warm_python):
     started = Processes()
     yield started
-    started.end_all()
+    assert not thread_failures(request.node, started.end_all())
 
 
 @pytest.fixture(scope="session")

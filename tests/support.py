@@ -24,6 +24,7 @@ WARM_PYTHON = f"/tmp/mlenv-warm-{os.getpid()}/python"
 # For tests that are not about how ranks are started.
 WARM_RUN = f"{WARM_PYTHON} {Path(PYTHON).with_name('mlenv')} run --start-method=fork"
 DEADLINE = 180
+THREAD_FAILURE = re.compile(r"mlenv: the \S+ thread has failed.*|Exception in thread mlenv.*")
 
 
 def capture(name):
@@ -108,7 +109,9 @@ class Process:
                 os.killpg(self.popen.pid, number)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self.popen.wait(5)
+        output = self.output
         self._output.close()
+        return output
 
 
 class Processes:
@@ -133,8 +136,8 @@ class Processes:
         return self.start(python, program, *arguments, variables=standard | variables)
 
     def end_all(self):
-        for process in self._started:
-            process.end()
+        """Return all that the processes have printed."""
+        return "".join([process.end() for process in self._started])
 
 
 def assert_trained(output, ranks, launcher):

@@ -31,4 +31,4 @@ for me, ticket in zip(ranks, tickets, strict=True):
 for _ in ranks:
     assert protocol.decode(store.get(protocol.verdict_key(nonce)), Go)
 print(time.perf_counter() - start)
-collector.join(10)
+collector.thread.join(10)

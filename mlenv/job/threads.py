@@ -6,23 +6,23 @@ import contextlib
 import os
 import selectors
 import socket
-import threading
 import weakref
 from collections.abc import Sequence
 
 from mlenv.job.messages import FROM_LEADER, FROM_RANKS, Goodbye, Hello, Part
 from mlenv.rendezvous.meeting import Link, Meeting
+from mlenv.threads import start_thread
 
 _TICK = 0.25
 _TIME_TO_END = 2.0
+_LOSS = "the stall watch and stopping together are off"
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
-class Monitor(threading.Thread):
+class Monitor:
     """Each rank's: it answers the leader whatever the program is doing."""
 
     def __init__(self, meeting: Meeting) -> None:
-        super().__init__(name="mlenv-monitor", daemon=True)
         self.meeting, self.send = meeting, meeting.link.send
         self.parts: Sequence[Part] = ()
         self.leaders_goodbye: Goodbye | None = None
@@ -36,7 +36,14 @@ class Monitor(threading.Thread):
         with contextlib.suppress(OSError):
             self._ringer.send(b".")
 
-    def run(self) -> None:
+    def start(self) -> None:
+        self._thread = start_thread("monitor", self._run, _LOSS, self._give_up)
+
+    def _give_up(self) -> None:
+        self.send(Goodbye("has lost its monitor thread"))
+        self.leaders_goodbye = self.leaders_goodbye or Goodbye()
+
+    def _run(self) -> None:
         link = self.meeting.link
         with selectors.DefaultSelector() as selector, self._bell:
             selector.register(link.socket, selectors.EVENT_READ)
@@ -63,16 +70,15 @@ class Monitor(threading.Thread):
     def end(self, goodbye: Goodbye) -> None:
         self._is_ending = True
         self.wake()
-        self.join(_TIME_TO_END)
+        self._thread.join(_TIME_TO_END)
         self.send(goodbye)
         self._ringer.close()
 
 
-class Coordinator(threading.Thread):
+class Coordinator:
     """The leader's: it decides for all. It ends when the leader's own monitor does."""
 
     def __init__(self, meeting: Meeting) -> None:
-        super().__init__(name="mlenv-coordinator", daemon=True)
         self.meeting, self.size = meeting, len(meeting.places)
         self.parts: Sequence[Part] = ()
         self.hellos: dict[int, Hello] = {}
@@ -89,7 +95,14 @@ class Coordinator(threading.Thread):
         for rank in sorted(self._links, key=lambda rank: rank == self.meeting.leader):
             self.send(rank, message)
 
-    def run(self) -> None:
+    def start(self) -> None:
+        self._thread = start_thread("coordinator", self._run, _LOSS, self._give_up)
+
+    def _give_up(self) -> None:
+        for link in self.meeting.links:
+            link.send(Goodbye("has lost its coordinator thread"))
+
+    def _run(self) -> None:
         ranks: dict[Link, int] = {}
         with selectors.DefaultSelector() as selector:
             for link in self.meeting.links:
@@ -117,7 +130,7 @@ class Coordinator(threading.Thread):
             part.handle(ranks[link], message)
 
     def end(self) -> None:
-        self.join(_TIME_TO_END)
+        self._thread.join(_TIME_TO_END)
 
 
 def _close_in_child() -> None:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from mlenv.rendezvous import protocol
@@ -14,6 +14,7 @@ from mlenv.rendezvous.meeting import Listener
 from mlenv.rendezvous.protocol import CHECK_INS, Again, CheckIn, Fault, Notice, Queue, Readiness
 from mlenv.rendezvous.roster import Roster
 from mlenv.rendezvous.waiting import Deadline
+from mlenv.threads import start_thread
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -59,7 +60,7 @@ class _Reader:
         return written
 
 
-class Collector(threading.Thread):
+class Collector:
     def __init__(
         self,
         store: Store,
@@ -70,7 +71,6 @@ class Collector(threading.Thread):
         hint: str = "",
         listener: Listener | None = None,
     ) -> None:
-        super().__init__(name="mlenv-collector", daemon=True)
         self.roster = Roster(leader, tasks_by_host)
         self.stop = threading.Event()
         self.fault: Fault | None = None
@@ -97,9 +97,19 @@ class Collector(threading.Thread):
     def someone_awaits_next_round(self) -> bool:
         return self._store.add(CHECK_INS.counter, 0) > self._check_ins.last_ticket
 
-    def run(self) -> None:
+    def start(self) -> None:
+        self.thread = start_thread("collector", self._run, "the roll call ends", self._give_up)
+
+    def _give_up(self) -> None:
+        who = f"Rank {self._leader.rank} on {self._leader.place}"
+        self._conclude(lambda: Fault("roll call", f"{who} cannot take the roll. See its output."))
+
+    def _run(self) -> None:
+        self._conclude(self._take_roll)
+
+    def _conclude(self, find_fault: Callable[[], Fault | None]) -> None:
         with contextlib.suppress(RuntimeError):  # the store has gone, as each rank will notice
-            self.fault = self._take_roll()
+            self.fault = find_fault()
             self._post_notice(is_open=self.fault is not None)
             self._store.set(
                 protocol.verdict_key(self._nonce), protocol.encode(self.fault or self.roster.go())

@@ -207,8 +207,8 @@ class RollCall:
         self._attendee.disconnect()
         if collector is not None:
             collector.stop.set()
-            collector.join(1)
-            if server and not collector.is_alive() and collector.someone_awaits_next_round():
+            collector.thread.join(1)
+            if server and not collector.thread.is_alive() and collector.someone_awaits_next_round():
                 state.keep_store(server)
 
     def _start_collector(self) -> bool:
@@ -273,7 +273,7 @@ class RollCall:
             message = f"Gave up after {self._deadline.seconds:g} s. {self._describe_obstacle()}"
             result = Fault(result.check, message)
         if self._collector is not None and self._collector.fault is not None:
-            self._collector.join(LINGER + 1)
+            self._collector.thread.join(LINGER + 1)
             raise _error(result, present=self._collector.roster.present.values())
         raise _error(result, is_relayed=relayed)
 

@@ -8,6 +8,8 @@ import re
 import threading
 import time
 
+from mlenv.threads import start_thread
+
 # How long whole lines wait for another rank to finish its line, before that is broken in two.
 _HOLD_SECONDS = 1.0
 _LONGEST_LINE = 1 << 24
@@ -93,17 +95,23 @@ class Log:
                 self._complaints.say(f"cannot write to {self._path}: {error.strerror}.")
 
 
-class Relay(threading.Thread):
+class Relay:
     def __init__(
         self, source: int, screen: Screen, prefix: bytes | None, *, may_prompt: bool
     ) -> None:
-        super().__init__(daemon=True)
         self._source, self._screen, self._prefix = source, screen, prefix
         self._may_prompt = may_prompt
         self._is_reading = False
         self.log: Log | None = None
 
-    def run(self) -> None:
+    def start(self) -> None:
+        self.thread = start_thread("relay", self._run, "a rank's output is lost", self._discard)
+
+    def _discard(self) -> None:
+        while self._read():
+            pass
+
+    def _run(self) -> None:
         pending = bytearray()
         with contextlib.suppress(OSError):  # nobody reads on; closing tells the rank so
             while data := self._read():
@@ -135,6 +143,6 @@ class Relay(threading.Thread):
 
     def finish(self) -> None:
         """Wait for a slow reader, but not for a daemon that has kept the rank's end open."""
-        self.join(_HOLD_SECONDS)
-        while self.is_alive() and not self._is_reading:
-            self.join(_HOLD_SECONDS)
+        self.thread.join(_HOLD_SECONDS)
+        while self.thread.is_alive() and not self._is_reading:
+            self.thread.join(_HOLD_SECONDS)

@@ -227,7 +227,7 @@ class Supervisor:
         while busy := [
             index
             for index, pid in groups.items()
-            if job.is_function or any(relay.is_alive() for relay in self._relays[index])
+            if job.is_function or any(relay.thread.is_alive() for relay in self._relays[index])
             if system.group_is_running(pid)
         ]:
             waited = time.monotonic() - start
