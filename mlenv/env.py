@@ -86,14 +86,7 @@ if TYPE_CHECKING:
         RendezvousError,
         SpawnError,
     )
-    from mlenv.group.helpers import barrier, get_device, master_only, print_master
-    from mlenv.group.logs import RankFilter, configure_logging
-    from mlenv.group.session import Context, is_initialized, shutdown
-    from mlenv.job.ordering import master_first, requeue
-    from mlenv.job.running import init
-    from mlenv.job.stopping import get_stop_reason, request_stop, should_stop, stop_on
-    from mlenv.job.values import all_gather, all_reduce, broadcast
-    from mlenv.ports import get_random_port
+    from mlenv.launch.spawning import spawn
     from mlenv.registry.explain import explain
     from mlenv.registry.exports import load_dotenv
     from mlenv.registry.getters import (
@@ -120,8 +113,8 @@ if TYPE_CHECKING:
         is_master,
     )
     from mlenv.registry.job_clock import get_job_end_time, get_time_left
-    from mlenv.registry.registration import register_launcher
     from mlenv.registry.setters import (
+        register_launcher,
         reset,
         scoped,
         set_dist,
@@ -135,14 +128,22 @@ if TYPE_CHECKING:
     )
     from mlenv.registry.topology import Topology, resolve, topology
     from mlenv.registry.variables import Variable, declare
-    from mlenv.workers.spawning import spawn
+    from mlenv.rendezvous.network import get_random_port
+    from mlenv.runtime.collectives import all_gather, all_reduce, broadcast
+    from mlenv.runtime.helpers import barrier, get_device, master_only, print_master
+    from mlenv.runtime.logs import RankFilter, configure_logging
+    from mlenv.runtime.ordering import master_first, requeue
+    from mlenv.runtime.running import init
+    from mlenv.runtime.session import Context, is_initialized, shutdown
+    from mlenv.runtime.stopping import get_stop_reason, request_stop, should_stop, stop_on
 else:
     # Lightest first, since each is imported until one has the name.
     _MODULES = (
-        *("errors", "registry.getters", "registry.setters", "registry.registration"),
-        *("registry.exports", "registry.topology", "registry.variables", "ports", "group.logs"),
-        *("registry.explain", "registry.job_clock", "group.session", "group.helpers"),
-        *("job.values", "job.stopping", "job.ordering", "job.running", "workers.spawning"),
+        *("errors", "registry.getters", "registry.setters", "registry.exports"),
+        *("registry.topology", "registry.variables", "rendezvous.network", "runtime.logs"),
+        *("registry.explain", "registry.job_clock", "runtime.session", "runtime.helpers"),
+        *("runtime.collectives", "runtime.stopping", "runtime.ordering", "runtime.running"),
+        "launch.spawning",
     )
 
     def __getattr__(name):

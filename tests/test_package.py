@@ -16,7 +16,7 @@ import mlenv
 import mlenv.testing
 
 # Each may import from those before it.
-LAYERS = ["launchers", "registry", "rendezvous", "group", "job", "workers", "testing", "cli"]
+LAYERS = ["launchers", "registry", "rendezvous", "runtime", "launch", "testing", "cli"]
 
 
 def describe(name, item):
@@ -99,7 +99,7 @@ def test_no_layer_imports_from_above():
 
 def test_the_getters_do_not_load_the_running_job(processes):
     source = "import sys, mlenv; mlenv.get_rank(), mlenv.is_master(); print(*sys.modules)"
-    assert not re.search(r"mlenv\.(job|group|rendezvous)", processes.python(source).succeeds())
+    assert not re.search(r"mlenv\.(runtime|rendezvous)", processes.python(source).succeeds())
 
 
 def test_no_imports_form_a_circle():
@@ -113,9 +113,10 @@ def test_types_follow_from_fields_and_declarations(processes):
         import enum
         from pathlib import Path
         from typing_extensions import assert_type
-        from mlenv import Variable, declare, fields
+        from mlenv import Variable, declare
+        from mlenv.core import fields
         from mlenv.registry.current import current, getter
-        from mlenv.values import Environment, known
+        from mlenv.core.values import Environment, known
 
         class Mode(enum.Enum):
             FAST = 1

@@ -8,12 +8,12 @@ import socket
 import sys
 from argparse import Namespace
 
+from mlenv.core.wording import format_table
 from mlenv.errors import MlenvError, RendezvousError
-from mlenv.group import options as init_options
-from mlenv.group.session import Context, open_session
-from mlenv.job.running import init, stall_times
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
-from mlenv.tables import format_table
+from mlenv.runtime import options as init_options
+from mlenv.runtime.running import init, stall_times
+from mlenv.runtime.session import Context, open_session
 
 EXIT_STATUS = {
     "settings": 3,
@@ -55,7 +55,7 @@ def main(options: Namespace) -> int:
 
 
 def _watch(context: Context) -> list[list[str]]:
-    from mlenv.job.companion import why_unwatched
+    from mlenv.runtime.companion import why_unwatched
 
     session, first_report = open_session(), min(stall_times())
     if session is None or context.world_size == 1:
@@ -80,7 +80,7 @@ def _all_reduce(context: Context) -> list[list[str]]:
     import torch
     import torch.distributed as dist
 
-    from mlenv.group.gathering import gather_rows
+    from mlenv.runtime.gathering import gather_rows
 
     total = torch.tensor([context.rank + 1], device=context.device)
     dist.all_reduce(total)

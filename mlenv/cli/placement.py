@@ -5,14 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from mlenv.cli.flags import Flags, Given
+from mlenv.core.fields import LAUNCHER, RANK, WORLD, WORLD_SIZE, T
+from mlenv.core.parsers import (
+    LOOPBACK,
+    parse_count,
+    parse_host,
+    parse_index,
+    parse_port,
+    parse_seconds,
+)
 from mlenv.errors import ConfigError, warn
-from mlenv.fields import LAUNCHER, RANK, WORLD, WORLD_SIZE, T
+from mlenv.launch.nodes import Meeting, Place
 from mlenv.launchers.base import Launcher, Source
-from mlenv.launchers.plain import NODE_COUNT
-from mlenv.parsers import LOOPBACK, parse_count, parse_host, parse_index, parse_port, parse_seconds
+from mlenv.launchers.torchrun import NODE_COUNT
 from mlenv.registry.checks import check_launcher
 from mlenv.registry.current import current
-from mlenv.workers.nodes import Meeting, Place
 
 _PORTS = {"static": 29500, "c10d": 29400}  # torchrun's
 _OF_SEVERAL_NODES = ("master-addr", "rdzv-endpoint", "rdzv-backend", "rdzv-id", "rdzv-conf")

@@ -13,17 +13,17 @@ from mlenv.cli import placement, target
 from mlenv.cli.flags import BadValue, Flags, Given
 from mlenv.cli.outputs import Outputs
 from mlenv.cli.unsupported import refuse_unsupported
+from mlenv.core.fields import Field
+from mlenv.core.parsers import parse_count, parse_seconds
 from mlenv.errors import ConfigError, MlenvError, warn
-from mlenv.fields import Field
-from mlenv.parsers import parse_count, parse_seconds
+from mlenv.launch import nodes, reports, signals, system, tasks, zygote
+from mlenv.launch.caller import START_METHODS, choose_start_method, launch
+from mlenv.launch.console import Console
+from mlenv.launch.environment import World, rank_environs
+from mlenv.launch.job import Folder, Job, Outcome, Work, new_folder
+from mlenv.launch.preloading import COMPILER, Preload
+from mlenv.launch.spawning import visible_gpus
 from mlenv.registry.current import current
-from mlenv.workers import nodes, reports, signals, system, tasks, zygote
-from mlenv.workers.console import Console
-from mlenv.workers.environment import World, rank_environs
-from mlenv.workers.job import Folder, Job, Outcome, Work, new_folder
-from mlenv.workers.launch import START_METHODS, choose_start_method, launch
-from mlenv.workers.preloading import COMPILER, Preload
-from mlenv.workers.spawning import visible_gpus
 
 _THREADS: Field[str] = Field("threads", "OMP_NUM_THREADS", str)
 _DEVICES = ("auto", "cpu", "gpu", "xpu")

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 from mlenv.cli.flags import Flags
 from mlenv.errors import ConfigError
+from mlenv.launch import tasks
 from mlenv.registry.current import current
-from mlenv.workers import tasks
 
 _COMPILERS_VARIABLE = re.compile("INDUCTOR_|DYNAMO_|TORCH_COMPILE|TRITON_")
 _LOADS_COMPILER = re.compile("optim|compile|DataParallel|fsdp|_dynamo|_inductor|export")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from mlenv.cli.flags import TORCHRUN_ONLY, Flags
-from mlenv.parsers import parse_index, parse_seconds
-from mlenv.workers import system
+from mlenv.core.parsers import parse_index, parse_seconds
+from mlenv.launch import system
 
 
 def refuse_unsupported(flags: Flags) -> None:

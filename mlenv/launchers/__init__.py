@@ -4,27 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mlenv.fields import LOCAL_RANK, RANK, WORLD, WORLD_SIZE
-from mlenv.launchers.awsbatch import AwsBatch
-from mlenv.launchers.azureml import AzureML
+from mlenv.core.fields import LOCAL_RANK, RANK, WORLD, WORLD_SIZE
+from mlenv.core.values import Environment
 from mlenv.launchers.base import Launcher, NodeLauncher, Source
-from mlenv.launchers.deepspeed import DeepSpeed
-from mlenv.launchers.hydra import Hydra
-from mlenv.launchers.jsrun import Jsrun
-from mlenv.launchers.kubeflow import Kubeflow
-from mlenv.launchers.kubernetes import Kubernetes
-from mlenv.launchers.lightning import Lightning
-from mlenv.launchers.mvapich import Mvapich
-from mlenv.launchers.openmpi import OpenMPI
-from mlenv.launchers.pals import Pals
-from mlenv.launchers.plain import Plain
-from mlenv.launchers.sagemaker import SageMaker
-from mlenv.launchers.skypilot import SkyPilot
+from mlenv.launchers.clouds import (
+    AwsBatch,
+    AzureML,
+    Kubeflow,
+    Kubernetes,
+    SageMaker,
+    SkyPilot,
+    Vertex,
+)
+from mlenv.launchers.frameworks import DeepSpeed, Lightning, Submitit
+from mlenv.launchers.mpi import Flux, Hydra, Jsrun, Lsf, Mvapich, OpenMPI, Pals, Pbs
 from mlenv.launchers.slurm import Slurm
-from mlenv.launchers.tables import Flux, Lsf, Pbs, Submitit
-from mlenv.launchers.torchrun import MlenvRun, Torchrun
-from mlenv.launchers.vertex import Vertex
-from mlenv.values import Environment
+from mlenv.launchers.torchrun import MlenvRun, Plain, Torchrun
 
 _STANDARD_VARIABLES = (MlenvRun(), Torchrun(), DeepSpeed(), Lightning(), Plain())
 _MPI = (Submitit(), Jsrun(), OpenMPI(), Mvapich(), Hydra(), Flux(), Pals())

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from mlenv.errors import ConfigError
-from mlenv.fields import (
+from mlenv.core.fields import (
     JOB_ID,
     LOCAL_RANK,
     LOCAL_WORLD_SIZE,
@@ -18,7 +17,8 @@ from mlenv.fields import (
     WORLD_SIZE,
     AnyField,
 )
-from mlenv.values import Environment, Value, Values, known
+from mlenv.core.values import Environment, Value, Values, known
+from mlenv.errors import ConfigError
 
 if TYPE_CHECKING:
     from mlenv.launchers.fake_rank import FakeRank

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from mlenv.parsers import parse_host
+from mlenv.core.parsers import parse_host
 
 _HEAD_SIZE = 4096
 LEAVE_IT = "Leave it as the platform set it"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from mlenv.parsers import is_digits, parse_host
+from mlenv.core.parsers import is_digits, parse_host
 
 # First number, last number, and the width that both are padded to.
 Span = tuple[int, int, int]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal
 
-from mlenv.fields import (
+from mlenv.core.fields import (
     JOB_ID,
     LOCAL_RANK,
     LOCAL_WORLD_SIZE,
@@ -20,14 +20,14 @@ from mlenv.fields import (
     WORLD_SIZE,
     Field,
 )
+from mlenv.core.parsers import is_digits
+from mlenv.core.values import Environment, Value, Values
 from mlenv.launchers import hostlist
 from mlenv.launchers.base import (
     Launcher,
     Source,
     derive_port,
 )
-from mlenv.parsers import is_digits
-from mlenv.values import Environment, Value, Values
 
 if TYPE_CHECKING:
     from mlenv.launchers.fake_rank import FakeRank

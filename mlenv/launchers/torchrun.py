@@ -1,11 +1,11 @@
-"""torchrun and torch's elastic agent, and mlenv's own launchers, which set the same variables."""
+"""The launchers that set the standard variables: torchrun, mlenv's own, and any other."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from mlenv.fields import (
+from mlenv.core.fields import (
     JOB_ID,
     LOCAL_RANK,
     LOCAL_WORLD_SIZE,
@@ -15,14 +15,15 @@ from mlenv.fields import (
     NUM_NODES,
     RANK,
     RESTART_COUNT,
+    STANDARD,
     WORLD,
     WORLD_SIZE,
 )
+from mlenv.core.values import Environment
 from mlenv.launchers.base import (
     Launcher,
     Source,
 )
-from mlenv.values import Environment
 
 if TYPE_CHECKING:
     from mlenv.launchers.fake_rank import FakeRank
@@ -31,6 +32,8 @@ PRIVATE_RUN = "mlenv-spawn"  # how the run id of `spawn()` begins
 
 
 class Torchrun(Launcher):
+    """Also torch's elastic agent under another name."""
+
     name = "torchrun"
     markers = ("TORCHELASTIC_RUN_ID",)
     table = {
@@ -91,3 +94,33 @@ class MlenvRun(Torchrun):
 
 def _is_mlenvs(environ: Environment) -> bool:
     return environ.text("MLENV_RUN_ID") == environ.text("TORCHELASTIC_RUN_ID")
+
+
+NODE_COUNT = "NNODES"  # launch scripts set it for torchrun, beside NODE_RANK
+
+
+class Plain(Launcher):
+    """The standard variables, set by hand or by a launcher that leaves no mark of its own."""
+
+    name = "env"
+    table = {field: field.variable for field in (*STANDARD, NODE_RANK)}
+    also_reads = (NODE_COUNT,)
+    is_plain = True
+
+    def detect(self, environ: Environment) -> Source:
+        values = environ.read_table(self.table)
+        defines_world = values.has(*WORLD)
+        if not defines_world or values[WORLD_SIZE].text in ("1", environ.text("LOCAL_WORLD_SIZE")):
+            values = values.only(STANDARD)  # NODE_RANK is then about some other world
+        why, advice = "RANK and WORLD_SIZE are set", _advice(environ)
+        return Source(values, self, why=why, defines_world=defines_world, advice=advice)
+
+
+def _advice(environ: Environment) -> str:
+    nodes, node = environ.text(NODE_COUNT), environ.text("NODE_RANK")
+    if nodes in (None, "1") or node is None:
+        return ""
+    return (
+        f"{NODE_COUNT}={nodes} and NODE_RANK={node} (from the environment) describe a job of "
+        "several nodes, but this process runs alone. Start it with `mlenv run` on each node."
+    )

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from mlenv.errors import ConfigError
-from mlenv.fields import (
+from mlenv.core.fields import (
     LOCAL_RANK,
     LOCAL_WORLD_SIZE,
     NODE_RANK,
@@ -13,8 +12,9 @@ from mlenv.fields import (
     TOPOLOGY,
     WORLD_SIZE,
 )
+from mlenv.core.values import Values
+from mlenv.errors import ConfigError
 from mlenv.registry.resolution import Resolution
-from mlenv.values import Values
 
 _BELOW = (
     (RANK, WORLD_SIZE),

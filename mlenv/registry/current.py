@@ -9,15 +9,15 @@ from collections.abc import Callable
 from types import EllipsisType
 from typing import Generic
 
+from mlenv.core.fields import STANDARD, AnyField, Field, T
+from mlenv.core.values import Value
 from mlenv.errors import ConfigError
-from mlenv.fields import STANDARD, AnyField, Field, T
-from mlenv.registry import cautions, inputs, tracing
+from mlenv.registry import resolution, torch_bridge, warnings
 from mlenv.registry.environ_copy import EnvironCopy
 from mlenv.registry.precedence import apply_precedence
 from mlenv.registry.resolution import Resolution
 from mlenv.registry.state import state
-from mlenv.registry.torch_group import default_group, is_compiling
-from mlenv.values import Value
+from mlenv.registry.torch_bridge import default_group, is_compiling
 
 
 class Current:
@@ -28,7 +28,7 @@ class Current:
             state.dotenv()
             self._environ, snapshot, group = EnvironCopy(), state.snapshot(), default_group()
         self.data, self.texts = snapshot.data, snapshot.environ.texts
-        self.inputs = inputs.of_this_process(snapshot, group)
+        self.inputs = resolution.of_this_process(snapshot, group)
         self._group = None if group is None else weakref.ref(group)  # a strong one holds its port
         self._resolution: Resolution | None = None
 
@@ -71,8 +71,8 @@ class Current:
         return self.inputs.setting(field)
 
     def warnings(self, *fields: AnyField) -> list[str]:
-        messages = cautions.about_dotenv(self.inputs.dotenv, self.data.declared)
-        for caution in cautions.about_fields(self.resolution) if fields else ():
+        messages = warnings.about_dotenv(self.inputs.dotenv, self.data.declared)
+        for caution in warnings.about_fields(self.resolution) if fields else ():
             if any(field in caution.fields for field in fields):
                 messages.append(caution.message)
         return messages
@@ -129,5 +129,5 @@ def getter(
             last = memo.last = watch(), compute()
         return last[1]
 
-    traced = tracing.guarded(get)
+    traced = torch_bridge.guarded(get)
     return get

@@ -8,11 +8,11 @@ import stat
 from collections.abc import Collection, Iterator
 from typing import Final, NamedTuple
 
+from mlenv.core.fields import DOTENV, STANDARD_VARIABLES, Field, T
+from mlenv.core.values import Value, significant
 from mlenv.errors import ConfigError, short_path
-from mlenv.fields import DOTENV, STANDARD_VARIABLES, Field, T
 from mlenv.registry import process
 from mlenv.registry.dotenv_syntax import OPT_OUT, SIZE_LIMIT, Contents, Entry, parse
-from mlenv.values import Value, significant
 
 TORCH_PREFIXES = ("NCCL_", "GLOO_", "TORCH_")
 _OUR_PREFIXES = ("MLENV_", *TORCH_PREFIXES)

@@ -8,10 +8,10 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import Final, NamedTuple
 
+from mlenv.core.fields import Field, T
+from mlenv.core.values import Value
 from mlenv.errors import ConfigError
-from mlenv.fields import Field, T
 from mlenv.registry.dotenv_parser import statements
-from mlenv.values import Value
 
 SIZE_LIMIT = 1 << 20
 OPT_OUT = "or set MLENV_DOTENV to another file (empty for none)"

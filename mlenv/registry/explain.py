@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import EllipsisType
 
+from mlenv.core.fields import JOB, TOPOLOGY, AnyField
+from mlenv.core.values import HIDDEN
+from mlenv.core.wording import format_table
 from mlenv.errors import ConfigError
-from mlenv.fields import JOB, TOPOLOGY, AnyField
-from mlenv.registry import cautions
+from mlenv.registry import warnings
 from mlenv.registry.checks import check_complete, checked_values
 from mlenv.registry.current import Current, current
 from mlenv.registry.declaration import AnyDeclaration
+from mlenv.registry.misspellings import slips
 from mlenv.registry.resolution import DEFAULT, Resolution
-from mlenv.registry.slips import slips
 from mlenv.registry.state import state
-from mlenv.tables import format_table
-from mlenv.values import HIDDEN
 
 
 @dataclass
@@ -80,7 +80,7 @@ def report() -> Report:
                 _fill_field(result.fields[each.name], each, resolution)
         result.warnings += [*now.warnings(*TOPOLOGY), *slips(now)]
         result.launcher, result.why = resolution.launcher()
-        result.warnings += cautions.about_being_alone(resolution)
+        result.warnings += warnings.about_being_alone(resolution)
         check_complete(checked_values(resolution), resolution)
     return result
 

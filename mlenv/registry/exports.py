@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 
-from mlenv.fields import LAUNCHER, STANDARD_VARIABLES, WORLD_SIZE, Field
-from mlenv.registry import cautions, dotenv_file, inputs
+from mlenv.core.fields import LAUNCHER, STANDARD_VARIABLES, WORLD_SIZE, Field
+from mlenv.core.values import Values, significant
+from mlenv.registry import dotenv_file
 from mlenv.registry.dotenv_file import TORCH_PREFIXES, Dotenv, is_ours
 from mlenv.registry.dotenv_syntax import Entry
 from mlenv.registry.precedence import apply_precedence, is_laptop_only
-from mlenv.registry.resolution import DEFAULT, Resolution
+from mlenv.registry.resolution import DEFAULT, Resolution, of_this_process
 from mlenv.registry.state import Texts, state
-from mlenv.registry.torch_group import default_group
-from mlenv.values import Values, significant
+from mlenv.registry.torch_bridge import default_group
+from mlenv.registry.warnings import about_dotenv, ignoring_loopback
 
 
 def load_dotenv(path: str | os.PathLike[str] | None = None, *, override: bool = False) -> None:
@@ -40,11 +41,11 @@ def load_dotenv(path: str | os.PathLike[str] | None = None, *, override: bool = 
         earlier = Dotenv() if path is None and state.data.dotenv is None else state.dotenv()
         dotenv, snapshot = earlier.with_file(file), state.snapshot()
         loaded = snapshot._replace(data=snapshot.data._replace(dotenv=dotenv))
-        resolution = apply_precedence(inputs.of_this_process(loaded, default_group()))
+        resolution = apply_precedence(of_this_process(loaded, default_group()))
         wanted = [e for e in entries.values() if _may_export(e, resolution, override)]
         texts, warnings = _checked(wanted, resolution)
         state.load(dotenv, texts)
-    for message in (*cautions.about_dotenv(dotenv, state.data.declared), *warnings):
+    for message in (*about_dotenv(dotenv, state.data.declared), *warnings):
         state.warn_once(message)
 
 
@@ -82,7 +83,7 @@ def _checked(entries: list[Entry], resolution: Resolution) -> tuple[Texts, list[
             field or Field(entry.key, entry.key, str, secret=not is_ours(entry.key))
         )
         if is_laptop_only(value, resolution):
-            warnings.append(cautions.ignoring_loopback(value))
+            warnings.append(ignoring_loopback(value))
         else:
             parsed = value.get()
             texts[entry.key] = str(parsed) if field else entry.text, entry.source

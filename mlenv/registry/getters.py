@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mlenv.fields import (
+from mlenv.core.fields import (
     INIT_METHOD,
     JOB_ID,
     LOCAL_RANK,

@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mlenv.fields import LAUNCHER, NODE, STANDARD_VARIABLES
+from mlenv.core.fields import LAUNCHER, NODE, STANDARD_VARIABLES
+from mlenv.core.values import Environment, Value, Values
 from mlenv.launchers.base import Source
-from mlenv.values import Environment, Value, Values
 
 VARIABLE = "MLENV_EXPORTED"
 _KINDS = {"by": str, "under": list, "forced": str, "values": dict, "init": dict}

@@ -10,13 +10,13 @@ import threading
 import time
 from datetime import datetime
 
+from mlenv.core.fields import RANK, WORLD_SIZE
+from mlenv.core.parsers import is_digits
+from mlenv.core.values import Environment
 from mlenv.errors import ConfigError
-from mlenv.fields import RANK, WORLD_SIZE
 from mlenv.launchers.slurm import job_reference
-from mlenv.parsers import is_digits
 from mlenv.registry.current import current
 from mlenv.registry.state import state
-from mlenv.values import Environment
 
 SQUEUE_TIME_LIMIT = 5.0
 # A training loop may ask at every step on every rank, and a cluster has one controller.

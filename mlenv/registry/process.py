@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from mlenv.values import Environment
+from mlenv.core.values import Environment
 
 
 def environment() -> Environment:

@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Final, NamedTuple, Protocol, TypeVar
 
 from mlenv import launchers
+from mlenv.core.fields import LOCAL, NODE, STANDARD_VARIABLES, WORLD
+from mlenv.core.values import Environment, Values
 from mlenv.errors import ConfigError, warn
-from mlenv.fields import LOCAL, NODE, STANDARD_VARIABLES, WORLD
 from mlenv.launchers.base import Launcher
 from mlenv.registry import dotenv_file, inheritance, process
 from mlenv.registry.dotenv_file import Dotenv
-from mlenv.registry.torch_group import BaseSession, Group, default_group
-from mlenv.values import Environment, Values
+from mlenv.registry.torch_bridge import BaseSession, Group, default_group
 
 if TYPE_CHECKING:
     from mlenv.registry.declaration import AnyDeclaration

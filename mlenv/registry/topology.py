@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mlenv.fields import (
+from mlenv.core.fields import (
     INIT_METHOD,
     LOCAL_RANK,
     LOCAL_WORLD_SIZE,
@@ -19,13 +19,12 @@ from mlenv.fields import (
     Field,
     T,
 )
+from mlenv.core.values import Environment, Values
 from mlenv.registry.checks import checked_values
 from mlenv.registry.current import current, getter
-from mlenv.registry.inputs import Inputs
 from mlenv.registry.precedence import apply_precedence
-from mlenv.registry.resolution import Resolution
+from mlenv.registry.resolution import Inputs, Resolution
 from mlenv.registry.state import state
-from mlenv.values import Environment, Values
 
 
 class _FrozenDict(dict[str, str]):

@@ -10,15 +10,15 @@ from dataclasses import replace
 from types import EllipsisType
 from typing import Any, Generic, overload
 
+from mlenv.core.fields import T
+from mlenv.core.values import HIDDEN, Value, Values, significant
 from mlenv.errors import ConfigError, call_site, calling_frame
-from mlenv.fields import T
 from mlenv.registry.current import current, getter, watch_variable
 from mlenv.registry.declaration import Declaration, Place
 from mlenv.registry.resolution import DEFAULT
 from mlenv.registry.setters import assign
 from mlenv.registry.state import state
-from mlenv.registry.tracing import traceable
-from mlenv.values import HIDDEN, Value, Values, significant
+from mlenv.registry.torch_bridge import traceable
 
 
 class Variable(Generic[T]):

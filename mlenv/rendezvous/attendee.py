@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from mlenv.parsers import is_loopback
+from mlenv.core.parsers import is_loopback
 from mlenv.rendezvous import hosting, protocol
 from mlenv.rendezvous.collector import another_job
 from mlenv.rendezvous.endpoint import Endpoint

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from mlenv.core.threads import start_thread
 from mlenv.rendezvous import protocol
-from mlenv.rendezvous.meeting import Listener
+from mlenv.rendezvous.links import Listener
 from mlenv.rendezvous.protocol import CHECK_INS, Again, CheckIn, Fault, Notice, Queue, Readiness
 from mlenv.rendezvous.roster import Roster
 from mlenv.rendezvous.waiting import Deadline
-from mlenv.threads import start_thread
 
 if TYPE_CHECKING:
     from torch.distributed import Store

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from mlenv.core.fields import INIT_METHOD, MASTER_ADDR, MASTER_PORT, RANK, WORLD_SIZE, AnyField
+from mlenv.core.parsers import split_tcp_url
+from mlenv.core.values import Value, Values, known
 from mlenv.errors import ConfigError, NotSetError, RendezvousError
-from mlenv.fields import INIT_METHOD, MASTER_ADDR, MASTER_PORT, RANK, WORLD_SIZE, AnyField
-from mlenv.parsers import split_tcp_url
 from mlenv.registry.checks import check_ranges
 from mlenv.registry.resolution import DEFAULT, Resolution
 from mlenv.registry.state import state
-from mlenv.rendezvous import pmi, pmix
+from mlenv.rendezvous import pmi
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
-from mlenv.values import Value, Values, known
 
 # MPI launchers do not name rank 0's host in a variable, but tell it when asked.
-_ASK = {"pmi": pmi.ask, "pmix": pmix.ask}
+_ASK = {"pmi": pmi.ask_pmi, "pmix": pmi.ask_pmix}
 
 
 @dataclass(frozen=True)

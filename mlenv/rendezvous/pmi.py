@@ -1,22 +1,23 @@
-"""Asks Hydra or Flux for rank 0's host over PMI-1, the line protocol that MPI libraries use."""
+"""Asks an MPI launcher for rank 0's host: Hydra and Flux over PMI-1, Open MPI through PMIx."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import os
 import socket
 from collections.abc import Iterator
 
-from mlenv.fields import MASTER_ADDR, MASTER_PORT, WORLD_SIZE, AnyField
+from mlenv.core.fields import MASTER_ADDR, MASTER_PORT, WORLD_SIZE, AnyField
+from mlenv.core.parsers import is_loopback
 from mlenv.launchers.base import derive_port
-from mlenv.parsers import is_loopback
-from mlenv.registry.process import loaded_library
+from mlenv.registry.process import ancestors, loaded_library
 
 _LINE_LIMIT = 4096
 
 
-def ask(rank: int) -> list[tuple[AnyField, str]]:
+def ask_pmi(rank: int) -> list[tuple[AnyField, str]]:
     """Return the master and the world size. Every rank must ask, once; failure is an `OSError`."""
     try:
         if os.environ.get("PMI_FD"):
@@ -85,3 +86,36 @@ def _finalize(pid: int) -> None:
         with contextlib.suppress(OSError, KeyError), _inherited_socket() as connection:
             connection.settimeout(2)
             _request(connection, "cmd=finalize")
+
+
+_STRING = 3  # PMIX_STRING
+
+
+class _Process(ctypes.Structure):  # pmix_proc_t
+    _fields_ = (("namespace", ctypes.c_char * 256), ("rank", ctypes.c_uint32))
+
+
+class _Value(ctypes.Structure):  # pmix_value_t, as far as a string goes
+    _fields_ = (("kind", ctypes.c_uint16), ("string", ctypes.c_char_p))
+
+
+def ask_pmix(rank: int) -> list[tuple[AnyField, str]]:
+    """Return the master. Failure is an `OSError`."""
+    if not any(name.startswith("PMIX_SERVER_URI") for name in os.environ):
+        raise OSError("no PMIX_SERVER_URI is set")
+    paths = (loaded_library("libpmix.so", pid) for pid in ("self", *ancestors()))
+    library = ctypes.CDLL(next(filter(None, paths), "libpmix.so.2"), ctypes.RTLD_GLOBAL)
+    nothing = (None, ctypes.c_size_t(0))
+    process = _Process()
+    if status := library.PMIx_Init(ctypes.byref(process), *nothing):
+        raise OSError(f"PMIx_Init returned {status}")
+    # Only at exit: a later MPI_Init shares this connection, and cannot open a second one.
+    pid = os.getpid()
+    atexit.register(lambda: pid == os.getpid() and library.PMIx_Finalize(*nothing))
+
+    process.rank = 0
+    value = ctypes.POINTER(_Value)()
+    status = library.PMIx_Get(ctypes.byref(process), b"pmix.hname", *nothing, ctypes.byref(value))
+    if status or not value or value.contents.kind != _STRING:
+        raise OSError(f"PMIx_Get returned {status}")
+    return [(MASTER_ADDR, value.contents.string.decode())]

@@ -11,21 +11,21 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from mlenv.core.fields import LOCAL_RANK, MASTER_PORT, NODE_RANK, RANK, WORLD_SIZE
+from mlenv.core.parsers import is_loopback
+from mlenv.core.values import Values
 from mlenv.errors import MlenvError, PresentRank, RendezvousError
-from mlenv.fields import LOCAL_RANK, MASTER_PORT, NODE_RANK, RANK, WORLD_SIZE
 from mlenv.launchers.base import Launcher
-from mlenv.parsers import is_loopback
 from mlenv.registry.process import machine_id
 from mlenv.registry.resolution import Resolution
 from mlenv.registry.state import startup_environment, state
-from mlenv.rendezvous import hosting, interfaces, protocol
+from mlenv.rendezvous import hosting, network, protocol
 from mlenv.rendezvous.attendee import Attendee
 from mlenv.rendezvous.collector import LINGER, Collector
 from mlenv.rendezvous.endpoint import Endpoint
-from mlenv.rendezvous.meeting import Link, Listener, Meeting
+from mlenv.rendezvous.links import Link, Listener, Meeting
 from mlenv.rendezvous.protocol import Admission, CheckIn, Fault, Go, Readiness
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
-from mlenv.values import Values
 
 # The collector's verdict comes at the deadline, and says more than a rank alone could.
 _GRACE = 1.0
@@ -71,8 +71,8 @@ class RollCall:
         is_whole_launch = launch_size is not None and launch_size.text == size
         self._launcher = launch.launcher if launch and is_whole_launch else Launcher()
         self._environ = resolution.inputs.inherited
-        self._chooses_interface = uses_gloo and not interfaces.named_for_gloo()
-        self._trial = interfaces.listen_as_gloo_would() if self._chooses_interface else None
+        self._chooses_interface = uses_gloo and not network.named_for_gloo()
+        self._trial = network.listen_as_gloo_would() if self._chooses_interface else None
         trial_address, trial_port = self._trial.getsockname()[:2] if self._trial else ("", 0)
         self._me = CheckIn(
             launch_id=launch.launch_id if launch else "",
@@ -130,7 +130,7 @@ class RollCall:
     def is_cut_off(self) -> bool:
         """Tell whether the next node is out of reach at the address where its gloo would listen."""
         address, port = self._admission.trial_address, self._admission.trial_port
-        return bool(address) and not interfaces.can_connect(address, port, self._time_to_try())
+        return bool(address) and not network.can_connect(address, port, self._time_to_try())
 
     def link(self) -> bool:
         """Connect to the leader. That fails where only the store's port is forwarded."""
@@ -166,8 +166,8 @@ class RollCall:
             return None
         address = self._attendee.me.address
         if address == self._attendee.masters_address or is_loopback(address):
-            return interfaces.towards(self._admission.peer)
-        return interfaces.with_address(address)
+            return network.towards(self._admission.peer)
+        return network.with_address(address)
 
     def store_for_torch(self) -> dist.Store:
         """Return a store with no keys in it."""

@@ -8,15 +8,15 @@ import os
 import tempfile
 from collections.abc import Iterator
 
+from mlenv.core.fields import LOCAL_RANK, RANK, WORLD_SIZE
+from mlenv.core.values import Values
 from mlenv.errors import ConfigError, call_site
-from mlenv.fields import LOCAL_RANK, RANK, WORLD_SIZE
 from mlenv.launchers.base import Launcher
 from mlenv.launchers.fake_rank import FakeRank, numbered_hosts
 from mlenv.registry.checks import check_ranges
 from mlenv.registry.setters import number
 from mlenv.registry.state import state
 from mlenv.testing.isolation import isolated
-from mlenv.values import Values
 
 
 def launcher_named(name: str) -> Launcher:

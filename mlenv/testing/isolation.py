@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 
-from mlenv.fields import DOTENV, SETTINGS
+from mlenv.core.fields import DOTENV, SETTINGS
 from mlenv.registry import inheritance
 from mlenv.registry.setters import before_init
 from mlenv.registry.state import held, state
@@ -30,7 +30,7 @@ def isolated(variables: Mapping[str, str | None]) -> Iterator[None]:
     try:
         yield
     finally:
-        from mlenv.group.session import shutdown
+        from mlenv.runtime.session import shutdown
 
         shutdown()
         state.reset()

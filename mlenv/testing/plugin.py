@@ -90,7 +90,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 
 def _check_fixtures(arguments: dict[str, object], *, pickled: bool) -> None:
-    from mlenv.workers.packing import why_unpicklable
+    from mlenv.launch.packing import why_unpicklable
 
     for name, value in arguments.items():
         if isinstance(value, _BOUND_TO_THIS_PROCESS):

@@ -33,9 +33,9 @@ def run_distributed_test(
     time_limit: float | timedelta | None = 120,
 ) -> list[Any]:
     """Run `func` on initialised ranks, and return their results. A failure is a `SpawnError`."""
-    from mlenv.fields import WORLD_SIZE
+    from mlenv.core.fields import WORLD_SIZE
+    from mlenv.launch import spawning, tasks
     from mlenv.registry.setters import number
-    from mlenv.workers import spawning, tasks
 
     __tracebackhide__ = True
     number(WORLD_SIZE, world_size, "the test")

@@ -65,7 +65,7 @@ def test_the_host_table_of_a_large_uneven_job(processes):
     """At a cost that grows with the square, this would outlast the deadline many times."""
     source = """
         from mlenv.launchers.slurm import Slurm
-        from mlenv.values import Environment
+        from mlenv.core.values import Environment
 
         numbers = range(0, 100_000, 2)
         hosts, counts = ",".join(map(str, numbers)), ",".join(str(1 + n % 3) for n in numbers)

@@ -7,7 +7,7 @@ import pytest
 from support import PROBE, ROOT, script
 
 from mlenv import env
-from mlenv.rendezvous.agreement import Setting, disagreement, encode
+from mlenv.rendezvous.roster import Setting, disagreement, encode
 
 DECLARING = """
     import os

@@ -81,7 +81,7 @@ def test_world_sizes_differ(start):
 def test_two_ranks_on_one_gpu_are_both_told(processes, port):
     program = script("""
         from mlenv import env
-        from mlenv.group import device
+        from mlenv.runtime import device
 
         # Stands in for a GPU: the two questions that the roll call asks about one.
         device.place = lambda *_, **__: device.Placement("cpu", None, "nccl", "gloo")

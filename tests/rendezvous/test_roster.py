@@ -4,10 +4,10 @@ import random
 
 import pytest
 
+from mlenv.core.wording import name_ranks
 from mlenv.rendezvous import protocol
 from mlenv.rendezvous.protocol import CheckIn, Readiness
 from mlenv.rendezvous.roster import Roster
-from mlenv.rendezvous.wording import name_ranks
 
 
 def arrival(rank, host="a", size=4, **changes):

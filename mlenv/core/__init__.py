@@ -1,0 +1,1 @@
+"""What every layer shares: fields, values, parsers, wording and threads."""

@@ -1,0 +1,165 @@
+"""Values that know where they came from, and the environments that they are read from.
+
+All of these are frozen. None shows its text in a `repr`, since that may be a secret.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, Final, Generic, cast
+
+from mlenv.core.fields import LOCAL_RANK, AnyField, Field, T
+from mlenv.errors import ConfigError
+
+HIDDEN = "***"
+
+
+class Value(Generic[T]):
+    """A variable's text, parsed only on demand, so that a bad one breaks only its readers."""
+
+    def __init__(
+        self,
+        field: Field[T],
+        variable: str,
+        text: str,
+        source: str | None = None,
+        parse: Callable[[str], T] | None = None,
+    ) -> None:
+        self.field: Final = field
+        self.variable: Final = variable
+        self.text: Final = text
+        self.source: Final = source or variable
+        self._parse: Final = parse or field.parse
+
+    def get(self) -> T:
+        try:
+            return self._parse(self.text)
+        except ConfigError:
+            raise
+        except ValueError as error:
+            problem = "is not valid. Correct it" if self.field.secret else str(error)
+        # Out here, so that the parser's own exception, which may quote a secret, is not attached.
+        raise ConfigError(f"{self} {problem}.")
+
+    def as_field(self, field: Field[T]) -> Value[T]:
+        return Value(field, self.variable, self.text, self.source, self._parse)
+
+    @property
+    def shown(self) -> str:
+        if self.field.secret:
+            return HIDDEN
+        text = self.text if len(self.text) <= 200 else self.text[:200] + "..."
+        return text if text.isprintable() and text and " " not in text else repr(text)
+
+    @property
+    def origin(self) -> str:
+        inherited = self.source in (self.variable, f"derived from {self.variable}")
+        return "the environment" if inherited else self.source
+
+    def __str__(self) -> str:
+        return f"{self.variable}={self.shown} (from {self.origin})"
+
+
+def known(field: Field[T], value: T, source: str) -> Value[T]:
+    """Wrap a value that mlenv worked out by itself."""
+    return Value(field, field.variable, str(value), source)
+
+
+def deferred(field: Field[T], work_out: Callable[[Field[T]], Value[T] | None]) -> Value[T] | None:
+    """Call `work_out`. If that meets a bad value, the error waits for a reader of `field`."""
+    try:
+        return work_out(field)
+    except ConfigError as error:
+        message = str(error)
+
+    def fail(_: str) -> T:
+        raise ConfigError(message)
+
+    return Value(field, field.variable, "?", "unset", fail)
+
+
+class Values:
+    """At most one value for each field. Of several that are given, the last counts."""
+
+    def __init__(self, *values: Value[Any] | None) -> None:
+        self._by_field: Final[Mapping[object, object]] = {
+            value.field: value for value in values if value is not None
+        }
+
+    def get(self, field: Field[T]) -> Value[T] | None:
+        return self[field] if field in self._by_field else None
+
+    def __getitem__(self, field: Field[T]) -> Value[T]:
+        return cast("Value[T]", self._by_field[field])  # each is filed under its own field
+
+    def __contains__(self, field: AnyField) -> bool:
+        return field in self._by_field
+
+    def __iter__(self) -> Iterator[Value[Any]]:
+        return iter(cast("Iterable[Value[Any]]", self._by_field.values()))
+
+    def has(self, *fields: AnyField) -> bool:
+        return all(field in self._by_field for field in fields)
+
+    def only(self, fields: Collection[AnyField]) -> Values:
+        return Values(*(value for value in self if value.field in fields))
+
+    def where(self, counts: Callable[[Value[Any]], bool]) -> Values:
+        def kept(value: Value[T]) -> Value[T] | None:
+            return deferred(value.field, lambda _: value if counts(value) else None)
+
+        return Values(*map(kept, self))
+
+
+def significant(variable: str, text: str | None) -> str | None:
+    """Return `text` without outer spaces, or None where it means unset."""
+    text = text and text.strip()
+    return None if not text or (variable, text) == (LOCAL_RANK.variable, "-1") else text
+
+
+class Environment:
+    """Variables, and the few other facts about a process that launchers go by."""
+
+    def __init__(
+        self,
+        texts: Mapping[str, str],
+        *,
+        sources: Mapping[str, str] | None = None,
+        hostname: str | None = None,
+        peer_pid: Callable[[str], int | None] = lambda _: None,
+    ) -> None:
+        self.texts: Final = texts
+        self._sources: Final = sources or {}  # where that is not the variable itself
+        self.hostname: Final = hostname
+        self.peer_pid: Final = peer_pid  # of an inherited socket, by its descriptor
+
+    def text(self, variable: str) -> str | None:
+        return significant(variable, self.texts.get(variable))
+
+    def source(self, variable: str) -> str | None:
+        return self._sources.get(variable)
+
+    def read(
+        self, field: Field[T], variable: str = "", parse: Callable[[str], T] | None = None
+    ) -> Value[T] | None:
+        """Read `field` from its own variable, or from the one named."""
+        variable = variable or field.variable
+        text = self.text(variable)
+        return Value(field, variable, text, self.source(variable), parse) if text else None
+
+    def derive(self, field: Field[T], variable: str, how: Callable[[str], T]) -> Value[T] | None:
+        text = self.text(variable)
+        return Value(field, variable, text, f"derived from {variable}", how) if text else None
+
+    def read_table(self, table: Mapping[AnyField, str]) -> Values:
+        return Values(*(self.read(field, variable) for field, variable in table.items()))
+
+    def changed(self, changes: Mapping[str, str | None]) -> Environment:
+        """Return a copy with other texts. None unsets a variable."""
+        texts = {name: text for name, text in {**self.texts, **changes}.items() if text is not None}
+        return Environment(
+            texts, sources=self._sources, hostname=self.hostname, peer_pid=self.peer_pid
+        )
+
+    def without(self, variables: Iterable[str]) -> Environment:
+        return self.changed(dict.fromkeys(variables))

@@ -1,1 +1,0 @@
-"""The running job: stalls, stopping together, and values across ranks. See docs/architecture.md."""

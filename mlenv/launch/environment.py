@@ -1,0 +1,77 @@
+"""The variables that a rank starts with."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from mlenv.core.fields import JOB, STANDARD_VARIABLES
+from mlenv.core.values import Environment
+from mlenv.launchers import detect
+from mlenv.registry import inheritance
+from mlenv.registry.state import state
+
+# Each would send the new ranks to the meeting place of the process that starts them.
+_MISLEADING = ("INIT_METHOD", "MLENV_LAUNCHER", "MLENV_EXPORTED", "TORCHELASTIC_")
+_MPI = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_")
+
+
+@dataclass(frozen=True)
+class World:
+    counts: Sequence[int]  # of ranks, by node
+    node_rank: int
+    master_addr: str
+    master_port: int
+    run_id: str
+
+    @property
+    def ranks(self) -> range:
+        first = sum(self.counts[: self.node_rank])
+        return range(first, first + self.counts[self.node_rank])
+
+
+def new_run_id(prefix: str = "mlenv") -> str:
+    return f"{prefix}-{os.urandom(6).hex()}"
+
+
+def without_identity(environ: Mapping[str, str]) -> dict[str, str]:
+    """Drop what a launcher said about this process, but not what it said about the job."""
+    identity: set[str] = set()
+    for launcher in state.data.launchers:
+        identity |= {*launcher.markers, *launcher.table.values()}
+        identity -= {launcher.table.get(field) for field in JOB}
+    return {n: text for n, text in environ.items() if n not in identity and not n.startswith(_MPI)}
+
+
+def rank_environs(
+    base: Mapping[str, str], world: World, extra: Callable[[int], Mapping[str, str]] = lambda _: {}
+) -> list[dict[str, str]]:
+    """Set all that torchrun sets, since other libraries tell it by these. `extra` is by rank."""
+    shared = {name: text for name, text in base.items() if not name.startswith(_MISLEADING)}
+    size = sum(world.counts)
+    environs = []
+    for local_rank, rank in enumerate(world.ranks):
+        own = {
+            **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
+            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
+            **dict.fromkeys(("GROUP_RANK", "NODE_RANK"), world.node_rank),
+            **dict.fromkeys(("TORCHELASTIC_RUN_ID", "MLENV_RUN_ID"), world.run_id),
+            **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), 0),
+            "LOCAL_RANK": local_rank,
+            "LOCAL_WORLD_SIZE": len(world.ranks),
+            "GROUP_WORLD_SIZE": len(world.counts),
+            "ROLE_NAME": "default",
+            "MASTER_ADDR": world.master_addr,
+            "MASTER_PORT": world.master_port,
+        }
+        environ = shared | {name: str(value) for name, value in own.items()} | dict(extra(rank))
+        environs.append(environ | {inheritance.VARIABLE: _note(Environment(environ))})
+    return environs
+
+
+def _note(environ: Environment) -> str:
+    """Tell the rank's children that mlenv has set the standard variables."""
+    values = {name: text for name, text in environ.texts.items() if name in STANDARD_VARIABLES}
+    found = detect(state.data.launchers, environ)
+    return inheritance.encode([inheritance.new_note("launch", environ, found, values, {})])

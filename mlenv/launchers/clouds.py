@@ -1,0 +1,346 @@
+"""Kubernetes and the clouds. Most start one process on each node."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from mlenv.core.fields import (
+    JOB_ID,
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    NUM_NODES,
+    RANK,
+    RESTART_COUNT,
+    WORLD_SIZE,
+    Field,
+)
+from mlenv.core.parsers import parse_count, parse_host, parse_index, split_tcp_url
+from mlenv.core.values import Environment, Values, known
+from mlenv.errors import ConfigError
+from mlenv.launchers.base import (
+    Launcher,
+    NodeLauncher,
+    Source,
+    derive_port,
+    port_from,
+)
+from mlenv.launchers.formats import LEAVE_IT, listed_host, parse_json
+
+if TYPE_CHECKING:
+    from mlenv.launchers.fake_rank import FakeRank
+
+
+class Kubeflow(NodeLauncher):
+    """PyTorchJob and Trainer v2. Both start one pod a node, and expect torchrun in it."""
+
+    name = "kubeflow"
+    markers = ("PET_NNODES",)
+    table = {
+        NODE_RANK: "PET_NODE_RANK",
+        NUM_NODES: "PET_NNODES",
+        MASTER_ADDR: "PET_MASTER_ADDR",
+        MASTER_PORT: "PET_MASTER_PORT",
+    }
+    also_reads = ("PET_NPROC_PER_NODE", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    prefixes = ("PET_",)
+
+    def detect(self, environ: Environment) -> Source | None:
+        values = environ.read_table(self.table)
+        if not environ.text("LOCAL_RANK"):
+            values = Values(environ.read(NODE_RANK, "RANK"), *values)
+        nodes = values[NUM_NODES]
+        if ":" in nodes.text or NODE_RANK not in values:
+            advice = (
+                f"{nodes} describes an elastic Kubeflow job, in which torchrun numbers "
+                "the nodes, so this process runs alone. Start it with torchrun."
+            )
+            advice = "" if nodes.text == "1" else advice
+            return Source(Values(), self, advice=advice, has_idle_nodes=True)
+        promised = environ.read(LOCAL_WORLD_SIZE, "PET_NPROC_PER_NODE")
+        if promised and promised.text in ("auto", "cpu", "gpu", "xpu"):
+            promised = None
+        return self.source(environ, values, promised_ranks=promised)
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        return {"PET_NPROC_PER_NODE": "auto"}
+
+
+class Kubernetes(NodeLauncher):
+    """A Kubernetes indexed Job. The user gives the number of pods in WORLD_SIZE, and the master."""
+
+    name = "kubernetes"
+    markers = ("JOB_COMPLETION_INDEX",)
+    table = {NODE_RANK: "JOB_COMPLETION_INDEX", NUM_NODES: "WORLD_SIZE"}
+    also_reads = ("RANK", "LOCAL_RANK")
+
+    def detect(self, environ: Environment) -> Source | None:
+        if environ.text("WORLD_SIZE") == "1":
+            return None  # the pods are independent tasks
+        source = super().detect(environ)
+        # If a launcher inside the pod has set WORLD_SIZE, it no longer counts pods.
+        return source if source and (source.explains or not environ.text("RANK")) else None
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        return {"MASTER_ADDR": rank.master_addr, "MASTER_PORT": rank.master_port}
+
+
+class SkyPilot(NodeLauncher):
+    """SkyPilot."""
+
+    name = "skypilot"
+    markers = ("SKYPILOT_NODE_RANK",)
+    table = {
+        NODE_RANK: "SKYPILOT_NODE_RANK",
+        NUM_NODES: "SKYPILOT_NUM_NODES",
+        JOB_ID: "SKYPILOT_TASK_ID",
+    }
+    also_reads = ("SKYPILOT_NODE_IPS", "SKYPILOT_NUM_GPUS_PER_NODE")
+    prefixes = ("SKYPILOT_",)
+
+    def detect(self, environ: Environment) -> Source | None:
+        addresses = "SKYPILOT_NODE_IPS"
+        counted = environ.derive(NUM_NODES, addresses, lambda lines: len(lines.split()))
+        return self.source(
+            environ,
+            Values(counted, *environ.read_table(self.table)),
+            environ.derive(MASTER_ADDR, addresses, lambda lines: listed_host(lines.split()[0])),
+            gpus=environ.text("SKYPILOT_NUM_GPUS_PER_NODE"),
+        )
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        return {"SKYPILOT_NODE_IPS": "\n".join(rank.hosts)}
+
+
+def _parse_hosts(text: str) -> list[str]:
+    """Keep the order, which all nodes share: the master is first, and algo-10 before algo-2."""
+    hosts = parse_json(text)
+    if not (isinstance(hosts, list) and hosts and all(isinstance(host, str) for host in hosts)):
+        raise ValueError(f"is not a list of hosts. {LEAVE_IT}")
+    return hosts
+
+
+_HOSTS = Field("hosts", "SM_HOSTS", _parse_hosts)
+_TRAINING_GROUPS, _GROUPS = "SM_DISTRIBUTION_INSTANCE_GROUPS", "SM_INSTANCE_GROUPS_DICT"
+
+
+def _other_hosts(environ: Environment) -> set[str]:
+    """Return the hosts of a heterogeneous cluster that take no part, such as those for data."""
+    try:
+        training = parse_json(environ.text(_TRAINING_GROUPS) or "[]")
+        groups = parse_json(environ.text(_GROUPS) or "{}") if training else {}
+        return {host for name in groups.keys() - training for host in groups[name]["hosts"]}
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise ConfigError(
+            f"{_TRAINING_GROUPS} and {_GROUPS} (from the environment) do not tell which hosts "
+            "train. Leave them as the platform set them."
+        ) from None
+
+
+class SageMaker(NodeLauncher):
+    """Amazon SageMaker training jobs."""
+
+    name = "sagemaker"
+    markers = ("SM_HOSTS",)
+    table = {MASTER_ADDR: "SM_MASTER_ADDR", MASTER_PORT: "SM_MASTER_PORT"}
+    also_reads = ("SM_CURRENT_HOST", "SM_NUM_GPUS", _TRAINING_GROUPS, _GROUPS, "MASTER_ADDR")
+    prefixes = ("SM_",)
+
+    def detect(self, environ: Environment) -> Source | None:
+        hosts = environ.read(_HOSTS)
+        if hosts is None:
+            return None
+
+        with contextlib.suppress(ConfigError):  # the getter that needs the bad value reports it
+            if environ.text("SM_CURRENT_HOST") in _other_hosts(environ):
+                return Source(Values(), self, why="this SageMaker host's group does not train")
+
+        def ordered() -> list[str]:
+            # The toolkit sets MASTER_ADDR, to a host that need not come first. It must be rank 0.
+            masters = environ.text("MASTER_ADDR"), environ.text("SM_MASTER_ADDR")
+            others = _other_hosts(environ)
+            training = [host for host in hosts.get() if host not in others]
+            return sorted(training, key=lambda host: [host != master for master in masters])
+
+        def position(host: str) -> int:
+            if host not in ordered():
+                raise ValueError(f"is not among {hosts}. {LEAVE_IT}")
+            return ordered().index(host)
+
+        values = Values(
+            *environ.read_table(self.table),
+            environ.derive(NODE_RANK, "SM_CURRENT_HOST", position),
+            environ.derive(NUM_NODES, "SM_HOSTS", lambda _: len(ordered())),
+        )
+        master = environ.derive(MASTER_ADDR, "SM_HOSTS", lambda _: listed_host((*ordered(), "")[0]))
+        return self.source(environ, values, master, gpus=environ.text("SM_NUM_GPUS"))
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        return {
+            "SM_HOSTS": list(rank.hosts),
+            "SM_CURRENT_HOST": rank.hosts[rank.node_rank],
+            **dict.fromkeys(self.table.values()),
+        }
+
+
+# Pools 2 and 3 hold parameter or reduction servers and evaluators.
+_WORKER_POOLS = ("workerpool0", "chief", "master", "workerpool1", "worker")
+
+
+def _parse_spec(text: str) -> tuple[int | None, list[str]]:
+    """Return this node's place among the workers, if it is one, and their addresses."""
+    spec = parse_json(text)
+    try:
+        pool, index = spec["task"]["type"], spec["task"]["index"]
+        workers = [
+            (name, place, address)
+            for name in _WORKER_POOLS
+            for place, address in enumerate(_strings(spec["cluster"].get(name, [])))
+        ]
+        places = [worker[:2] for worker in workers]
+        position = places.index((pool, index)) if pool in _WORKER_POOLS else None
+    except (KeyError, TypeError, AttributeError, ValueError):
+        raise ValueError(f"does not place this task in a cluster. {LEAVE_IT}") from None
+    return position, [address for _, _, address in workers]
+
+
+def _strings(items: object) -> list[str]:
+    if not (isinstance(items, list) and all(isinstance(item, str) for item in items)):
+        raise TypeError
+    return items
+
+
+def _vertex_master(text: str) -> tuple[str, int]:
+    address = _parse_spec(text)[1][0]
+    try:
+        return split_tcp_url(address)
+    except ValueError:
+        raise ValueError(f"lists {address[:80]!r}, which is no HOST:PORT. {LEAVE_IT}") from None
+
+
+def _node_rank(text: str) -> int:
+    return _parse_spec(text)[0] or 0
+
+
+class Vertex(NodeLauncher):
+    """Vertex AI custom jobs."""
+
+    name = "vertex"
+    markers = ("CLUSTER_SPEC",)
+    table = {JOB_ID: "CLOUD_ML_JOB_ID"}
+
+    def detect(self, environ: Environment) -> Source | None:
+        job = environ.read_table(self.table)
+        try:
+            if _parse_spec(environ.text("CLUSTER_SPEC") or "")[0] is None:
+                return Source(job, self, why="this Vertex task is no worker")
+        except ValueError:
+            pass  # the getter that needs the bad value reports it
+        values = Values(
+            *job,
+            environ.derive(NODE_RANK, "CLUSTER_SPEC", _node_rank),
+            environ.derive(NUM_NODES, "CLUSTER_SPEC", lambda text: len(_parse_spec(text)[1])),
+        )
+        return self.source(
+            environ,
+            values,
+            environ.derive(MASTER_ADDR, "CLUSTER_SPEC", lambda text: _vertex_master(text)[0]),
+            environ.derive(MASTER_PORT, "CLUSTER_SPEC", lambda text: _vertex_master(text)[1]),
+        )
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        first, *others = (f"{host}:{rank.master_port}" for host in rank.hosts)
+        task = {"type": f"workerpool{min(rank.rank, 1)}", "index": max(rank.rank - 1, 0)}
+        cluster = {"workerpool0": [first], "workerpool1": others}
+        return {"CLUSTER_SPEC": {"cluster": cluster, "task": task}}
+
+
+_MAIN_INDEX = "AWS_BATCH_JOB_MAIN_NODE_INDEX"
+_MAIN_ADDRESS = "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"
+
+
+def _without_node(job_id: str) -> str:
+    return job_id.partition("#")[0]
+
+
+class AwsBatch(NodeLauncher):
+    """AWS Batch multi-node parallel jobs."""
+
+    name = "awsbatch"
+    markers = ("AWS_BATCH_JOB_NODE_INDEX",)
+    table = {
+        NODE_RANK: "AWS_BATCH_JOB_NODE_INDEX",
+        NUM_NODES: "AWS_BATCH_JOB_NUM_NODES",
+        JOB_ID: "AWS_BATCH_JOB_ID",
+        RESTART_COUNT: "AWS_BATCH_JOB_ATTEMPT",
+    }
+    also_reads = (_MAIN_INDEX, _MAIN_ADDRESS)
+    prefixes = ("AWS_BATCH_",)
+
+    def detect(self, environ: Environment) -> Source | None:
+        table, main = self.table, environ.read(NODE_RANK, _MAIN_INDEX)
+
+        def main_first(text: str) -> int:
+            """Only the main node has an address that the others know, so it must hold rank 0."""
+            index, main_index = parse_index(text), main.get() if main else 0
+            return 0 if index == main_index else index + (index < main_index)
+
+        values = Values(
+            *environ.read_table(table),
+            environ.derive(NODE_RANK, table[NODE_RANK], main_first),
+            environ.read(JOB_ID, table[JOB_ID], _without_node),
+            environ.derive(RESTART_COUNT, table[RESTART_COUNT], lambda n: parse_count(n) - 1),
+        )
+        master = environ.derive(MASTER_ADDR, _MAIN_ADDRESS, parse_host)
+        is_main = environ.text(table[NODE_RANK]) == (main.text if main else "0")
+        if master is None and is_main and environ.hostname:
+            master = known(MASTER_ADDR, environ.hostname, "derived: this is the main node")
+        port = environ.derive(MASTER_PORT, table[JOB_ID], lambda id: derive_port(_without_node(id)))
+        return self.source(environ, values, master, port)
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        return {
+            "AWS_BATCH_JOB_ID": f"{rank.job_id}#{rank.rank}",
+            "AWS_BATCH_JOB_ATTEMPT": 1,
+            _MAIN_INDEX: 0,
+            _MAIN_ADDRESS: rank.master_addr if rank.rank else None,
+        }
+
+
+class AzureML(Launcher):
+    """Azure Machine Learning: the standard variables, or MPI's with a master of its own."""
+
+    name = "azureml"
+    markers = ("AZUREML_RUN_ID", "AZ_BATCH_MASTER_NODE", "AZ_BATCHAI_MPI_MASTER_NODE")
+    table = {
+        RANK: "RANK",
+        LOCAL_RANK: "LOCAL_RANK",
+        WORLD_SIZE: "WORLD_SIZE",
+        NODE_RANK: "NODE_RANK",
+        MASTER_ADDR: "MASTER_ADDR",
+        MASTER_PORT: "MASTER_PORT",
+        JOB_ID: "AZUREML_RUN_ID",
+    }
+    prefixes = ("AZ_BATCH",)
+
+    def detect(self, environ: Environment) -> Source:
+        values = environ.read_table(self.table)
+        # The port in this variable is Azure Batch's own.
+        master = environ.derive(
+            MASTER_ADDR, "AZ_BATCH_MASTER_NODE", lambda text: listed_host(text.partition(":")[0])
+        ) or environ.derive(MASTER_ADDR, "AZ_BATCHAI_MPI_MASTER_NODE", listed_host)
+        derived = Values(master, port_from(values.get(JOB_ID)))
+        if not values.has(RANK, WORLD_SIZE, NODE_RANK, JOB_ID):
+            return Source(values.only([JOB_ID]), self, derived=derived)
+        return Source(
+            values,
+            self,
+            why="AZUREML_RUN_ID is set",
+            defines_world=True,
+            derived=derived,
+            explains=("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+        )

@@ -1,0 +1,270 @@
+"""MPI launchers, and the schedulers other than Slurm that they run under."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from mlenv.core.fields import (
+    JOB_ID,
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    NUM_NODES,
+    RANK,
+    WORLD_SIZE,
+)
+from mlenv.core.values import Environment, Value, Values
+from mlenv.launchers import hostlist
+from mlenv.launchers.base import (
+    Allocator,
+    Launcher,
+    RankLauncher,
+    Source,
+    derive_port,
+    port_from,
+)
+from mlenv.launchers.formats import first_hosts_in_file, listed_host
+
+if TYPE_CHECKING:
+    from mlenv.launchers.fake_rank import FakeRank
+
+
+class OpenMPI(Launcher):
+    """Open MPI's mpirun, versions 4 and 5."""
+
+    name = "openmpi"
+    markers = ("OMPI_COMM_WORLD_RANK",)
+    # OMPI_COMM_WORLD_NODE_RANK is left out: it numbers the processes of a node, not the nodes.
+    table = {
+        RANK: "OMPI_COMM_WORLD_RANK",
+        LOCAL_RANK: "OMPI_COMM_WORLD_LOCAL_RANK",
+        WORLD_SIZE: "OMPI_COMM_WORLD_SIZE",
+        LOCAL_WORLD_SIZE: "OMPI_COMM_WORLD_LOCAL_SIZE",
+        NUM_NODES: "OMPI_MCA_orte_num_nodes",
+        JOB_ID: "PMIX_NAMESPACE",
+    }
+    also_reads = ("OMPI_MCA_ess_base_jobid", "SLURM_JOB_NODELIST")
+    prefixes = ("OMPI_", "PMIX_")
+    master_option = "-x MASTER_ADDR=<first host>"
+
+    def detect(self, environ: Environment) -> Source:
+        values = environ.read_table(self.table)
+        job = values.get(JOB_ID) or environ.read(JOB_ID, "OMPI_MCA_ess_base_jobid")
+        master = None
+        if environ.text("OMPI_COMM_WORLD_LOCAL_SIZE") != environ.text("OMPI_COMM_WORLD_SIZE"):
+            # Slurm's step holds only mpirun's remote daemons, so ranks disagree on its hosts.
+            master = environ.derive(MASTER_ADDR, "SLURM_JOB_NODELIST", hostlist.first_host)
+        namespace = environ.text("PMIX_NAMESPACE") or ""
+        return Source(
+            values,
+            self,
+            why="OMPI_COMM_WORLD_RANK is set",
+            defines_world=True,
+            derived=Values(master, port_from(job or values.get(WORLD_SIZE))),
+            launch_id=namespace and f"Open MPI job {namespace}",
+            process_id=f"{namespace} {values[RANK].text}",
+            protocol="pmix",
+        )
+
+
+class Hydra(Launcher):
+    """Hydra: the mpiexec of MPICH and of Intel MPI."""
+
+    name = "hydra"
+    markers = ("PMI_RANK", "PMI_ID")
+    table = {
+        RANK: "PMI_RANK",
+        LOCAL_RANK: "MPI_LOCALRANKID",
+        WORLD_SIZE: "PMI_SIZE",
+        LOCAL_WORLD_SIZE: "MPI_LOCALNRANKS",
+    }
+    also_reads = ("PMI_FD", "PMI_PORT")
+    prefixes = ("PMI_",)
+    master_option = "-genv MASTER_ADDR <first host> -genv MASTER_PORT 29500"
+
+    def detect(self, environ: Environment) -> Source | None:
+        values = environ.read_table(self.table)
+        if LOCAL_RANK in values:
+            values = Values(environ.read(RANK, "PMI_ID"), *values)  # -pmi-port, which gives no size
+        elif environ.text("SLURM_PROCID"):
+            return None  # `srun --mpi=pmi2` sets PMI_RANK too
+        if RANK not in values:
+            return None
+        channel = environ.text("PMI_FD") or environ.text("PMI_PORT")
+        return Source(
+            values,
+            self,
+            why=f"{values[RANK].variable} is set",
+            defines_world=True,
+            derived=Values(_port_on_one_host(environ)),
+            process_id=f"{values[RANK].text} {environ.text('PMI_SIZE')} {channel}",
+            may_be_echo=LOCAL_RANK not in values,  # Flux and others speak PMI too
+            protocol="pmi",
+        )
+
+
+def _port_on_one_host(environ: Environment) -> Value[int] | None:
+    """Hydra names no job. The id of its proxy process tells two jobs on one host apart."""
+    size = environ.text("PMI_SIZE")
+    if not size or size != environ.text("MPI_LOCALNRANKS"):
+        return None
+
+    def port(size: str) -> int:
+        return derive_port(f"hydra {size}", environ.peer_pid(environ.text("PMI_FD") or "") or 0)
+
+    return Value(MASTER_PORT, "PMI_SIZE", size, "derived from Hydra's job", port)
+
+
+class Mvapich(RankLauncher):
+    """MVAPICH's mpirun_rsh. From version 3, its variables begin with MVP_ in place of MV2_."""
+
+    name = "mvapich"
+    markers = ("MV2_COMM_WORLD_RANK", "MVP_COMM_WORLD_RANK")
+    table = {
+        RANK: "MV2_COMM_WORLD_RANK",
+        LOCAL_RANK: "MV2_COMM_WORLD_LOCAL_RANK",
+        WORLD_SIZE: "MV2_COMM_WORLD_SIZE",
+        LOCAL_WORLD_SIZE: "MV2_COMM_WORLD_LOCAL_SIZE",
+        JOB_ID: "MPIRUN_ID",
+    }
+    _newer_table = {field: name.replace("MV2_", "MVP_") for field, name in table.items()}
+    also_reads = (*_newer_table.values(), "PMI_FD", "MPI_LOCALRANKID")
+    prefixes = ("MV2_COMM_WORLD_", "MVP_COMM_WORLD_", "MPIRUN_")
+    master_option = "MASTER_ADDR=<first host>"
+
+    def detect(self, environ: Environment) -> Source | None:
+        is_newer = not environ.text(self.table[RANK])
+        if is_newer and environ.text("MPI_LOCALRANKID"):
+            return None  # its mpiexec is Hydra
+        source = self.source(environ.read_table(self._newer_table if is_newer else self.table))
+        # mpirun_rsh's own PMI_PORT speaks a dialect.
+        return source._replace(protocol="pmi") if environ.text("PMI_FD") else source
+
+
+# The start of the launch's apinfo file, as pals.h declares it: version and size, then entry size,
+# offset and count for each of the tables of profiles, commands, ranks and nodes.
+_HEADER = "iN" + "NNi" * 4
+_RANK, _NODE = "iii", "i64s"  # local rank, command and node; id and host name
+
+
+class Pals(RankLauncher):
+    """Cray PALS: the mpiexec and aprun of PBS sites."""
+
+    name = "pals"
+    markers = ("PALS_RANKID",)
+    # Without PMI_SIZE the user gives the size: the node file lists the job's slots, not its ranks.
+    table = {
+        RANK: "PALS_RANKID",
+        LOCAL_RANK: "PALS_LOCAL_RANKID",
+        WORLD_SIZE: "PMI_SIZE",
+        LOCAL_WORLD_SIZE: "PALS_LOCAL_SIZE",
+        NODE_RANK: "PALS_NODEID",
+        JOB_ID: "PBS_JOBID",
+    }
+    also_reads = ("PALS_APID", "PALS_APINFO", "PBS_NODEFILE", "WORLD_SIZE")
+    prefixes = ("PALS_",)
+    master_option = "--env MASTER_ADDR=<first host>"
+
+    def detect(self, environ: Environment) -> Source:
+        values = environ.read_table(self.table)
+        source = self.source(
+            values,
+            _pals_master(environ),
+            environ.derive(MASTER_PORT, "PALS_APID", derive_port),
+        )
+        return source._replace(
+            process_id=f"{source.process_id} {environ.text('PALS_APID')}",
+            may_be_echo=JOB_ID not in values,  # on Cray machines srun and Flux set PALS_* too
+        )
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        return {"PBS_NODEFILE": rank.host_file(), "PALS_APID": f"app-{rank.job_id}"}
+
+
+def _pals_master(environ: Environment) -> Value[str] | None:
+    size = environ.text("PMI_SIZE") or environ.text("WORLD_SIZE")
+    if size and size == environ.text("PALS_LOCAL_SIZE"):
+        return None  # on one node, whichever it is
+    if os.path.isfile(environ.text("PALS_APINFO") or ""):
+        return environ.derive(MASTER_ADDR, "PALS_APINFO", _host_of_rank_0)
+    # Only a guess: this lists the job's hosts, of which a launch may use any.
+    return environ.derive(MASTER_ADDR, "PBS_NODEFILE", lambda path: first_hosts_in_file(path)[0])
+
+
+def _host_of_rank_0(path: str) -> str:
+    def read(layout: str, offset: int) -> tuple[Any, ...]:
+        file.seek(offset)
+        return struct.unpack(layout, file.read(struct.calcsize(layout)))
+
+    try:
+        with open(path, "rb") as file:
+            *_, ranks_offset, _, node_size, nodes_offset, _ = read(_HEADER, 0)
+            node = read(_RANK, ranks_offset)[2]
+            name = read(_NODE, nodes_offset + node * node_size)[1]
+        return listed_host(name.partition(b"\0")[0].decode())
+    except (OSError, OverflowError, ValueError, struct.error):
+        raise ValueError("does not tell rank 0's host. Name the master in MASTER_ADDR") from None
+
+
+class Jsrun(RankLauncher):
+    """LSF's jsrun."""
+
+    name = "jsrun"
+    markers = ("JSM_NAMESPACE_RANK",)
+    table = {
+        RANK: "JSM_NAMESPACE_RANK",
+        LOCAL_RANK: "JSM_NAMESPACE_LOCAL_RANK",
+        WORLD_SIZE: "JSM_NAMESPACE_SIZE",
+        LOCAL_WORLD_SIZE: "JSM_NAMESPACE_LOCAL_SIZE",
+        JOB_ID: "LSB_JOBID",
+    }
+    also_reads = ("LSB_DJOB_RANKFILE",)
+    prefixes = ("JSM_",)
+
+    def detect(self, environ: Environment) -> Source:
+        master = None
+        if environ.text("JSM_NAMESPACE_LOCAL_SIZE") != environ.text("JSM_NAMESPACE_SIZE"):
+            # The first line is the launch node, which runs no rank.
+            master = environ.derive(
+                MASTER_ADDR, "LSB_DJOB_RANKFILE", lambda path: first_hosts_in_file(path)[-1]
+            )
+        return self.source(environ.read_table(self.table), master)
+
+    def fake(self, rank: FakeRank) -> Mapping[str, object]:
+        return {"LSB_DJOB_RANKFILE": rank.host_file("login")}
+
+
+class Flux(RankLauncher):
+    name = "flux"
+    markers = ("FLUX_TASK_RANK",)
+    table = {
+        RANK: "FLUX_TASK_RANK",
+        LOCAL_RANK: "FLUX_TASK_LOCAL_ID",
+        WORLD_SIZE: "FLUX_JOB_SIZE",
+        NUM_NODES: "FLUX_JOB_NNODES",
+        JOB_ID: "FLUX_JOB_ID",
+    }
+    prefixes = ("FLUX_JOB_", "FLUX_TASK_")
+    master_option = "--env=MASTER_ADDR=<first host>"
+
+    def detect(self, environ: Environment) -> Source:
+        return self.source(environ.read_table(self.table))._replace(protocol="pmi")
+
+
+class Pbs(Allocator):
+    name = "pbs"
+    markers = ("PBS_JOBID",)
+    table = {JOB_ID: "PBS_JOBID"}
+    prefixes = ("PBS_",)
+
+
+class Lsf(Allocator):
+    name = "lsf"
+    markers = ("LSB_JOBID",)
+    table = {JOB_ID: "LSB_JOBID"}
+    prefixes = ("LSB_",)

@@ -1,0 +1,78 @@
+"""Names that are probably misspelt."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+from collections.abc import Iterator
+
+from mlenv.core.fields import SETTINGS, STANDARD
+from mlenv.errors import ConfigError
+from mlenv.launchers.torchrun import MlenvRun
+from mlenv.registry import inheritance
+from mlenv.registry.current import Current
+
+_PREFIX = "MLENV_"
+_SHORTEST_WITH_TYPO = 6  # shorter names are one letter away from too many other words
+
+
+def slips(now: Current) -> list[str]:
+    keys: dict[str, str] = {}
+    with contextlib.suppress(ConfigError):  # a file past the limits matters only if it is ours
+        keys = {key: entry.source for key, entry in now.inputs.dotenv.entries("").items()}
+    names = dict.fromkeys(now.inputs.inherited.texts, "the environment") | keys
+    return [*_unknown_settings(names), *_misspelt_keys(keys, now)]
+
+
+def _unknown_settings(sources: dict[str, str]) -> Iterator[str]:
+    settings = [field.variable for field in SETTINGS]
+    for name, source in sources.items():
+        if name.startswith(_PREFIX) and name not in (
+            *settings,
+            inheritance.VARIABLE,
+            *MlenvRun.markers,
+        ):
+            endings = [setting.removeprefix(_PREFIX) for setting in settings]
+            close = difflib.get_close_matches(name.removeprefix(_PREFIX).upper(), endings, n=1)
+            fix = (
+                f"Did you mean {_PREFIX}{close[0]}?" if close else f"It has {', '.join(settings)}."
+            )
+            yield f"{name} (from {source}) is no setting of mlenv's, and has no effect. {fix}"
+
+
+def _misspelt_keys(sources: dict[str, str], now: Current) -> Iterator[str]:
+    if not sources:
+        return
+    others = [*SETTINGS, *(declaration.field for declaration in now.data.declared.values())]
+    known = {field.variable for field in (*STANDARD, *others)}
+    unset = [field.variable for field in STANDARD if not now.resolution.supplier(field)]
+    unset += [field.variable for field in others if not now.inputs.setting(field)]
+    for key, source in sources.items():
+        meant = next((name for name in unset if nearly_spells(key, name)), None)
+        if meant and key not in known and not key.startswith(_PREFIX):
+            yield f"{key} (from {source}) is no variable that mlenv knows. Did you mean {meant}?"
+
+
+def nearly_spells(key: str, name: str) -> bool:
+    """Allow for letter case, separators, and one typing error."""
+    typed, meant = ("".join(filter(str.isalnum, word.upper())) for word in (key, name))
+    if typed == meant:
+        return True
+    if abs(len(typed) - len(meant)) > 3:
+        return False
+    start = _shared_length(typed, meant)
+    end = _shared_length(typed[start:][::-1], meant[start:][::-1])
+    extra, missing = typed[start : len(typed) - end], meant[start : len(meant) - end]
+    if not start or not (extra + missing).isalpha():
+        return False  # another tool's prefix, or another number, as in BETA1 and BETA2
+    if len(extra) == 2 and extra == missing[::-1]:
+        return len(meant) > 3
+    if len(meant) < _SHORTEST_WITH_TYPO or key.upper().startswith(f"{name.upper()}_"):
+        return False
+    is_spelt_out = not (missing or end)  # MASTER_ADDRESS
+    return is_spelt_out or max(len(extra), len(missing)) == 1
+
+
+def _shared_length(first: str, second: str) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

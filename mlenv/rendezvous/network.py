@@ -1,0 +1,149 @@
+"""This host's side of the network: its interfaces, free ports, and the limit on connections."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import socket
+import struct
+import sys
+
+from mlenv.core.parsers import is_loopback
+from mlenv.core.values import Environment
+from mlenv.errors import ConfigError
+
+GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+_SIOCGIFADDR = 0x8915
+
+
+def named_for_gloo() -> list[str]:
+    text = os.environ.get(GLOO, "")
+    return text.removesuffix(",").split(",") if len(text) > 1 else []  # as torch reads it
+
+
+def check_named(*, gloo: bool, nccl: bool, exports: Environment) -> None:
+    """Refuse a named interface that this host lacks, for which torch's error misleads."""
+    prefixes = os.environ.get(NCCL, "") if nccl else ""
+    if sys.platform == "win32" or not (prefixes or (gloo and named_for_gloo())):
+        return
+    present = sorted(set(_by_address().values()) or {name for _, name in socket.if_nameindex()})
+    if gloo and any(name.partition(":")[0] not in present for name in named_for_gloo()):
+        variable, fix = GLOO, "Give exact names: gloo has none of NCCL's ^, = and prefixes"
+    elif prefixes and not prefixes.startswith("^") and not _matches_nccl(prefixes, present):
+        variable, fix = NCCL, "Name one of them"
+    else:
+        return
+    raise ConfigError(
+        f"{variable}={os.environ[variable]} (from {exports.source(variable) or 'the environment'}) "
+        f"names an interface that {socket.gethostname()} lacks, or that has no address. It has "
+        f"{', '.join(present)}. {fix}, or unset the variable.",
+        check="interface",
+    )
+
+
+def _matches_nccl(prefixes: str, present: list[str]) -> bool:
+    words = tuple(word.partition(":")[0] for word in prefixes.removeprefix("=").split(","))
+    return any(name in words if prefixes[0] == "=" else name.startswith(words) for name in present)
+
+
+def listen_as_gloo_would() -> socket.socket | None:
+    """Listen at the address of this host's name. None if that cannot serve other hosts."""
+    with contextlib.suppress(OSError, UnicodeError):
+        found = socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM)
+        for family, _, _, _, address in found:
+            with contextlib.suppress(OSError):
+                listener = socket.create_server(address, family=family)  # the first that binds
+                if not is_loopback(str(address[0])):
+                    return listener
+                listener.close()
+                break
+    return None
+
+
+def can_connect(address: str, port: int, seconds: float) -> bool:
+    try:
+        ipaddress.ip_address(address)  # it comes from the store, and is not looked up
+        socket.create_connection((address, port), seconds).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True
+
+
+def with_address(address: str) -> str | None:
+    try:
+        return _by_address().get(ipaddress.ip_address(address.partition("%")[0]).packed)
+    except (OSError, ValueError):
+        return None
+
+
+def towards(peer: str) -> str | None:
+    try:
+        family = socket.AF_INET6 if ipaddress.ip_address(peer).version == 6 else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((peer, 9))  # only looks up the route: nothing is sent
+            return with_address(probe.getsockname()[0])
+    except (OSError, ValueError):
+        return None
+
+
+def _by_address() -> dict[bytes, str]:
+    """Return interface names by packed address."""
+    if sys.platform != "linux":
+        return {}
+    import fcntl
+
+    names = {}
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):  # it has no IPv4 address
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
+                names[reply[20:24]] = name
+    with contextlib.suppress(OSError), open("/proc/net/if_inet6") as file:
+        names |= {bytes.fromhex(line.split()[0]): line.split()[-1] for line in file}
+    return names
+
+
+def get_random_port(default: int = 1337) -> int:
+    """Return a port that was free just now; `default` only if no socket can be opened."""
+    for family in (socket.AF_INET, socket.AF_INET6):
+        try:
+            with socket.socket(family) as probe:
+                probe.bind(("", 0))
+                port: int = probe.getsockname()[1]
+                return port
+        except OSError:
+            continue
+    return default
+
+
+_FEWEST_OTHERS = 10  # the standard streams, and torch's listeners and event loops
+_ROOM_FOR_OTHERS = 512
+
+
+def make_room(connections: int, world_size: int) -> bool:
+    """Raise the soft limit as far as is useful, or say that even the hard one is too low.
+
+    Return whether there is room for one more connection to each rank.
+    """
+    if sys.platform == "win32":
+        return True
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = (
+        2 * connections + world_size + _ROOM_FOR_OTHERS
+    )  # a second group, and the program's own files
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return True
+    wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    with contextlib.suppress(ValueError, OSError):  # macOS has a cap below its hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        soft = wanted
+    if soft < connections + _FEWEST_OTHERS:
+        raise ConfigError(
+            f"With {world_size} ranks this process needs over {connections} open files, but "
+            f"{socket.gethostname()} allows it {soft} (`ulimit -Hn`). Have the hard limit raised; "
+            "under Slurm it is that of slurmd, and of the shell that submits the job."
+        )
+    return soft >= connections + world_size + _ROOM_FOR_OTHERS // 4

@@ -1,0 +1,217 @@
+"""One call of `init_process_group`, in a thread, since torch can neither time nor interrupt it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import os
+import threading
+import time
+import traceback
+import urllib.parse
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from mlenv.core.fields import INIT_METHOD, RANK, WORLD_SIZE
+from mlenv.core.torch_errors import is_broken_connection
+from mlenv.core.values import Values
+from mlenv.errors import RendezvousError
+from mlenv.registry.state import state, usable_group
+from mlenv.rendezvous import hosting
+from mlenv.rendezvous.endpoint import Endpoint
+from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for, wait_until
+from mlenv.runtime.teardown import destroy_group
+from mlenv.runtime.torch_private import forget_failed_groups
+
+_TIME_TO_RETURN = 0.3
+
+
+class Attempt:
+    """`disconnect` should make the call fail if it is waiting for the store."""
+
+    def __init__(
+        self,
+        make_group: Callable[[], None],
+        disconnect: Callable[[], None],
+        settings: object = None,
+    ) -> None:
+        self.settings = settings
+        self._disconnect = disconnect
+        self._error: Exception | None = None
+        self._is_suspended = False
+        self._finished_group: dist.ProcessGroup | None = None
+        self._lock, self._done = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=(make_group,), name="mlenv-rendezvous", daemon=True
+        )
+        forget_failed_groups()
+        self._thread.start()
+
+    def _run(self, make_group: Callable[[], None]) -> None:
+        try:
+            make_group()
+        except Exception as error:
+            self._error = error
+        with self._lock:
+            self._done.set()
+            self._hide_group()
+
+    def _hide_group(self) -> None:
+        if self._is_suspended and self._done.is_set() and self._error is None:
+            self._finished_group, dist.group.WORLD = dist.group.WORLD, None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
+    def wait(self, deadline: Deadline, describe: Callable[[], str]) -> None:
+        """Return once the default group stands. Raise torch's error, or `Overdue`."""
+        with self._lock:
+            self._is_suspended = False
+            self._show_group()
+        wait_until(self._done.wait, deadline, describe)
+        if self._error is not None:
+            raise self._error
+
+    def _show_group(self) -> None:
+        if self._finished_group is not None and dist.group.WORLD is None:
+            dist.group.WORLD, self._finished_group = self._finished_group, None
+
+    def suspend(self) -> None:
+        """Leave it to the next `init()`. Should it finish before, nobody else sees its group."""
+        with self._lock:
+            self._is_suspended = True
+            self._hide_group()
+        state.keep_attempt(self)
+
+    def abandon(self) -> None:
+        """Make sure that the call leaves no group, now or later."""
+        others = usable_group() if self._is_suspended else None
+        self._disconnect()
+        self._thread.join(_TIME_TO_RETURN)
+        if self._thread.is_alive():
+            # It waits for a peer itself. Should that ever answer, the thread ends as torch's C++
+            # returns, before the group is put in place.
+            thread = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+        self._show_group()
+        if usable_group() is not others:
+            destroy_group(failed=True)
+        self._error = None  # its traceback holds the store
+        forget_failed_groups()
+
+
+@contextlib.contextmanager
+def explained(
+    rank: int, deadline: Deadline, awaited: str, advice: str, check: str
+) -> Iterator[Callable[[], str]]:
+    """Turn a failed wait into a `RendezvousError`. Yield what to say while it lasts."""
+    try:
+        yield lambda: f"rank {rank} is waiting for {awaited}"
+    except (Overdue, RuntimeError) as error:
+        traceback.clear_frames(error.__traceback__)  # which hold the store, and so its port
+        if isinstance(error, Overdue) or deadline.left() <= 0:
+            message = (
+                f"Gave up after {deadline.seconds:g} s: rank {rank} was waiting for {awaited}."
+            )
+            raise RendezvousError(f"{message} {advice}.", check=check) from None
+        message = f"torch failed while rank {rank} was waiting for {awaited}: {error}\n{advice}."
+        raise RendezvousError(message, check=check, is_echo=is_broken_connection(error)) from error
+
+
+def take_suspended(settings: object = None) -> Attempt | None:
+    """Return the attempt that an earlier `init()` left, if it can go on with `settings`."""
+    attempt = state.take_attempt()
+    if not isinstance(attempt, Attempt):
+        return None
+    if settings is not None and attempt.settings == settings and not attempt.has_failed:
+        return attempt
+    attempt.abandon()
+    return None
+
+
+# A thread that comes back from torch while the interpreter exits aborts the process.
+atexit.register(take_suspended)
+
+
+_GRACE = 2.0  # torch's store checks its own timeout once a second
+
+
+class TorchRendezvous:
+    def __init__(
+        self,
+        values: Values,
+        endpoint: Endpoint | None,
+        timeout: float,
+        make_group: Callable[..., None],
+        settings: object,
+    ) -> None:
+        self._rank, self._size = values[RANK].get(), values[WORLD_SIZE].get()
+        self._endpoint, self._make_group = endpoint, make_group
+        self._url = endpoint.url if endpoint else values[INIT_METHOD].get()
+        self._awaited = f"the other ranks at {endpoint or values[INIT_METHOD]}"
+        self._settings = self._url, self._rank, self._size, settings
+        self._deadline = Deadline(timeout)
+
+    def run(self) -> None:
+        attempt, deadline = take_suspended(self._settings), self._deadline
+        advice = "Check that every rank has started and has the same settings"
+        advice += "" if attempt else _stale_file_hint(self._url)
+        with explained(self._rank, deadline, self._awaited, advice, "roll call") as describe:
+            while True:
+                try:
+                    return self._finish(attempt or self._start(describe), describe)
+                except dist.DistNetworkError:
+                    # Otherwise the master has given up and closed its store, and may try again.
+                    if not (self._rank and self._endpoint and deadline.left() > 0):
+                        raise
+                attempt = None
+                time.sleep(0.1)
+
+    def _finish(self, attempt: Attempt, describe: Callable[[], str]) -> None:
+        try:
+            attempt.wait(self._deadline, describe)
+        except Overdue:
+            attempt.suspend()
+            raise
+        except BaseException:
+            attempt.abandon()
+            raise
+
+    def _start(self, describe: Callable[[], str]) -> Attempt:
+        endpoint, deadline = self._endpoint, self._deadline
+        cut = hosting.Connections(endpoint.port if endpoint else None).cut
+        if endpoint is None:
+            return Attempt(lambda: self._make_group(init_method=self._url), cut, self._settings)
+        # A TCP store is opened apart, since that wait can be given up without a trace.
+        if self._rank:
+            wait_until(lambda pause: _is_listening(endpoint, pause), deadline, describe)
+        stores = [wait_for(self._open_store, deadline, describe, grace=_GRACE, interrupt=cut)]
+        return Attempt(lambda: self._make_group(store=stores.pop()), cut, self._settings)
+
+    def _open_store(self) -> dist.Store:
+        time_left = timedelta(seconds=max(self._deadline.left(), 0.5))
+        store, _, _ = next(dist.rendezvous(self._url, self._rank, self._size, timeout=time_left))
+        return dist.PrefixStore("default_pg", store)  # as `init_process_group` has it
+
+
+def _is_listening(endpoint: Endpoint, pause: float) -> bool:
+    try:
+        hosting.probe(endpoint.host, endpoint.port).close()
+    except (OSError, UnicodeError):
+        time.sleep(pause)
+        return False
+    return True
+
+
+def _stale_file_hint(url: str) -> str:
+    parts = urllib.parse.urlparse(url)
+    if parts.scheme != "file" or not os.path.isfile(parts.path) or not os.path.getsize(parts.path):
+        return ""
+    return (
+        f". {parts.path} was there before this rank came. Unless another rank of this job made it, "
+        "it is probably stale, left by a job that was killed: delete it, or use a new path"
+    )

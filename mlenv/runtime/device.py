@@ -1,0 +1,254 @@
+"""Which device and backend a rank uses."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from mlenv.core.fields import LOCAL_RANK, LOCAL_WORLD_SIZE
+from mlenv.core.values import Environment, Values
+from mlenv.errors import ConfigError, call_site
+from mlenv.launchers.base import Launcher
+
+if TYPE_CHECKING:
+    import torch
+
+
+def choose_index(
+    values: Values, visible: int, launcher: Launcher, environ: Environment, place_on_gpus: int = 0
+) -> int:
+    """Return the index of this rank's GPU among `visible` ones. Pure.
+
+    `place_on_gpus` counts the node's earlier ranks that are bound to the same ones.
+    """
+    local_rank, local_size = values.get(LOCAL_RANK), values.get(LOCAL_WORLD_SIZE)
+    if local_rank is None:
+        raise ConfigError(
+            f"{visible} GPU(s) are visible, but nothing supplies the local rank that would choose "
+            "one. Set LOCAL_RANK, or pass init(device=...).",
+            check="gpu",
+        )
+    index = local_rank.get()
+    if visible == 1:
+        # Local rank 0 cannot tell one GPU each from one for all; the other ranks object.
+        if index == 0 or launcher.gives_own_gpu(environ, local_size):
+            return 0
+    elif (binding := launcher.gpu_binding(environ, visible)) == "own":
+        return 0
+    elif index < visible and (local_size is None or local_size.get() <= visible):
+        return index
+    elif binding == "some" and place_on_gpus < visible:
+        return place_on_gpus
+    needs = f"{local_rank}" if index >= visible else f"{local_size}"
+    raise ConfigError(
+        f"{needs} needs more than the {visible} visible GPU(s), and ranks never share one "
+        f"silently. Start at most {visible} rank(s) on this node, make more GPUs visible, or "
+        "pass init(device='cpu').",
+        check="gpu",
+    )
+
+
+def parse_backends(backend: str) -> dict[str, str]:
+    """Split `cpu:gloo,cuda:nccl` by device type; a plain name is filed under `""`."""
+    pairs = (part.strip().lower().rpartition(":") for part in backend.split(","))
+    return {device_type: name for device_type, _, name in pairs}
+
+
+def default_backend(device_type: str) -> str | None:
+    import torch.distributed as dist
+
+    name = dist.Backend.default_device_backend_map.get(device_type)
+    if name is None or (name != "fake" and dist.is_backend_available(name)):
+        return name
+    if device_type in dist.Backend.backend_capability["gloo"]:
+        return "gloo"  # CUDA without NCCL, as on Windows and Jetson
+    # The fake backend would pass every collective, and exchange nothing.
+    raise ConfigError(
+        f"This torch has no working backend for {device_type} devices (its default is {name!r}). "
+        "Import the device's plugin before init(), or pass init(device='cpu').",
+        check="gpu",
+    )
+
+
+def accelerator() -> str | None:
+    """Return the type of this machine's accelerator, if torch has a backend of its own for it."""
+    import torch
+    import torch.distributed as dist
+
+    for device_type, backend in dist.Backend.default_device_backend_map.items():
+        module = getattr(torch, device_type, None)
+        if backend != "gloo" and module is not None and module.is_available():
+            return device_type
+    return None
+
+
+def visible_gpus() -> int:
+    device_type = accelerator()
+    return int(device_module(device_type).device_count()) if device_type else 0
+
+
+def device_module(device_type: str) -> Any:
+    import torch
+
+    return getattr(torch, device_type, None)
+
+
+def to_device(device: Any) -> torch.device:
+    import torch
+
+    try:
+        if isinstance(device, int) and not isinstance(device, bool):
+            return torch.device(accelerator() or "cuda", device)
+        return torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ConfigError(
+            f"device={device!r} (from {call_site()}) is no device. Use 'cpu', 'cuda' or 'cuda:1'."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Placement:
+    """All that can be settled before the local rank is known."""
+
+    device_type: str
+    index: int | None
+    backend: str  # the one that serves the device
+    torch_backend: str  # what init_process_group is given
+    has_added_cpu: bool = field(default=False, compare=False)  # gloo, which the user did not name
+
+    @property
+    def backends(self) -> set[str]:
+        return set(parse_backends(self.torch_backend).values())
+
+    def visible(self) -> int:
+        return 0 if self.device_type == "cpu" else device_module(self.device_type).device_count()
+
+    def bound_gpus(self, launcher: Launcher) -> str:
+        """Name the GPUs that this rank sees, if other ranks of the node may see the same few."""
+        if (
+            self.visible() < 2
+            or launcher.gpu_binding(Environment(os.environ), self.visible()) != "some"
+        ):
+            return ""
+        ids = _physical_ids(self.device_type)
+        return ",".join(ids) if all(ids) else ""
+
+    def device(self, values: Values, launcher: Launcher, place_on_gpus: int = 0) -> torch.device:
+        import torch
+
+        module = device_module(self.device_type)
+        if self.device_type == "cpu" or not hasattr(module, "set_device"):
+            return torch.device(self.device_type)
+        visible = module.device_count()
+        if self.index is None:
+            index = choose_index(values, visible, launcher, Environment(os.environ), place_on_gpus)
+            return torch.device(self.device_type, index)
+        if self.index >= visible:
+            raise ConfigError(
+                f"device='{self.device_type}:{self.index}' (from {call_site()}) is not among "
+                f"the {visible} visible GPU(s). Pass a lower index, or none.",
+                check="gpu",
+            )
+        return torch.device(self.device_type, self.index)
+
+
+def place(backend: str | None, device: object, *, add_cpu_backend: bool = True) -> Placement:
+    """Settle device type and backend from whichever of the two was given."""
+    import torch.distributed as dist
+
+    if not dist.is_available():
+        raise ConfigError("This build of torch lacks torch.distributed. Install another build.")
+    backends = {} if backend is None else _checked_backends(backend)
+    wanted = None if device is None else to_device(device)
+    device_type = wanted.type if wanted else _device_type_for(backends)
+    module = device_module(device_type)
+    if device_type != "cpu" and not (module and module.is_available()):
+        asked = f"device={device!r}" if wanted else f"backend={backend!r}"
+        raise ConfigError(
+            f"{asked} (from {call_site()}) needs a {device_type} device, and torch sees none. "
+            "Leave the argument out to run on the CPU.",
+            check="gpu",
+        )
+    name = backends.get(device_type) or backends.get("") or default_backend(device_type)
+    serves = dist.Backend.backend_capability.get(name or "", [device_type])
+    if name is None or (backends and name != "gloo" and device_type not in serves):
+        raise ConfigError(
+            f"backend={backend!r} (from {call_site()}) cannot serve a {device_type} device. "
+            "Give only one of backend and device, or a pair that fits."
+        )
+    torch_backend = name if backend is None else backend.lower()
+    adds_cpu = backend is None and name != "gloo" and add_cpu_backend and dist.is_gloo_available()
+    if adds_cpu:
+        torch_backend = f"cpu:gloo,{device_type}:{name}"
+    return Placement(device_type, wanted.index if wanted else None, name, torch_backend, adds_cpu)
+
+
+def _checked_backends(backend: object) -> dict[str, str]:
+    import torch.distributed as dist
+
+    backends = parse_backends(backend) if isinstance(backend, str) else {"": ""}
+    for name in backends.values():
+        if not (name and dist.is_backend_available(name)):
+            usable = [b for b in ("gloo", "nccl", "xccl", "mpi") if dist.is_backend_available(b)]
+            raise ConfigError(
+                f"backend={backend!r} (from {call_site()}) is not in this build of torch. "
+                f"Use {' or '.join(usable)}, or leave the argument out."
+            )
+    return backends
+
+
+def _device_type_for(backends: dict[str, str]) -> str:
+    import torch.distributed as dist
+
+    if not backends:
+        return accelerator() or "cpu"
+    if backends in ({"": "gloo"}, {"cpu": "gloo"}):
+        return "cpu"  # without asking CUDA anything, which would rule out a later fork
+    present = accelerator()
+    if "" not in backends:
+        return present if present in backends else min(backends, key=lambda kind: kind != "cpu")
+    served = dist.Backend.backend_capability.get(backends[""], ["cpu"])
+    if present in served:
+        return present
+    return "cpu" if "cpu" in served else served[0]
+
+
+def select(device: torch.device) -> None:
+    """Make `device` this thread's current one."""
+    if device.index is not None:
+        device_module(device.type).set_device(device)
+
+
+def physical_id(device: torch.device) -> str:
+    """Return what tells this GPU from others however they are numbered; empty if nothing does."""
+    return "" if device.index is None else _physical_ids(device.type)[device.index]
+
+
+def _physical_ids(device_type: str) -> list[str]:
+    module = device_module(device_type)
+    describe = getattr(module, "get_device_properties", lambda _: None)
+    ids = [_physical_id(describe(index)) for index in range(module.device_count())]
+    return [each if ids.count(each) == 1 else "" for each in ids]  # as on partitions of one GPU
+
+
+def _physical_id(properties: object) -> str:
+    uuid = str(getattr(properties, "uuid", ""))
+    if uuid.replace("-", "").count("0") > 24:
+        uuid = ""  # a placeholder, such as the 58580000-0000-... of some AMD GPUs
+    slot = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
+    return uuid if None in slot else f"{uuid} at PCI {slot[0]:x}:{slot[1]:x}:{slot[2]:x}".strip()
+
+
+def of_existing_group() -> tuple[torch.device, dict[str, str]]:
+    """Return the device that someone else's group works on, and its backends by device type."""
+    import torch
+    import torch.distributed as dist
+
+    backends = parse_backends(dist.get_backend_config())
+    if bound := getattr(dist.group.WORLD, "bound_device_id", None):
+        return bound, backends
+    device_type = accelerator() if set(backends.values()) != {"gloo"} else None
+    if device_type and backends.get(device_type, "gloo") != "gloo":
+        return torch.device(device_type, device_module(device_type).current_device()), backends
+    return torch.device("cpu"), backends

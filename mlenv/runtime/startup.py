@@ -1,0 +1,193 @@
+"""From the registry to a process group."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from mlenv.core.fields import ENDPOINT, RANK, WORLD, WORLD_SIZE
+from mlenv.core.parsers import is_digits
+from mlenv.core.values import Values
+from mlenv.errors import ConfigError, call_site
+from mlenv.registry.checks import check_complete, check_launcher
+from mlenv.registry.current import current
+from mlenv.registry.exports import export_topology, export_torch_settings
+from mlenv.registry.misspellings import slips
+from mlenv.registry.resolution import Resolution
+from mlenv.registry.state import held, state, usable_group, world_variables
+from mlenv.registry.topology import current_values, to_topology
+from mlenv.registry.torch_bridge import default_group
+from mlenv.registry.warnings import about_being_alone
+from mlenv.rendezvous.endpoint import find_endpoint
+from mlenv.runtime import device as devices
+from mlenv.runtime import options
+from mlenv.runtime.session import Context, Session, open_session, parents_context
+
+if TYPE_CHECKING:
+    import torch
+
+    from mlenv.rendezvous.links import Meeting
+
+
+def init(
+    backend: str | None = None,
+    *,
+    device: torch.device | str | int | None = None,
+    timeout: float | timedelta | None = None,
+    rendezvous_timeout: float | timedelta | None = None,
+    require_distributed: bool = False,
+    **kwargs: Any,
+) -> Context:
+    """All of the public `init()` but the threads that accompany the job."""
+    options.refuse_topology_arguments(kwargs)
+    if collective_seconds := options.seconds("timeout", timeout):
+        kwargs["timeout"] = timedelta(seconds=collective_seconds)
+    meeting_seconds = options.seconds("rendezvous_timeout", rendezvous_timeout)
+    if device is None:
+        device = kwargs.get("device_id")
+
+    state.close_dead_session()
+    resolution, values = _settle(require_distributed)
+    if session := open_session():
+        _refuse_change(session.context, backend, device, session.site)
+        session.note_later_init()
+        return session.context
+
+    with ExitStack() as resources:
+        resources.callback(state.take_back_exports)
+        export_torch_settings(resolution)
+        is_adopted = usable_group() is not None
+        if is_adopted:
+            context, meeting = _adopt(resolution, values, backend, device), None
+        else:
+            _refuse_in_child(resolution, values)
+            context, meeting = _create(
+                resolution, values, backend, device, meeting_seconds, kwargs, resources
+            )
+        group = default_group()
+        assert group is not None
+        state.begin_session(
+            Session(context, group, resources.pop_all(), made_group=not is_adopted, meeting=meeting)
+        )
+    return context
+
+
+def _settle(require_distributed: bool) -> tuple[Resolution, Values]:
+    for message in slips(current()):  # first, since a slip may be the cause of an error below
+        state.warn_once(message)
+    check_launcher(current().resolution)
+    resolution, values = current_values()
+    check_complete(values, resolution)
+    if require_distributed and resolution.is_alone():
+        raise ConfigError(
+            f"init(require_distributed=True) at {call_site()}, but this process is alone: "
+            f"{values[WORLD_SIZE]}, and {resolution.launcher()[1]}. "
+            "Start several ranks with mlenv run, torchrun, srun or mpirun."
+        )
+    return resolution, values
+
+
+def _refuse_in_child(resolution: Resolution, values: Values) -> None:
+    """A rank's child inherits its topology, and would join as that rank a second time."""
+    if held(state.data.writes, os.environ).keys() & {field.variable for field in WORLD}:
+        return
+    if parent := parents_context():
+        now = to_topology(values, "")
+        names = [field.name for field in (*WORLD, *ENDPOINT)]
+        inherited = all(getattr(now, name) == getattr(parent, name) for name in names)
+    elif default_group() is not None:
+        inherited = world_variables() == state.parent.world
+    else:
+        inherited = resolution.inheritance.initialised_pid not in (None, os.getpid())
+    if inherited:
+        raise ConfigError(
+            f"init() at {call_site()} runs in a child of a process that is already rank "
+            f"{values[RANK].get()}, such as a DataLoader worker. The getters work here without "
+            "init(). For a job of its own, give the child a new topology with set_dist()."
+        )
+
+
+def _refuse_change(context: Context, backend: str | None, device: object, site: str) -> None:
+    import torch.distributed as dist
+
+    in_use = devices.parse_backends(dist.get_backend_config())
+    asked = {} if backend is None else devices.parse_backends(str(backend))
+    if any(name != (in_use.get(kind) if kind else context.backend) for kind, name in asked.items()):
+        problem = f"backend={backend!r}, but the group uses {context.backend}"
+    elif device is not None and not _matches(devices.to_device(device), context.device):
+        problem = f"device={device!r}, but this rank uses {context.device}"
+    else:
+        return
+    raise ConfigError(
+        f"init() at {call_site()} asks for {problem} (from {site}). "
+        "Leave the argument out, or shut that group down first."
+    )
+
+
+def _matches(wanted: torch.device, actual: torch.device) -> bool:
+    return wanted.type == actual.type and wanted.index in (None, actual.index or 0)
+
+
+def _context(resolution: Resolution, values: Values, device: torch.device, backend: str) -> Context:
+    topology = to_topology(values, resolution.launcher()[0])
+    return Context(
+        **vars(topology),
+        device=device,
+        backend=backend,
+        is_master=topology.rank == 0,
+        is_distributed=topology.world_size != 1 or topology.init_method is not None,
+    )
+
+
+def _adopt(resolution: Resolution, values: Values, backend: str | None, wanted: object) -> Context:
+    from mlenv.runtime.attempt import take_suspended
+
+    take_suspended()
+    device, backends = devices.of_existing_group()
+    if wanted is not None and not _matches(asked := devices.to_device(wanted), device):
+        device = asked
+    name = backends.get(device.type) or next(iter(backends.values()))
+    context = _context(resolution, values, device, name)
+    _refuse_change(context, backend, None, "init_process_group")
+    export_topology(values, resolution)
+    return context
+
+
+def _warn_of_idle_gpus(resolution: Resolution, placement: devices.Placement) -> None:
+    platform = resolution.supplier(RANK)
+    if platform is None or not platform.per_node:
+        return
+    stated = platform.gpus or ""
+    count = int(stated) if is_digits(stated) else placement.visible()
+    if count > 1:
+        state.warn_once(
+            f"{platform.launcher.name} starts one process on each node, so {count - 1} of "
+            f"this node's {count} GPUs stay idle. Start the script with `mlenv run` to use them."
+        )
+
+
+def _create(
+    resolution: Resolution,
+    values: Values,
+    backend: str | None,
+    device: object,
+    timeout: float | None,
+    kwargs: dict[str, Any],
+    resources: ExitStack,
+) -> tuple[Context, Meeting | None]:
+    timeout = timeout or options.rendezvous_seconds()
+    roll_call = options.roll_call_enabled()
+    for message in about_being_alone(resolution):
+        state.warn_once(message)
+    values, endpoint = find_endpoint(resolution, values, timeout)
+
+    from mlenv.runtime.creation import Creation
+
+    # Ranks that do not use mlenv would not take part in an extra CPU backend.
+    placement = devices.place(backend, device, add_cpu_backend=roll_call)
+    _warn_of_idle_gpus(resolution, placement)
+    creation = Creation(resolution, values, placement, kwargs, resources)
+    meeting = creation.run(endpoint, timeout, roll_call=roll_call)
+    return _context(resolution, creation.values, creation.device, placement.backend), meeting

@@ -1,0 +1,243 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import PROBE, PYTHON, TRAIN, WARM_PYTHON, captured, reports, script
+
+from mlenv import ConfigError, env
+from mlenv.core.fields import LOCAL_RANK, LOCAL_WORLD_SIZE
+from mlenv.core.values import Environment, Values, known
+from mlenv.launchers import in_order
+from mlenv.launchers.base import Launcher
+from mlenv.runtime import device
+
+
+def choose(local_rank, local_size, visible, launcher, place=0, **environ):
+    fields = {LOCAL_RANK: local_rank, LOCAL_WORLD_SIZE: local_size}
+    values = Values(
+        *(known(f, number, "test") for f, number in fields.items() if number is not None)
+    )
+    named = next((each for each in in_order() if each.name == launcher), Launcher())
+    return device.choose_index(values, visible, named, Environment(environ), place)
+
+
+@pytest.mark.parametrize(
+    ("local_rank", "local_size", "visible", "launcher", "environ", "index"),
+    [
+        (0, 1, 8, "none", {}, 0),
+        (3, 4, 4, "torchrun", {}, 3),
+        (2, None, 4, "env", {}, 2),
+        (3, 4, 1, "slurm", {}, 0),
+        (3, 4, 1, "slurm", {"SLURM_GPUS_ON_NODE": "4"}, 0),
+        (3, 4, 1, "slurm", {"SLURM_GPUS_ON_NODE": "1", "SLURM_GPUS_PER_TASK": "1"}, 0),
+        (3, 4, 2, "slurm", {"SLURMD_TRES_BIND": "gpu:per_task:2"}, 0),
+        (1, 2, 2, "slurm", {"SLURM_TRES_PER_TASK": "cpu=2,gres/gpu=2"}, 0),
+        (1, 2, 2, "slurm", {"SLURM_TRES_PER_TASK": "cpu=2"}, 1),
+        (1, 2, 2, "slurm", {"SLURM_GPUS_PER_TASK": "1", "SLURM_GPU_BIND": "none"}, 1),
+        (2, 3, 2, "slurm", {"SLURM_GPU_BIND": "verbose,mask_gpu:0x3,0xc,0x30"}, 0),
+        (3, 4, 2, "slurm", {"SLURMD_TRES_BIND": "gpu:mask_gpu:0x3*2,0xc*2", "place": 1}, 1),
+        (7, 8, 4, "slurm", {"SLURM_GPUS_ON_NODE": "8", "place": 3}, 3),
+        (3, 4, 1, "openmpi", {"CUDA_VISIBLE_DEVICES": "3"}, 0),
+        (0, 4, 1, "torchrun", {"CUDA_VISIBLE_DEVICES": "3"}, 0),  # --virtual-local-rank
+    ],
+)
+def test_choice(local_rank, local_size, visible, launcher, environ, index):
+    assert choose(local_rank, local_size, visible, launcher, **environ) == index
+
+
+@pytest.mark.parametrize(
+    ("local_rank", "local_size", "visible", "launcher", "environ", "message"),
+    [
+        (6, 8, 4, "env", {}, "LOCAL_RANK=6 .* 4 visible"),
+        (0, 8, 4, "slurm", {}, "LOCAL_WORLD_SIZE=8 .* 4 visible"),
+        (1, 2, 1, "torchrun", {"CUDA_VISIBLE_DEVICES": "0"}, "LOCAL_RANK=1 .* 1 visible"),
+        (1, 2, 1, "openmpi", {}, "LOCAL_RANK=1 .* 1 visible"),
+        (1, 2, 1, "slurm", {"SLURM_GPUS_ON_NODE": "1"}, "LOCAL_RANK=1 .* 1 visible"),
+        (
+            1,
+            2,
+            1,
+            "slurm",
+            {"SLURM_GPUS_ON_NODE": "1", "SLURM_TRES_PER_TASK": "cpu=2"},
+            "1 visible",
+        ),
+        (2, 3, 2, "slurm", {"SLURM_TRES_BIND": "gres/gpu:closest", "place": 2}, "2 visible"),
+        (None, None, 4, "env", {}, "Set LOCAL_RANK"),
+    ],
+)
+def test_refusal(local_rank, local_size, visible, launcher, environ, message):
+    with pytest.raises(ConfigError, match=message):
+        choose(local_rank, local_size, visible, launcher, **environ)
+
+
+@pytest.fixture
+def pretend_gpus(monkeypatch):
+    """Only torch's count and backends are faked: enough for all short of using the device."""
+
+    def pretend(count, backends=("gloo", "nccl", "fake")):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+        monkeypatch.setattr(dist, "is_backend_available", lambda name: name in backends)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("name", "visible", "expected"), [("srun-gpus-per-node", 2, 1), ("srun-gpus-per-task", 1, 0)]
+)
+def test_get_device_under_slurm(pretend_gpus, monkeypatch, name, visible, expected):
+    pretend_gpus(visible)
+    for variable, text in captured(name, 3).items():
+        monkeypatch.setenv(variable, text)
+    assert env.get_device() == torch.device("cuda", expected)
+
+
+@pytest.mark.parametrize(
+    ("backend", "wanted", "placement"),
+    [
+        (None, None, ("cuda", None, "nccl", "cpu:gloo,cuda:nccl")),
+        (None, "cuda:1", ("cuda", 1, "nccl", "cpu:gloo,cuda:nccl")),
+        (None, "cpu", ("cpu", None, "gloo", "gloo")),
+        ("gloo", None, ("cpu", None, "gloo", "gloo")),
+        ("GLOO", 1, ("cuda", 1, "gloo", "gloo")),
+    ],
+)
+def test_the_backend_follows_the_device(pretend_gpus, backend, wanted, placement):
+    pretend_gpus(2)
+    assert device.place(backend, wanted) == device.Placement(*placement)
+
+
+def test_cuda_without_nccl_uses_gloo(pretend_gpus):
+    pretend_gpus(1, backends=["gloo"])
+    assert device.place(None, None) == device.Placement("cuda", None, "gloo", "gloo")
+
+
+def test_a_device_with_only_the_fake_backend_is_refused(monkeypatch):
+    monkeypatch.setitem(dist.Backend.default_device_backend_map, "hpu", "fake")
+    monkeypatch.setattr(torch, "hpu", SimpleNamespace(is_available=lambda: True), raising=False)
+    with pytest.raises(ConfigError, match="no working backend for hpu"):
+        env.init()
+
+
+def test_gloo_does_not_touch_cuda(monkeypatch):
+    for name in ("is_available", "device_count", "set_device", "get_device_properties"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: pytest.fail(name))
+    monkeypatch.setenv("SM_HOSTS", '["a"]')
+    monkeypatch.setenv("SM_CURRENT_HOST", "a")
+    with env.init("gloo"):
+        assert (env.get_device(), device.of_existing_group()[0]) == (torch.device("cpu"),) * 2
+
+
+AMD, REAL = "58580000-0000-0000-0000-000000000000", "5eed1234-9abc-def1-2345-6789abcdef12"
+
+
+@pytest.mark.parametrize(
+    ("visible", "identity"),
+    [
+        ([(REAL, None)], REAL),
+        ([(AMD, None)], ""),
+        ([(AMD, 3), (AMD, 4)], "at PCI 0:3:0"),
+        ([(REAL, 3), (REAL, 3)], ""),
+    ],
+)
+def test_a_gpu_has_an_identity_only_where_that_is_certain(
+    pretend_gpus, monkeypatch, visible, identity
+):
+    pretend_gpus(len(visible))
+    gpus = [
+        SimpleNamespace(uuid=uuid, pci_domain_id=0, pci_bus_id=bus, pci_device_id=0)
+        for uuid, bus in visible
+    ]
+    monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
+    assert device.physical_id(torch.device("cuda", 0)) == identity
+
+
+STAND_IN = """
+    import sys, torch, torch.distributed as dist
+    from mlenv import env
+    from mlenv.runtime import device
+
+    # Stands in for a GPU job, and shows what torch is asked for.
+    placement = device.Placement("cpu", None, "nccl", "cpu:gloo,cuda:nccl", True)
+    device.place = lambda *_, **__: placement
+    real = dist.init_process_group
+
+    def show(backend, **arguments):
+        print(backend, arguments.get("timeout"))
+        real("gloo", **arguments)
+
+    dist.init_process_group = show
+    if env.get_rank() == 1:
+        sys.modules[sys.argv[1]] = sys
+    env.init()
+"""
+
+
+@pytest.mark.parametrize(
+    ("library", "asked"),
+    [
+        ("ignite", "nccl 0:30:00"),
+        ("detectron2", "nccl 0:30:00"),
+        ("other", "cpu:gloo,cuda:nccl None"),
+    ],
+)
+def test_a_library_that_compares_the_backends_name_gets_it_on_every_rank(processes, library, asked):
+    program, port = script(STAND_IN), env.get_random_port()
+    started = [processes.rank(program, rank, 2, port, library) for rank in (0, 1)]
+    assert [process.succeeds() for process in started] == [f"{asked}\n"] * 2
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    ("options", "gpus"),
+    [
+        ("-n2 --gpus-per-task=2", "02"),
+        ("-n4 --gpus-per-node=4 --gpu-bind=mask_gpu:0x3,0xc", "0213"),
+        ("-n3 --gpus-per-node=4", "012"),
+    ],
+)
+def test_slurms_bindings_give_each_rank_a_gpu_of_its_own(cluster, options, gpus):
+    program = script("""
+        import os, types, torch
+        from mlenv import env
+
+        # Stands in for the GPUs that Slurm has named.
+        visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: len(visible)
+        torch.cuda.set_device = lambda _: None
+        torch.cuda.get_device_properties = lambda i: types.SimpleNamespace(uuid=f"GPU-{visible[i]}")
+        ctx = env.init()
+        os.write(1, f"{ctx.rank} {visible[ctx.device.index]}\\n".encode())
+    """)
+    output = cluster(
+        "login", "srun", "-Q", "-N1", *options.split(), WARM_PYTHON, program
+    ).succeeds()
+    assert sorted(output.splitlines()) == [f"{rank} {gpu}" for rank, gpu in enumerate(gpus)]
+
+
+@pytest.mark.gpu
+def test_one_rank_trains_on_nccl(processes):
+    assert "(none, nccl)" in processes.start("python", TRAIN).succeeds()
+
+
+@pytest.mark.gpu
+def test_cpu_tensors_work_in_a_gpu_job():
+    with env.init() as ctx:
+        assert (ctx.device.type, ctx.backend) == ("cuda", "nccl")
+        for tensor in (torch.ones(1), torch.ones(1, device=ctx.device)):
+            torch.distributed.all_reduce(tensor)
+            assert tensor.item() == 1
+
+
+@pytest.mark.gpu
+def test_two_ranks_are_refused_on_one_gpu(processes):
+    one_gpu = {"CUDA_VISIBLE_DEVICES": "0"}
+    torchrun = processes.start("torchrun", "--nproc-per-node=2", PROBE, variables=one_gpu)
+    assert "1 visible GPU" in torchrun.fails()
+    port = env.get_random_port()
+    for process in [
+        processes.rank(PROBE, rank, 2, port, python=PYTHON, **one_gpu) for rank in (0, 1)
+    ]:
+        assert "Ranks 0 and 1" in process.fails()
+        assert not reports(process.output)
