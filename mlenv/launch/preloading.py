@@ -20,10 +20,10 @@ _OURS = (
         "mlenv.runtime.creation",
         "mlenv.runtime.running",
         "mlenv.runtime.companion",
-        "mlenv.launch.tasks",
+        "mlenv.launch.work",
     ),
     *("mlenv.runtime.creation", "mlenv.runtime.running", "mlenv.runtime.companion"),
-    *("mlenv.launch.tasks", "mlenv.registry.variables", "mlenv.runtime.helpers"),
+    *("mlenv.launch.work", "mlenv.registry.variables", "mlenv.runtime.helpers"),
 )
 _ASK_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"  # for `torch.cuda.is_available()`
 _READ_AGAIN = (_ASK_WITHOUT_CUDA, "CUDA_VISIBLE_DEVICES", "TORCHINDUCTOR_CACHE_DIR")

@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 from mlenv.core.fields import MASTER_ADDR, MASTER_PORT, WORLD_SIZE
 from mlenv.core.parsers import LOOPBACK
 from mlenv.errors import ConfigError, SpawnError, call_site, warn
-from mlenv.launch import packing, reports, system, tasks
+from mlenv.launch import packing, reports, system
+from mlenv.launch import work as tasks
 from mlenv.launch.caller import Sink, choose_start_method, launch
 from mlenv.launch.environment import World, new_run_id, rank_environs, without_identity
 from mlenv.launch.job import Folder, Job, Outcome, new_folder

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from support import ROOT, script
 
-from mlenv.cli.target import should_preload_compiler
-from mlenv.launch.tasks import Script
+from mlenv.launch.plan import should_preload_compiler
+from mlenv.launch.work import Script
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,8 @@ def run_distributed_test(
 ) -> list[Any]:
     """Run `func` on initialised ranks, and return their results. A failure is a `SpawnError`."""
     from mlenv.core.fields import WORLD_SIZE
-    from mlenv.launch import spawning, tasks
+    from mlenv.launch import spawning
+    from mlenv.launch import work as tasks
     from mlenv.registry.setters import number
 
     __tracebackhide__ = True

@@ -10,9 +10,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from mlenv.cli.flags import Flags
 from mlenv.errors import ConfigError
-from mlenv.launch import tasks
+from mlenv.launch import work as tasks
+from mlenv.launch.flags import Flags
 from mlenv.registry.current import current
 
 _COMPILERS_VARIABLE = re.compile("INDUCTOR_|DYNAMO_|TORCH_COMPILE|TRITON_")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from mlenv.cli.flags import Flags, Given
 from mlenv.core.fields import LAUNCHER, RANK, WORLD, WORLD_SIZE, T
 from mlenv.core.parsers import (
     LOOPBACK,
@@ -15,6 +14,7 @@ from mlenv.core.parsers import (
     parse_seconds,
 )
 from mlenv.errors import ConfigError, warn
+from mlenv.launch.flags import Flags, Given
 from mlenv.launch.nodes import Meeting, Place
 from mlenv.launchers.base import Launcher, Source
 from mlenv.launchers.torchrun import NODE_COUNT

@@ -9,7 +9,7 @@ import pytest
 from support import script
 
 from mlenv import env
-from mlenv.cli.flags import FLAGS, TORCHRUN_ONLY
+from mlenv.launch.flags import FLAGS, TORCHRUN_ONLY
 
 SHOW = "import os, sys; print(os.environ['RANK'], os.environ['WORLD_SIZE'], *sys.argv[1:])"
 BOTH = ("--no-python", "sh", "-c", "echo out$RANK; echo err$RANK >&2")

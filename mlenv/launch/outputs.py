@@ -7,9 +7,9 @@ import functools
 import os
 from string import Template
 
-from mlenv.cli.flags import Flags
 from mlenv.core.parsers import parse_index
 from mlenv.errors import ConfigError, warn
+from mlenv.launch.flags import Flags
 from mlenv.launch.job import Folder, Output
 
 _STREAMS = (1, 2)  # torchrun's bits for stdout and stderr

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from mlenv.cli.flags import TORCHRUN_ONLY, Flags
 from mlenv.core.parsers import parse_index, parse_seconds
 from mlenv.launch import system
+from mlenv.launch.flags import TORCHRUN_ONLY, Flags
 
 
 def refuse_unsupported(flags: Flags) -> None:
