@@ -37,21 +37,6 @@ def test_the_public_surface_is_pinned():
     assert all(getattr(mlenv, name) is getattr(mlenv.env, name) for name in mlenv.env.__all__)
 
 
-def test_the_commands_flags_are_pinned(processes):
-    for command, flags in {
-        "show": "--json --import",
-        "doctor": "",
-        "run": "-n --start-method --prefix -m --module --nproc-per-node --no-python --standalone "
-        "--nnodes --node-rank --master-addr --master-port --rdzv-endpoint --rdzv-backend --rdzv-id "
-        "--log-dir --local-ranks-filter -t --tee -r --redirects --role --shutdown-timeout "
-        "--preload",
-    }.items():
-        text = processes.start("mlenv", command, "--help").succeeds()
-        listed = " ".join(re.findall(r"(?m)^  (-\S+(?: \S+)*)", text))
-        found = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", listed))
-        assert found - {"-h", "--help"} == set(flags.split())
-
-
 def test_the_registry_imports_neither_torch_nor_dotenv(processes):
     source = """
         import sys, mlenv, mlenv.cli, mlenv.testing

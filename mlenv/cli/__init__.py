@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from mlenv import __version__
-from mlenv.launch.flags import add_parser, split
+from mlenv.cli.run import add_parser, split
 
 
 def _parser() -> argparse.ArgumentParser:

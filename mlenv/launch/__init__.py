@@ -1,4 +1,6 @@
 """Starts ranks, for `spawn()` and `mlenv run`. See docs/architecture.md.
 
-caller (`launch`) -> `zygote`, which has imported torch -> a `supervisor` per job -> each `rank`
+`caller` -> `zygote`, which has imported torch -> a `supervisor` for each job -> each `rank`
+
+The caller is `spawning`, or for `mlenv run` the `agent`, which follows a `plan` made of `flags`.
 """

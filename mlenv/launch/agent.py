@@ -1,161 +1,204 @@
-"""`mlenv run`."""
+"""`mlenv run`: meets the other nodes, starts this node's ranks, and restarts them."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import signal
+import socket
 import sys
-import warnings
-from argparse import Namespace
+from collections.abc import Iterator
 
-from mlenv.core.fields import Field
-from mlenv.core.parsers import parse_count, parse_seconds
-from mlenv.errors import ConfigError, MlenvError, warn
-from mlenv.launch import nodes, placement, reports, signals, system, zygote
-from mlenv.launch import plan as target
-from mlenv.launch import work as tasks
-from mlenv.launch.caller import START_METHODS, choose_start_method, launch
-from mlenv.launch.console import Console
-from mlenv.launch.environment import World, rank_environs
-from mlenv.launch.flags import BadValue, Flags, Given
-from mlenv.launch.job import Folder, Job, Outcome, Work, new_folder
-from mlenv.launch.outputs import Outputs
-from mlenv.launch.preloading import COMPILER, Preload
-from mlenv.launch.spawning import visible_gpus
-from mlenv.launch.unsupported import refuse_unsupported
-from mlenv.registry.current import current
-
-_THREADS: Field[str] = Field("threads", "OMP_NUM_THREADS", str)
-_DEVICES = ("auto", "cpu", "gpu", "xpu")
-_SHUTDOWN_TIMEOUT = 30.0  # as under torchrun
+from mlenv.errors import MlenvError, RendezvousError, warn
+from mlenv.launch import system, zygote
+from mlenv.launch.caller import Launch, launch
+from mlenv.launch.environment import World, new_run_id
+from mlenv.launch.flags import BadValue, Flags
+from mlenv.launch.job import LocalJob, Outcome, new_folder
+from mlenv.launch.output import Console
+from mlenv.launch.placement import Alone, Several
+from mlenv.launch.plan import Plan
+from mlenv.launch.rounds import Cause, Interrupted, Nodes, RoundEnd, Tally
+from mlenv.launch.supervisor import FAILING
 
 
-def main(options: Namespace) -> int:
-    warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
+def run(flags: Flags, command: list[str]) -> int:
     system.occupy_standard_descriptors()
     console = Console()
     try:
-        return _run(Flags(options), options.command_line, console)
+        plan = Plan(flags, command)
+        if plan.start_method != "spawn":  # it imports torch while the nodes meet
+            zygote.warm_up(plan.environ, plan.preload, fork=plan.start_method == "fork")
+        status = _Agent(plan, console).run()
     except MlenvError as error:
         console.say(str(error))
-        return 2 if isinstance(error, BadValue) else 1
+        status = 2 if isinstance(error, BadValue) else 1
     except BrokenPipeError:
-        return 128 + getattr(signal, "SIGPIPE", 13)
+        status = 128 + getattr(signal, "SIGPIPE", 13)
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-
-
-def _run(flags: Flags, command: list[str], console: Console) -> int:
-    refuse_unsupported(flags)
-    work = target.choose_work(flags, command)
-    path = target.path_for(work) if isinstance(work, tasks.Script) else sys.path
-    method, shutdown_timeout = _start_method(flags, work), _shutdown_timeout(flags)
-    launcher = placement.outer_launcher()
-    meeting = placement.settle(flags, launcher)
-    promised = launcher.promised_ranks if launcher else None
-    wanted = flags.parse("nproc-per-node", _parse_ranks) or (promised and promised.get())
-    preload = _preload(flags, work, path, method, is_alone=wanted == 1)
-
-    environ = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **os.environ}  # as under torchrun
-    if threads := current().setting(_THREADS):
-        environ[_THREADS.variable] = threads.text
-    for_several = {_THREADS.variable: "1"} | environ
-    # The zygote that counts is of use again in the usual case, which is several ranks.
-    count = wanted if isinstance(wanted, int) else _count(flags, for_several, method, preload)
-    environ = for_several if count > 1 else environ
-    outputs = Outputs(flags, count)
-    if method == "forkserver":
-        zygote.warm_up(environ, preload)  # imports torch while the nodes meet
-
-    with nodes.world_of(meeting, count, environ) as world, new_folder() as folder:
-        job = Job(
-            rank_environs(environ, world, functools.partial(outputs.variables, folder)),
-            method,
-            path=path,
-            argv=command,
-            is_function=False,
-            is_program=isinstance(work, tasks.Program),
-            shutdown_timeout=shutdown_timeout,
-            preload=preload,
-            outputs=[outputs.of(*ranks) for ranks in enumerate(world.ranks)],
-            terminals=(_terminal(1), _terminal(2)),
-            one_destination=os.path.samestat(os.fstat(1), os.fstat(2)),
-        )
-        outcome = _attend(folder, job, work, world, console)
-    status = _conclude(outcome, job, world, console)
-    signals.ignore()
+        status = 128 + signal.SIGINT
+    if "mlenv.launch.nodes" in sys.modules:
+        # A thread may still wait for a lost store, and would abort the interpreter's exit.
+        zygote.end_all()
+        os._exit(status)
     return status
 
 
-def _attend(folder: Folder, job: Job, work: Work, world: World, console: Console) -> Outcome:
-    with launch(folder, job, work, stdin=0 if world.node_rank == 0 else -1) as running:
+class _Agent:
+    def __init__(self, plan: Plan, console: Console) -> None:
+        self._plan, self._console = plan, console
+        self._running: Launch | None = None
+        self._ending = 0  # the signal that ends the job
+        self._signals: list[int] = []  # since the ranks last started, or were about to
 
-        def pass_on(number: int) -> None:
-            console.is_signalled |= number in system.ENDING
-            running.pass_on(number)
+    def run(self) -> int:
+        self._handle_signals()
+        placement = self._plan.placement
+        with _reserve_port(placement.port if isinstance(placement, Alone) else 0) as port:
+            nodes = (
+                _OneNode(placement, self._plan, port)
+                if isinstance(placement, Alone)
+                else self._join(placement, port)
+            )
+            try:
+                return self._run_rounds(nodes)
+            except Interrupted:
+                return 128 + self._ending
+            finally:
+                for number in system.PASSED_ON:  # a late one must not replace the ranks' status
+                    signal.signal(number, signal.SIG_IGN)
+                nodes.leave(system.signal_name(self._ending) if self._ending else "")
 
-        signals.forward(pass_on)
-        return running.wait(*(functools.partial(console.write, stream) for stream in (1, 2)))
+    def _join(self, placement: Several, port: int) -> Nodes:
+        # For this process only. Torch would print a stack for a connection that is lost, and keep
+        # a store for the ranks, in which an earlier round's keys stay.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        from mlenv.launch.nodes import SeveralNodes
+
+        return SeveralNodes(placement, self._plan.count, port, self._console.say, self._is_ending)
+
+    def _is_ending(self) -> bool:
+        return bool(self._ending)
+
+    def _run_rounds(self, nodes: Nodes) -> int:
+        world, tally = nodes.meet(Tally(0, 0, self._plan.max_restarts))
+        while True:
+            end = nodes.conclude(self._run_ranks(nodes, world, tally))
+            cause, failures = end.cause, tally.failures + bool(end.cause)
+            if self._ending or end.is_final or failures > tally.budget or not end.needs_restart:
+                if cause is None:
+                    return 128 + self._ending if end.was_cut_short else self._console.status
+                spent = f" (after {tally.failures} restart(s))" * bool(tally.failures)
+                self._console.say(cause.text + spent + cause.details)
+                return cause.status
+            if cause:
+                restart = f"restart {failures} of {tally.budget}"
+                self._console.say(f"{restart}: {cause.text}{cause.details}")
+            else:
+                self._console.say("restarting the ranks, since another node has come.")
+            try:
+                world, tally = nodes.meet(Tally(tally.restarts + 1, failures, tally.budget))
+            except RendezvousError as error:
+                self._console.say(f"cannot restart. {error}")
+                return cause.status if cause else 1
+
+    def _run_ranks(self, nodes: Nodes, world: World, tally: Tally) -> RoundEnd:
+        # A warning that time runs out is as true for these ranks as for those that failed.
+        held, self._signals = tuple(set(self._signals)), []
+        if self._ending:
+            raise Interrupted
+        has_input = world.node_rank == 0 or os.isatty(0)
+        with new_folder() as folder:
+            job = self._plan.job(world, tally, folder, held)
+            with launch(folder, job, stdin=0 if has_input else -1) as running:
+                early, self._running = list(self._signals), running
+                for number in early:
+                    running.pass_on(number)
+                with nodes.watch(functools.partial(folder.has, FAILING), running.end_the_ranks):
+                    outcome = running.wait(
+                        *(functools.partial(self._console.write, n) for n in (1, 2))
+                    )
+                self._running = None
+        if outcome.failures and (number := -outcome.failures[0].status) in self._signals:
+            self._ending = self._ending or number  # the ranks have no handler for it
+        return RoundEnd(_cause(outcome, job, world), was_cut_short=bool(outcome.unfinished))
+
+    def _handle_signals(self) -> None:
+        for number in system.PASSED_ON:
+            if not system.stays_ignored(number):
+                signal.signal(number, self._on_signal)
+        if system.IS_POSIX and not system.stays_ignored(signal.SIGTSTP):
+            signal.signal(signal.SIGTSTP, self._suspend)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._console.is_signalled = True
+        if number in system.ENDING:
+            self._ending, self._console.is_ending = self._ending or number, True
+        self._signals.append(number)
+        self._pass_on(number)
+
+    def _suspend(self, number: int, _: object) -> None:
+        self._pass_on(number)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        self._pass_on(signal.SIGCONT)
+
+    def _pass_on(self, number: int) -> None:
+        if self._running:
+            self._running.pass_on(number)
 
 
-def _conclude(outcome: Outcome, job: Job, world: World, console: Console) -> int:
+def _cause(outcome: Outcome, job: LocalJob, world: World) -> Cause | None:
     if not outcome.failures:
-        return int(console.has_lost_output)
-    cause = outcome.failures[0]
-    is_hidden = job.output(cause.index).prefixes[1] is None
-    details = f"\n{cause.traceback}".rstrip() if is_hidden else ""
-    console.say(f"rank {world.ranks[cause.index]} {reports.ending(cause)}{details}")
-    return cause.status if cause.status > 0 else 128 - cause.status
+        return None
+    first = outcome.failures[0]
+    place = f" on {socket.gethostname()}" * (len(world.counts) > 1)
+    is_hidden = job.ranks[first.index].prefixes[1] is None
+    return Cause(
+        "stall" if first.stall else "echo" if first.is_echo else "failure",
+        first.time,
+        first.status if first.status > 0 else 128 - first.status,
+        first.stall or f"rank {world.ranks[first.index]}{place} {first.ending()}",
+        f"\n{first.traceback}".rstrip() if is_hidden else "",
+    )
 
 
-def _start_method(flags: Flags, work: Work) -> str:
-    given = flags.get("start-method")
-    if given and given.text not in START_METHODS:
-        raise BadValue(f"{given} is no start method. Use {' or '.join(START_METHODS)}.")
-    if given is None and isinstance(work, tasks.Program) and system.CAN_FORK_SAFELY:
-        return "fork"  # a program has no use for our torch
-    return choose_start_method(given.text if given else None)
+class _OneNode:
+    def __init__(self, placement: Alone, plan: Plan, port: int) -> None:
+        self._world = World([plan.count], 0, placement.host, port, placement.run_id or new_run_id())
+
+    def meet(self, tally: Tally) -> tuple[World, Tally]:
+        return self._world, tally
+
+    def watch(self, is_failing: object, end_the_ranks: object) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def conclude(self, own: RoundEnd) -> RoundEnd:
+        return own
+
+    def leave(self, signal_name: str) -> None:
+        pass
 
 
-def _shutdown_timeout(flags: Flags) -> float:
-    given = flags.get("shutdown-timeout") or Given.of_variable("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
-    if given is None:
-        return _SHUTDOWN_TIMEOUT
-    return 0.0 if given.text == "0" else given.parse(parse_seconds)
-
-
-def _preload(flags: Flags, work: Work, path: list[str], method: str, *, is_alone: bool) -> Preload:
-    modules = tuple(flags.all("preload"))
-    if method == "forkserver" and isinstance(work, tasks.Script):
-        has_compiler = not is_alone and target.should_preload_compiler(work, path)
-        return Preload((COMPILER,) * has_compiler, modules, tuple(path))
-    if modules:
-        warn(f"{flags.get('preload')} needs a Python script and the forkserver. Remove the flag.")
-    return Preload()
-
-
-def _parse_ranks(text: str) -> int | str:
-    try:
-        return text if text in _DEVICES else parse_count(text)
-    except ValueError as problem:
-        raise ValueError(f"{problem}, or gpu, cpu or auto") from None
-
-
-def _count(flags: Flags, environ: dict[str, str], method: str, preload: Preload) -> int:
-    given = flags.get("nproc-per-node")
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    gpus = 0 if given and given.text == "cpu" else visible_gpus(environ, method, preload)
-    if gpus or given is None:
-        return max(1, gpus)
-    if given.text in ("auto", "cpu"):
-        return cpus or 1
-    problem = f"{given} asks for a rank on each GPU, but torch sees none. Give a number"
-    if not given.is_variable:
-        raise ConfigError(f"{problem}.")
-    warn(f"{problem}; starting one rank.")
-    return 1
-
-
-def _terminal(descriptor: int) -> os.terminal_size | None:
-    return os.get_terminal_size(descriptor) if os.isatty(descriptor) else None
+@contextlib.contextmanager
+def _reserve_port(preferred: int) -> Iterator[int]:
+    """Bind without listening: torch's store may still bind there, but nobody is given the port."""
+    with socket.socket() as holder, contextlib.ExitStack() as stack:
+        try:
+            if preferred and sys.platform == "linux":
+                # The option passes over a last job's connections in TIME_WAIT, but also over
+                # another `mlenv run`'s reservation. This name tells of that.
+                stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0mlenv-port-{preferred}")
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(("", preferred))
+        except OSError:
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+            holder.bind(("", 0))
+            instead = holder.getsockname()[1]
+            warn(f"MASTER_PORT={preferred} is not free, so the ranks meet at {instead}.")
+        port = holder.getsockname()[1]
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform != "linux":
+            holder.close()  # elsewhere the second bind would fail
+        yield port

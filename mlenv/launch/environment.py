@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mlenv.core.fields import JOB, STANDARD_VARIABLES
@@ -24,6 +24,7 @@ class World:
     master_addr: str
     master_port: int
     run_id: str
+    interface: str | None = None  # for gloo
 
     @property
     def ranks(self) -> range:
@@ -44,30 +45,28 @@ def without_identity(environ: Mapping[str, str]) -> dict[str, str]:
     return {n: text for n, text in environ.items() if n not in identity and not n.startswith(_MPI)}
 
 
-def rank_environs(
-    base: Mapping[str, str], world: World, extra: Callable[[int], Mapping[str, str]] = lambda _: {}
-) -> list[dict[str, str]]:
-    """Set all that torchrun sets, since other libraries tell it by these. `extra` is by rank."""
+def rank_environ(
+    base: Mapping[str, str], world: World, local_rank: int, extra: Mapping[str, str]
+) -> dict[str, str]:
+    """Set all that torchrun sets, since other libraries tell it by these."""
     shared = {name: text for name, text in base.items() if not name.startswith(_MISLEADING)}
-    size = sum(world.counts)
-    environs = []
-    for local_rank, rank in enumerate(world.ranks):
-        own = {
-            **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
-            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
-            **dict.fromkeys(("GROUP_RANK", "NODE_RANK"), world.node_rank),
-            **dict.fromkeys(("TORCHELASTIC_RUN_ID", "MLENV_RUN_ID"), world.run_id),
-            **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), 0),
-            "LOCAL_RANK": local_rank,
-            "LOCAL_WORLD_SIZE": len(world.ranks),
-            "GROUP_WORLD_SIZE": len(world.counts),
-            "ROLE_NAME": "default",
-            "MASTER_ADDR": world.master_addr,
-            "MASTER_PORT": world.master_port,
-        }
-        environ = shared | {name: str(value) for name, value in own.items()} | dict(extra(rank))
-        environs.append(environ | {inheritance.VARIABLE: _note(Environment(environ))})
-    return environs
+    own = {
+        **dict.fromkeys(("RANK", "ROLE_RANK"), world.ranks[local_rank]),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), sum(world.counts)),
+        **dict.fromkeys(("GROUP_RANK", "NODE_RANK"), world.node_rank),
+        **dict.fromkeys(("TORCHELASTIC_RUN_ID", "MLENV_RUN_ID"), world.run_id),
+        **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), 0),
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": len(world.ranks),
+        "GROUP_WORLD_SIZE": len(world.counts),
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": world.master_addr,
+        "MASTER_PORT": world.master_port,
+    }
+    if world.interface:
+        own["GLOO_SOCKET_IFNAME"] = world.interface
+    environ = shared | {name: str(value) for name, value in own.items()} | dict(extra)
+    return environ | {inheritance.VARIABLE: _note(Environment(environ))}
 
 
 def _note(environ: Environment) -> str:

@@ -9,51 +9,47 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import IO, Literal, NamedTuple
 
+from mlenv.launch import system
 from mlenv.launch.preloading import Preload
 from mlenv.registry.state import state
 
-
-class Streams(NamedTuple):
-    """The descriptors that a supervisor is given."""
-
-    lifeline: int  # a byte is a signal to pass on; the end of it means that the caller is gone
-    stdout: int
-    stderr: int
-    outcome: int  # -1 on Windows, where it goes through the folder
-    stdin: int  # for rank 0; -1 if there is none
-    listener: int  # the store's socket, likewise
+StartMethod = Literal["forkserver", "spawn", "fork"]
+ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 
 
-class Output(NamedTuple):
-    """Where one rank's stdout and stderr go."""
-
-    prefixes: tuple[bytes | None, ...] = (b"", b"")  # None keeps a stream off the console
+class RankSetup(NamedTuple):
+    environ: dict[str, str]
+    argv: list[str]
+    prefixes: tuple[bytes | None, ...] = (b"", b"")  # None keeps stdout or stderr off the console
     log: str | None = None
 
 
-@dataclass
-class Job:
-    environs: list[dict[str, str]]  # one for each rank of this node
-    start_method: str
-    path: list[str] = field(default_factory=lambda: list(sys.path))
-    argv: list[str] = field(default_factory=lambda: list(sys.argv))
-    # A function's ranks leave a result each, and are ended sooner than a script's.
-    is_function: bool = True
-    is_program: bool = False  # perhaps a shell script, whose child does the work
+@dataclass(frozen=True)
+class LocalJob:
+    """One start of this node's ranks."""
+
+    work: Work
+    # A function's ranks leave a result each. A program may be a shell, whose child does the work.
+    kind: Literal["function", "script", "program"]
+    ranks: list[RankSetup]
+    start_method: StartMethod
+    environ: dict[str, str]  # what the ranks have in common, and so the zygote's
+    preload: Preload | None  # None if not even torch is imported before the fork
     time_limit: float | None = None
     shutdown_timeout: float = 2.0  # from SIGTERM to SIGKILL
-    preload: Preload = field(default_factory=Preload)
-    outputs: list[Output] | None = None
+    held_signals: tuple[int, ...] = ()  # each rank gets these once it has a handler for them
     terminals: tuple[os.terminal_size | None, os.terminal_size | None] = (None, None)
     one_destination: bool = False  # stdout and stderr end up in the same place
+    path: list[str] = field(default_factory=lambda: list(sys.path))
     working_directory: str = field(default_factory=os.getcwd)
     # Where `.env` is looked for next, so that the ranks find the one that the caller does.
     import_directory: str | None = field(default_factory=lambda: state.data.import_directory)
 
-    def output(self, index: int) -> Output:
-        return self.outputs[index] if self.outputs else Output()
+    @property
+    def is_function(self) -> bool:
+        return self.kind == "function"
 
 
 @dataclass
@@ -65,20 +61,30 @@ class Failure:
     traceback: str = ""
     is_echo: bool = False  # a broken connection, which another rank's end would explain
     exception: bytes = b""
+    stall: str = ""  # it left at the stall limit, with this sentence on the rank at fault
+
+    def ending(self) -> str:
+        """Return the rest of a sentence that begins with the rank."""
+        if self.summary:
+            return f"raised {self.summary.splitlines()[0]}"
+        if self.status >= 0:
+            return f"exited with status {self.status}" + ("" if self.status else ", too early")
+        name = system.signal_name(-self.status)
+        return f"was killed by {name}" + ", perhaps for lack of memory" * (name == "SIGKILL")
 
 
 @dataclass
 class Outcome:
     failures: list[Failure]  # the cause comes first
-    overdue: list[int]  # the ranks that still ran at the time limit
+    unfinished: list[int]  # the ranks that still ran at the time limit, or when told to end
     problem: str = ""  # why no rank was started
 
 
+@dataclass(frozen=True)
 class Folder:
     """A job's private directory."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    path: str
 
     def file(self, name: str, index: int | None = None) -> str:
         return os.path.join(self.path, name if index is None else f"{name}-{index}")
@@ -87,7 +93,11 @@ class Folder:
         return os.path.exists(self.file(name, index))
 
     def put(
-        self, name: str, index: int | None, item: object, dump: Callable[..., None] = pickle.dump
+        self,
+        name: str,
+        index: int | None,
+        item: object,
+        dump: Callable[[object, IO[bytes]], None] = pickle.dump,
     ) -> None:
         """Write a file that no reader ever sees half of."""
         path = self.file(name, index)
@@ -95,18 +105,18 @@ class Folder:
             dump(item, file)
         os.replace(f"{path}.part", path)
 
-    def get(self, name: str, index: int | None = None) -> Any:
+    def get(self, name: str, index: int | None = None) -> object:
         with open(self.file(name, index), "rb") as file:
             return pickle.load(file)
 
     def failure(self, index: int) -> Failure | None:
         with contextlib.suppress(OSError):  # there is none, or someone has cleaned TMPDIR
-            failure: Failure = self.get("failure", index)
-            return failure
+            if isinstance(failure := self.get("failure", index), Failure):
+                return failure
         return None
 
-    def is_first(self, name: str) -> bool:
-        """Return True to one rank only, as long as the directory can be written."""
+    def mark(self, name: str) -> bool:
+        """Return True to the first process only, as long as the directory can be written."""
         try:
             os.mkdir(self.file(name))
         except OSError as error:

@@ -5,14 +5,26 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import select
+import stat
+import struct
+import sys
 import threading
 import time
 
 from mlenv.core.threads import start_thread
+from mlenv.launch import system
+
+if sys.platform != "win32":
+    import fcntl
+    import termios
+    import tty
 
 # How long whole lines wait for another rank to finish its line, before that is broken in two.
 _HOLD_SECONDS = 1.0
 _LONGEST_LINE = 1 << 24
+_PATIENCE = 3.0  # with a reader that takes nothing, once the job has been told to end
+_NAMES = {1: "stdout", 2: "stderr"}
 _LINE_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\r\n])", re.DOTALL)
 
 
@@ -27,13 +39,8 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 def open_channel(terminal: os.terminal_size | None) -> tuple[int, int]:
     """Return a pipe's ends, or a terminal's where the output is bound for a terminal."""
-    if terminal is not None:
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
-            import struct
-            import termios
-            import tty
-
+    if terminal is not None and sys.platform != "win32":
+        with contextlib.suppress(OSError):
             reader, writer = os.openpty()
             tty.setraw(writer)
             size = struct.pack("4H", terminal.lines, terminal.columns, 0, 0)
@@ -62,7 +69,7 @@ class Screen:
                 self._turn.wait(self._held_until - time.monotonic())
             self._waiting -= 1
             if prefix:
-                data = _LINE_START.sub(prefix, data)
+                data = prefix.join(_LINE_START.split(data))
             if self._holder is not author:
                 data = (b"" if self._holder is None else b"\n") + prefix + data
                 self._held_until = time.monotonic() + _HOLD_SECONDS
@@ -78,7 +85,7 @@ class Screen:
             self.write(self, b"", f"mlenv run: {text}\n".encode(errors="replace"))
 
 
-class Log:
+class LogFile:
     """A rank's file. Its streams share one."""
 
     def __init__(self, path: str, complaints: Screen) -> None:
@@ -102,9 +109,9 @@ class Relay:
         self._source, self._screen, self._prefix = source, screen, prefix
         self._may_prompt = may_prompt
         self._is_reading = False
-        self.log: Log | None = None
 
-    def start(self) -> None:
+    def start(self, log: LogFile | None) -> None:
+        self._log = log
         self.thread = start_thread("relay", self._run, "a rank's output is lost", self._discard)
 
     def _discard(self) -> None:
@@ -115,8 +122,8 @@ class Relay:
         pending = bytearray()
         with contextlib.suppress(OSError):  # nobody reads on; closing tells the rank so
             while data := self._read():
-                if self.log:
-                    self.log.write(data)
+                if self._log:
+                    self._log.write(data)
                 if self._prefix is None:
                     continue
                 lines, newline, rest = data.rpartition(b"\n")
@@ -146,3 +153,53 @@ class Relay:
         self.thread.join(_HOLD_SECONDS)
         while self.thread.is_alive() and not self._is_reading:
             self.thread.join(_HOLD_SECONDS)
+
+
+class Console:
+    """The launcher's own stdout and stderr, which may be full, stuck or gone."""
+
+    def __init__(self) -> None:
+        self.is_signalled = False  # from then on, a reader that leaves does not end the ranks
+        self.is_ending = False  # from then on, one that takes nothing does not hold them up
+        self.status = 0  # 1 once output has been lost
+        self._failed: set[int] = set()
+        self._stuck: set[int] = set()
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self.write(2, f"mlenv run: {text}\n".encode(errors="replace"))
+
+    def write(self, descriptor: int, data: bytes) -> None:
+        """A full disk is no reason to end the ranks. A reader that has left is, as for `cat`."""
+        try:
+            self._write(descriptor, data)
+        except OSError as error:
+            # The reader may have died of a signal that is still on its way to us.
+            if isinstance(error, BrokenPipeError) and not system.wait_until(
+                lambda: self.is_signalled, system.SAME_SIGNAL_SECONDS
+            ):
+                raise
+            self.status |= not (self.is_ending or isinstance(error, BrokenPipeError))
+            if descriptor not in self._failed:
+                self._failed.add(descriptor)
+                self.say(
+                    f"cannot write to {_NAMES[descriptor]}: {error.strerror}. The ranks go on, but "
+                    "their output is lost. Free some space, or send it elsewhere."
+                )
+
+    def _write(self, descriptor: int, data: bytes) -> None:
+        if not system.IS_POSIX or stat.S_ISREG(os.fstat(descriptor).st_mode):
+            return write_all(descriptor, data)
+        for start in range(0, len(data), select.PIPE_BUF):  # as much as never blocks
+            if not self._wait_for_room(descriptor):
+                return
+            write_all(descriptor, data[start : start + select.PIPE_BUF])
+
+    def _wait_for_room(self, descriptor: int) -> bool:
+        end = time.monotonic() + _PATIENCE
+        while not select.select([], [descriptor], [], 0 if descriptor in self._stuck else 0.1)[1]:
+            if self.is_ending and (descriptor in self._stuck or time.monotonic() > end):
+                self._stuck.add(descriptor)
+                return False
+        self._stuck.discard(descriptor)
+        return True

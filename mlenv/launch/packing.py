@@ -92,7 +92,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-class _Call:
+class _Reduced:
     """Unpickles as `function(*args)`."""
 
     def __init__(self, function: Callable[..., object], *args: object) -> None:
@@ -130,7 +130,7 @@ def dump(item: object, file: IO[bytes], *, with_names: bool = False) -> None:
         pickler = _Pickler(file)
         try:
             pickler.dump(
-                _Call(_put_into_main, item, _Later(pickler.of_main)) if with_names else item
+                _Reduced(_put_into_main, item, _Later(pickler.of_main)) if with_names else item
             )
         finally:
             for module in pickler.by_value:

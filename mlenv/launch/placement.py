@@ -1,10 +1,22 @@
-"""Which node of how many this is: from the flags, the outer launcher, or NNODES and NODE_RANK."""
+"""Which node of how many this is, and where they meet: from flags, the launcher or variables."""
 
 from __future__ import annotations
 
+import urllib.parse
 from collections.abc import Callable
+from typing import NamedTuple
 
-from mlenv.core.fields import LAUNCHER, RANK, WORLD, WORLD_SIZE, T
+from mlenv.core.fields import (
+    INIT_METHOD,
+    LAUNCHER,
+    LOCAL_WORLD_SIZE,
+    MASTER_ADDR,
+    MASTER_PORT,
+    RANK,
+    WORLD,
+    WORLD_SIZE,
+    T,
+)
 from mlenv.core.parsers import (
     LOOPBACK,
     parse_count,
@@ -12,17 +24,75 @@ from mlenv.core.parsers import (
     parse_index,
     parse_port,
     parse_seconds,
+    parse_switch,
 )
 from mlenv.errors import ConfigError, warn
 from mlenv.launch.flags import Flags, Given
-from mlenv.launch.nodes import Meeting, Place
 from mlenv.launchers.base import Launcher, Source
 from mlenv.launchers.torchrun import NODE_COUNT
 from mlenv.registry.checks import check_launcher
 from mlenv.registry.current import current
+from mlenv.registry.setters import scoped
+from mlenv.registry.topology import current_values
+from mlenv.rendezvous.endpoint import find_endpoint
+from mlenv.runtime.options import rendezvous_seconds
 
-_PORTS = {"static": 29500, "c10d": 29400}  # torchrun's
+_STATIC_PORT, _C10D_PORT = 29500, 29400  # torchrun's
 _OF_SEVERAL_NODES = ("master-addr", "rdzv-endpoint", "rdzv-backend", "rdzv-id", "rdzv-conf")
+# Of --rdzv-conf.
+_TORCHS_SETTINGS = (
+    *("last_call_timeout", "close_timeout", "heartbeat_timeout"),
+    *("keep_alive_interval", "keep_alive_max_attempt"),
+)
+_OUR_SETTINGS = ("timeout", "join_timeout", "read_timeout", "is_host", "store_type", "use_libuv")
+
+
+class Alone(NamedTuple):
+    host: str
+    port: int  # 0 for any
+    run_id: str | None = None
+
+
+class Several(NamedTuple):
+    fewest: int
+    most: int
+    number: int | None  # this node's, unless c10d is to choose
+    is_c10d: bool
+    can_replace_a_node: bool  # srun and mpirun do not start a task again
+    # The nodes' store is at that port, or else in that file.
+    host: str
+    port: int
+    file: str
+    serves: bool | None  # None: if the host is this machine
+    use_libuv: bool | None
+    local_addr: str | None
+    run_id: str | None
+    timeout: float
+    read_timeout: float
+    torch_settings: dict[str, float]
+    reading: str  # tells the user where the numbers came from
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.fewest < self.most
+
+    @property
+    def where(self) -> str:
+        return self.file or f"{self.host}:{self.port}"
+
+    @property
+    def time_to_be_lost(self) -> float:
+        """As in torch's rendezvous."""
+        settings = self.torch_settings
+        return settings.get("keep_alive_interval", 5) * settings.get("keep_alive_max_attempt", 3)
+
+
+class _Numbers(NamedTuple):
+    number: int | None
+    span: tuple[int, int] | None  # the fewest and the most nodes; None until the launcher is asked
+    starter: Source | None
+    is_starters: bool  # its ranks are the nodes
+    reading: str
 
 
 def outer_launcher() -> Source | None:
@@ -32,34 +102,133 @@ def outer_launcher() -> Source | None:
     return next((source for source in now.resolution.launchers if source.defines_world), None)
 
 
-def settle(flags: Flags, outer: Source | None) -> Meeting:
-    nodes = _node_count(flags)
+def settle(flags: Flags, outer: Source | None) -> Alone | Several:
+    nodes = flags.get("nnodes")
     if standalone := flags.get("standalone"):
         return _alone(flags, standalone, nodes)
-    place = _place(flags, outer, nodes)
-    is_c10d = flags.parse("rdzv-backend", str) == "c10d"
+    settings = _settings(flags)
+    is_range = nodes is not None and len(set(nodes.text.split(":"))) > 1
+    is_c10d = is_range or flags.parse("rdzv-backend", str) == "c10d"
+    numbers = _numbers(flags, outer, nodes, is_c10d=is_c10d)
     host = _unless_launchers(flags.get("master-addr"), outer, parse_host)
     port = _unless_launchers(flags.get("master-port"), outer, _parse_port)
-    if endpoint := flags.get("rdzv-endpoint"):
+    endpoint, file = flags.get("rdzv-endpoint"), ""
+    if "store_type" in settings and settings["store_type"].parse(_parse_store_type) == "file":
+        file = endpoint.text if endpoint else ""
+    elif endpoint:
         new_host, new_port = endpoint.parse(_parse_endpoint)
         for name, old, new in (("master-addr", host, new_host), ("master-port", port, new_port)):
             given = flags.get(name)
             if given and not given.is_variable and new not in (None, old):
                 warn(f"{endpoint} overrides {given}. Remove one of them.")
         host, port = new_host, port if new_port is None else new_port
-        if port is None and place:
-            port = _PORTS["c10d" if is_c10d else "static"]
-    run_id, timeout = flags.parse("rdzv-id", str), _timeout(flags)
-    if place is None:
-        given = flags.get("master-addr")
-        is_named = given and not given.is_variable and not endpoint
-        return Meeting(None, host if is_named else LOOPBACK, port, run_id)
-    if port == 0:
+        if port is None and numbers:
+            port = _C10D_PORT if is_c10d else _STATIC_PORT
+    if numbers and port == 0 and not (numbers.span and numbers.span[0] == 1):
         raise ConfigError(
             f"{endpoint or flags.get('master-port')}: other nodes cannot know which port that is. "
             "Give every node the same port above 0."
         )
-    return Meeting(place, host, port, run_id, timeout)
+    if numbers and port != 0:
+        return _several(flags, settings, numbers, (host, port, file), is_c10d=is_c10d)
+    given = flags.get("master-addr")
+    named = host if given and not given.is_variable and not endpoint else None
+    named = flags.parse("local-addr", parse_host) or named
+    return Alone(named or LOOPBACK, _preferred_port(port), flags.parse("rdzv-id", str))
+
+
+def _preferred_port(given: int | None) -> int:
+    if given is not None:
+        return given
+    resolution = current().resolution
+    return (resolution.supplier(MASTER_PORT) and resolution.get(MASTER_PORT)) or 0
+
+
+def _several(
+    flags: Flags,
+    settings: dict[str, Given],
+    numbers: _Numbers,
+    given: tuple[str | None, int | None, str],
+    *,
+    is_c10d: bool,
+) -> Several:
+    def setting(name: str, parse: Callable[[str], T]) -> T | None:
+        return settings[name].parse(parse) if name in settings else None
+
+    timeout = setting("join_timeout", parse_seconds) or setting("timeout", parse_seconds)
+    timeout, starter = timeout or rendezvous_seconds(), numbers.starter
+    size, host, port, file = _find_store(numbers, given, timeout, is_c10d=is_c10d)
+    fewest, most = numbers.span or (size, size)
+    serves = setting("is_host", _parse_truth)
+    if serves is None and not is_c10d:
+        environment = current().inputs.inherited
+        is_starters = starter and numbers.is_starters
+        serves = (
+            starter.launcher.serves_store(environment, host) if starter and is_starters else None
+        )
+        serves = numbers.number == 0 if serves is None else serves
+    torchs = {
+        name: settings[name].parse(parse_seconds) for name in _TORCHS_SETTINGS if name in settings
+    }
+    return Several(
+        *(fewest, most, numbers.number, is_c10d),
+        can_replace_a_node=fewest < most
+        or not starter
+        or starter.per_node
+        or starter.launcher.is_plain,
+        host=host,
+        port=port,
+        file=file,
+        serves=serves,
+        use_libuv=setting("use_libuv", _parse_truth),
+        local_addr=flags.parse("local-addr", parse_host),
+        run_id=flags.parse("rdzv-id", str),
+        timeout=timeout,
+        read_timeout=setting("read_timeout", parse_seconds) or 60,
+        torch_settings={"join_timeout": timeout, **torchs},
+        reading=numbers.reading,
+    )
+
+
+def _find_store(
+    numbers: _Numbers, given: tuple[str | None, int | None, str], timeout: float, *, is_c10d: bool
+) -> tuple[int, str, int, str]:
+    """Return the number of nodes and their host, port and file, as `init()` would for ranks."""
+    (host, port, file), starter = given, numbers.starter
+    most = numbers.span[1] if numbers.span else None
+    if file:
+        return most or 0, "", 0, file
+    # As an assignment, a node's number is not held to the platform's promise of more ranks.
+    with scoped(
+        rank=None if numbers.is_starters else min(numbers.number or 0, (most or 1) - 1),
+        world_size=None if numbers.is_starters else most,
+        master_addr=host,
+        master_port=port,
+        init_method="env://" if host else None,
+    ):
+        resolution = current().resolution
+        can_ask = starter and starter.protocol
+        # A launcher that has not started these nodes would derive another endpoint on each.
+        find = resolution.value if starter else resolution.supplier
+        has_host = can_ask or find(MASTER_ADDR) or find(INIT_METHOD)
+        if not (has_host or is_c10d):
+            raise ConfigError(
+                "the nodes cannot meet: MASTER_ADDR is not set. Pass --master-addr with the "
+                "address of node 0."
+            )
+        usual = _STATIC_PORT if has_host else _C10D_PORT
+        with scoped(
+            master_addr=None if has_host else "localhost",
+            master_port=None if can_ask or find(MASTER_PORT) else usual,
+        ):
+            values, endpoint = find_endpoint(*current_values(), timeout)
+    size = values[WORLD_SIZE].get()
+    if endpoint:
+        return size, endpoint.host, endpoint.port, ""
+    url = urllib.parse.urlparse(values[INIT_METHOD].get())
+    if url.scheme != "file":
+        raise ConfigError(f"the nodes cannot meet at {values[INIT_METHOD]}. Pass --master-addr.")
+    return size, "", 0, url.path
 
 
 def _unless_launchers(
@@ -70,25 +239,19 @@ def _unless_launchers(
     return given.parse(parse) if given and not is_launchers else None
 
 
-def _alone(flags: Flags, standalone: Given, nodes: Given | None) -> Meeting:
-    if nodes and not nodes.is_variable and nodes.parse(_parse_nodes) > 1:
+def _alone(flags: Flags, standalone: Given, nodes: Given | None) -> Alone:
+    if nodes and not nodes.is_variable and nodes.parse(_parse_nodes)[0] > 1:
         raise ConfigError(f"{standalone} means one node, against {nodes}. Remove one of them.")
     for given in filter(None, map(flags.get, _OF_SEVERAL_NODES)):
         if not given.is_variable:
             warn(f"{given} has no effect beside {standalone}. Remove one of them.")
-    return Meeting(None, LOOPBACK, flags.parse("master-port", _parse_port))
+    host = flags.parse("local-addr", parse_host) or LOOPBACK
+    return Alone(host, _preferred_port(flags.parse("master-port", _parse_port)))
 
 
-def _node_count(flags: Flags) -> Given | None:
-    given = flags.get("nnodes")
-    if given and len(set(given.text.split(":"))) > 1:
-        if not given.is_variable:  # Kubeflow's launcher has advice for that
-            given.refuse("mlenv run starts jobs of a fixed size, not elastic ones")
-        return None
-    return given
-
-
-def _stated(flags: Flags, starter: Source | None, nodes: Given | None) -> tuple[Given | None, ...]:
+def _stated(
+    flags: Flags, starter: Source | None, nodes: Given | None, *, is_c10d: bool
+) -> tuple[Given | None, ...]:
     """Return the node's number and the count, as far as they outrank the launcher's."""
     node = flags.get("node-rank")
     if starter is None or starter.launcher.is_plain:
@@ -105,7 +268,7 @@ def _stated(flags: Flags, starter: Source | None, nodes: Given | None) -> tuple[
         node = None
     launched = starter.values.get(RANK) if starter else None
     is_numbered = starter is not None and not starter.launcher.is_plain
-    if node and launched and is_numbered and flags.parse("rdzv-backend", str) == "c10d":
+    if node and launched and is_numbered and is_c10d:
         # Torchrun ignores it there, so lines work in which it is the same on every node.
         if node.parse(parse_index) != launched.get():
             warn(f"ignoring {node} for {launched}, as the backend is c10d. Remove the flag.")
@@ -113,56 +276,72 @@ def _stated(flags: Flags, starter: Source | None, nodes: Given | None) -> tuple[
     return node, nodes
 
 
-def _place(flags: Flags, outer: Source | None, nodes: Given | None) -> Place | None:
+def _numbers(
+    flags: Flags, outer: Source | None, nodes: Given | None, *, is_c10d: bool
+) -> _Numbers | None:
     """Return None for a job of one node."""
     forced = current().inputs.inherited.read(LAUNCHER)
     if forced and forced.get() == Launcher.name and (nodes is None or nodes.is_variable):
         return None
     size = outer.values.get(WORLD_SIZE) if outer else None
     starter = None if size and size.get() == 1 else outer  # one that has started several
-    node, nodes = _stated(flags, starter, nodes)
-    count = nodes.parse(_parse_nodes) if nodes else None
-    if count is None and starter is None:
+    node, nodes = _stated(flags, starter, nodes, is_c10d=is_c10d)
+    span = nodes.parse(_parse_nodes) if nodes else None
+    if span is None and starter is None:
         _check_alone(node, outer)
         return None
-    if count == 1 and node is None:
+    if span == (1, 1) and node is None:
         return None
 
-    if starter and node is None:
-        if count and size and count != size.get() and not starter.launcher.is_plain:
-            raise ConfigError(
-                f"{nodes} is at odds with {size}. Start mlenv run once on each node, as with "
-                "srun --ntasks-per-node=1, or give each its --node-rank."
-            )
-    elif node is None and flags.parse("rdzv-backend", str) == "c10d":
+    is_counted = starter is not None and node is None and not starter.launcher.is_plain
+    if is_counted and size and span and span[0] == span[1] != size.get():
         raise ConfigError(
-            f"{nodes}: nothing gives this node's number. Add --node-rank, or use torchrun, whose "
-            "c10d rendezvous numbers the nodes as they come."
+            f"{nodes} is at odds with {size}. Start mlenv run once on each node, as with "
+            "srun --ntasks-per-node=1, or give each its --node-rank."
         )
     launched = starter.values.get(RANK) if starter else None
-    rank = node.parse(parse_index) if node else launched.get() if launched else 0
-    count = count or (size.get() if size else None)
-    said_rank, said_count = node or launched or "no --node-rank, so 0,", nodes or size
-    if count and rank >= count:
+    if is_c10d and not (node or launched):
+        return _Numbers(None, span, starter, False, "")
+    number = node.parse(parse_index) if node else launched.get() if launched else 0
+    span = span or ((size.get(), size.get()) if size else None)
+    said_number, said_count = node or launched or "no --node-rank, so 0,", nodes or size
+    if span and span[0] == span[1] <= number:
         raise ConfigError(
-            f"{said_rank} must be below {said_count}, since counting starts at 0. "
+            f"{said_number} must be below {said_count}, since counting starts at 0. "
             "Correct one of them."
         )
-    reading = (
-        f"mlenv run is started once on each node, so each rank named here is a node. It read "
-        f"{said_rank} as this node's number, and {said_count} as the number of nodes. If that is "
-        "wrong, as where WORLD_SIZE counts all processes, pass --nnodes and --node-rank."
-    )
-    is_launchers = starter is not None and not (node or nodes or starter.per_node)
-    if count == 1:
+    if span == (1, 1):
         return None
-    return Place(None if is_launchers else rank, None if is_launchers else count, starter, reading)
+    is_starters = starter is not None and not (node or nodes or starter.per_node)
+    sharing = starter.values.get(LOCAL_WORLD_SIZE) if starter and is_starters else None
+    if sharing and sharing.get() > 1:
+        warn(
+            f"{sharing} says that this node runs mlenv run {sharing.get()} times, and each counts "
+            "as a node. Start it once on each node, as with srun --ntasks-per-node=1."
+        )
+    reading = (
+        f"mlenv run is started once on each node. It read {said_number} as this node's number, and "
+        f"{said_count} as the number of nodes. If that is wrong, as where WORLD_SIZE counts all "
+        "processes, pass --nnodes and --node-rank."
+    )
+    return _Numbers(number, span, starter, is_starters, reading)
 
 
 def _check_alone(node: Given | None, outer: Source | None) -> None:
     """Nothing gives a number of nodes. Say so where there are signs of several."""
     if node and node.parse(parse_index):
         raise ConfigError(f"{node} is one of several nodes, but of how many? Add --nnodes.")
+    entries = current().inputs.dotenv.entries(NODE_COUNT, "NODE_RANK")
+    ignored = [entries[key] for key in (NODE_COUNT, "NODE_RANK") if key in entries]
+    if any(
+        entry.text.strip() not in ("", "1" if entry.key == NODE_COUNT else "0") for entry in ignored
+    ):
+        # Only a number is shown, since a broken line may hold another key's value.
+        named = (f"{e.key}{f'={e.text}' * e.text.isdigit()} (from {e.source})" for e in ignored)
+        warn(
+            f"ignoring {' and '.join(named)}, so this node runs alone: nodes may share a .env "
+            "file. Pass --nnodes and --node-rank, or export the variables."
+        )
     if outer:
         return
     resolution = current().resolution
@@ -180,20 +359,36 @@ def _check_alone(node: Given | None, outer: Source | None) -> None:
             warn(source.advice)
 
 
-def _timeout(flags: Flags) -> float | None:
-    given, seconds = flags.get("rdzv-conf"), None
+def _settings(flags: Flags) -> dict[str, Given]:
+    """Return the values of --rdzv-conf by key."""
+    given, settings = flags.get("rdzv-conf"), {}
     for pair in given.text.split(",") if given else ():
-        key, _, text = pair.partition("=")
+        key, _, text = map(str.strip, pair.partition("="))
         assert given
-        if key.strip() in ("timeout", "join_timeout"):
-            seconds = given._replace(text=text).parse(parse_seconds)
+        if key in (known := (*_OUR_SETTINGS, *_TORCHS_SETTINGS)):
+            settings[key] = given._replace(text=text)
         else:
-            given.refuse(f"mlenv run takes only timeout and join_timeout, not {key}")
-    return seconds
+            warn(f"ignoring {key!r} in {given}, as torchrun does. Use {', '.join(known)}.")
+    return settings
 
 
-def _parse_nodes(text: str) -> int:
-    return parse_count(text.partition(":")[0])  # 2:2 is of a fixed size too
+def _parse_nodes(text: str) -> tuple[int, int]:
+    fewest, colon, most = text.partition(":")
+    span = parse_count(fewest), parse_count(most if colon else fewest)
+    if span[0] > span[1]:
+        raise ValueError("is no range. Write it as MIN:MAX")
+    return span
+
+
+def _parse_truth(text: str) -> bool:
+    short = {"t": "1", "y": "1", "f": "0", "n": "0"}  # torch takes these too
+    return parse_switch(short.get(text.lower(), text))
+
+
+def _parse_store_type(text: str) -> str:
+    if text.lower() not in ("tcp", "file"):
+        raise ValueError("is no store_type. Use tcp or file")
+    return text.lower()
 
 
 def _parse_port(text: str) -> int:

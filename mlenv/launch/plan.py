@@ -1,26 +1,131 @@
-"""What the ranks of `mlenv run` run, and what is worth importing for it before the fork."""
+"""What the flags of `mlenv run` ask of this node's ranks: how many, their work and their output."""
 
 from __future__ import annotations
 
-import ast
+import contextlib
+import functools
 import os
-import re
 import shutil
+import socket
 import sys
-import warnings
-from collections.abc import Sequence
+from string import Template
 
-from mlenv.errors import ConfigError
-from mlenv.launch import work as tasks
-from mlenv.launch.flags import Flags
+from mlenv.core.fields import Field
+from mlenv.core.parsers import parse_count, parse_index, parse_seconds_or_zero
+from mlenv.errors import ConfigError, warn
+from mlenv.launch import placement, system, work
+from mlenv.launch.caller import START_METHODS, choose_start_method
+from mlenv.launch.environment import World, rank_environ
+from mlenv.launch.flags import BadValue, Flags, Given
+from mlenv.launch.job import ERROR_FILE, Folder, LocalJob, RankSetup, StartMethod, Work
+from mlenv.launch.preloading import COMPILER, COMPILERS_VARIABLES, Preload
+from mlenv.launch.rounds import Tally
+from mlenv.launch.spawning import visible_gpus
 from mlenv.registry.current import current
 
-_COMPILERS_VARIABLE = re.compile("INDUCTOR_|DYNAMO_|TORCH_COMPILE|TRITON_")
-_LOADS_COMPILER = re.compile("optim|compile|DataParallel|fsdp|_dynamo|_inductor|export")
-_KNOWN_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "mlenv"}
+_THREADS: Field[str] = Field("threads", "OMP_NUM_THREADS", str)
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_DEVICES = ("auto", "cpu", "gpu", "xpu")
+_SHUTDOWN_TIMEOUT = 30.0  # as under torchrun
+_STREAMS = (1, 2)  # torchrun's bits for stdout and stderr
 
 
-def choose_work(flags: Flags, command: Sequence[str]) -> tasks.Script | tasks.Program:
+class Plan:
+    def __init__(self, flags: Flags, command: list[str]) -> None:
+        flags.refuse_unsupported()
+        self._flags = flags
+        self._work, self._command = _choose_work(flags, command)
+        self._is_program = self._work is work.run_program
+        self._path = _path_for(self._work, command[0])
+        self.start_method = self._start_method()
+        self.max_restarts = flags.parse("max-restarts", parse_index) or 0
+        timeout = flags.get("shutdown-timeout", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+        self._patience = timeout.parse(parse_seconds_or_zero) if timeout else _SHUTDOWN_TIMEOUT
+
+        outer = placement.outer_launcher()
+        self.placement = placement.settle(flags, outer)
+        promised = outer.promised_ranks if outer else None
+        wanted = flags.parse("nproc-per-node", _parse_count) or (promised and promised.get())
+        self.preload = self._preload(is_used_once=wanted == 1 and not self.max_restarts)
+
+        environ = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **os.environ}  # as under torchrun
+        if threads := current().setting(_THREADS):
+            environ[_THREADS.variable] = threads.text
+        for_several = {_THREADS.variable: "1"} | environ
+        # The zygote that counts is of use again in the usual case, which is several ranks.
+        self.count = wanted if isinstance(wanted, int) else self._count(for_several)
+        self.environ = for_several if self.count > 1 else environ
+        self._own_gpus = _own_gpus(flags.get("virtual-local-rank"), self.count)
+        self._logs = _Logs(flags, self.count)
+
+    def job(self, world: World, tally: Tally, folder: Folder, held: tuple[int, ...]) -> LocalJob:
+        return LocalJob(
+            self._work,
+            "program" if self._is_program else "script",
+            [self._rank(world, tally, folder, index) for index in range(self.count)],
+            self.start_method,
+            self.environ,
+            self.preload,
+            shutdown_timeout=self._patience,
+            held_signals=held,
+            terminals=(_terminal(1), _terminal(2)),
+            one_destination=os.path.samestat(os.fstat(1), os.fstat(2)),
+            path=self._path,
+        )
+
+    def _rank(self, world: World, tally: Tally, folder: Folder, local_rank: int) -> RankSetup:
+        rank, logs = world.ranks[local_rank], self._logs
+        variables = {
+            "ROLE_NAME": logs.role,
+            "TORCHELASTIC_RESTART_COUNT": str(tally.restarts),
+            "TORCHELASTIC_MAX_RESTARTS": str(tally.budget),
+            ERROR_FILE: logs.error_file(folder, rank, tally.restarts),
+        }
+        if self._own_gpus:
+            variables |= {"LOCAL_RANK": "0", _VISIBLE: self._own_gpus[local_rank]}
+        return RankSetup(
+            rank_environ(self.environ, world, local_rank, variables),
+            [word.replace("${local_rank}", str(local_rank)) for word in self._command],
+            tuple(logs.prefix(stream, local_rank, rank) for stream in _STREAMS),
+            logs.create(f"rank-{rank}.log"),
+        )
+
+    def _start_method(self) -> StartMethod:
+        given = self._flags.get("start-method")
+        if given and given.text not in START_METHODS:
+            raise BadValue(f"{given} is no start method. Use {' or '.join(START_METHODS)}.")
+        if given is None and self._is_program and system.CAN_FORK_SAFELY:
+            return "fork"  # a program has no use for our torch
+        return choose_start_method(given.text if given else None)
+
+    def _preload(self, *, is_used_once: bool) -> Preload | None:
+        modules = tuple(self._flags.all("preload"))
+        if self.start_method == "forkserver" and not self._is_program:
+            # The script loads `.env` later, and the compiler would have read its variables by then.
+            keys = current().inputs.dotenv.entries(*COMPILERS_VARIABLES)
+            waits = is_used_once or any(key.startswith(COMPILERS_VARIABLES) for key in keys)
+            return Preload(() if waits else (COMPILER,), modules, tuple(self._path))
+        if given := self._flags.get("preload"):
+            warn(f"{given} needs a Python script and the forkserver. Remove the flag.")
+        return None
+
+    def _count(self, environ: dict[str, str]) -> int:
+        given = self._flags.get("nproc-per-node")
+        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        is_cpu = given and given.text == "cpu"
+        gpus = 0 if is_cpu else visible_gpus(environ, self.start_method, self.preload)
+        if gpus or given is None:
+            return max(1, gpus)
+        if given.text in ("auto", "cpu"):
+            return cpus or 1
+        problem = f"{given} asks for a rank on each GPU, but torch sees none. Give a number"
+        if not given.is_variable:
+            raise ConfigError(f"{problem}.")
+        warn(f"{problem}; starting one rank.")
+        return 1
+
+
+def _choose_work(flags: Flags, command: list[str]) -> tuple[Work, list[str]]:
     module, program = flags.get("module"), flags.get("no-python")
     if flags.get("run-path"):  # which outranks both under torchrun
         module = program = None
@@ -31,58 +136,122 @@ def choose_work(flags: Flags, command: Sequence[str]) -> tasks.Script | tasks.Pr
     if not program and (python := os.environ.get("PYTHON_EXEC")):  # as under torchrun
         command = [python, "-u", *["-m"] * bool(module), *command]
     elif not program:
-        return tasks.Script(command[0], bool(module))
+        return work.run_module if module else work.run_script, command
     if not shutil.which(command[0]):
         raise ConfigError(
             f"{command[0]!r} (from {program or 'PYTHON_EXEC'}) is no program that can be run. "
             "Check its path and permissions; one in this directory needs ./ in front."
         )
-    return tasks.Program(command)
+    return work.run_program, command
 
 
-def path_for(script: tasks.Script) -> list[str]:
+def _path_for(chosen: Work, target: str) -> list[str]:
     """Return the `sys.path` that `python` would give the script."""
-    if getattr(sys.flags, "safe_path", False) or sys.flags.isolated:
-        return sys.path
-    if script.is_module:
-        return [os.getcwd(), *sys.path[1:]]
-    if tasks.is_bundle(script.target):
-        return sys.path[1:]  # runpy adds the bundle
-    return [os.path.dirname(os.path.realpath(script.target)), *sys.path[1:]]
+    is_safe = getattr(sys.flags, "safe_path", False) or sys.flags.isolated
+    libraries = sys.path[0 if is_safe else 1 :]
+    if chosen is work.run_script and work.is_bundle(target):
+        return [os.path.abspath(target), *libraries]
+    if is_safe:
+        return libraries
+    is_script = chosen is work.run_script
+    return [os.path.dirname(os.path.realpath(target)) if is_script else os.getcwd(), *libraries]
 
 
-def should_preload_compiler(script: tasks.Script, path: Sequence[str]) -> bool:
-    """Yes, unless the script plainly has no use for it, or sets it up. A wrong yes costs time."""
-    source = _source(script, path)
-    texts = [source or "", *(file.text for file in current().inputs.dotenv.files)]
-    if any(map(_COMPILERS_VARIABLE.search, texts)):
-        return False
-    return source is None or _may_load_compiler(source)
+def _own_gpus(given: Given | None, count: int) -> list[str]:
+    if given is None:
+        return []
+    if _VISIBLE not in os.environ:
+        return [str(index) for index in range(count)]
+    gpus = [name.strip() for name in os.environ[_VISIBLE].split(",")]
+    if len(gpus) < count:
+        raise ConfigError(
+            f"{given} gives each of {count} ranks a GPU of its own, but {_VISIBLE} is "
+            f"{os.environ[_VISIBLE]!r}. Start fewer ranks, or list more GPUs."
+        )
+    return gpus
 
 
-def _source(script: tasks.Script, path: Sequence[str]) -> str | None:
-    stems = [os.path.join(directory, *script.target.split(".")) for directory in path]
-    modules = [f"{stem}{end}" for stem in stems for end in (f"{os.sep}__main__.py", ".py")]
-    for name in filter(os.path.isfile, modules if script.is_module else [script.target]):
-        try:
-            with open(name, errors="replace") as file:
-                return file.read()
-        except OSError:
-            break
-    return None
+def _terminal(descriptor: int) -> os.terminal_size | None:
+    return os.get_terminal_size(descriptor) if os.isatty(descriptor) else None
 
 
-def _may_load_compiler(source: str) -> bool:
-    """It may if it uses a name like `optim`, or imports a module that we know nothing of."""
+def _parse_count(text: str) -> int | str:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the ranks give them
-            nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):
-        return False
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += ["." * n.level + (n.module or "") for n in nodes if isinstance(n, ast.ImportFrom)]
-    words = [getattr(node, part, "") for node in nodes for part in ("attr", "id", "name", "module")]
-    if _LOADS_COMPILER.search(" ".join(map(str, words))):
-        return True
-    return any(name.partition(".")[0] not in _KNOWN_PACKAGES for name in names)
+        return text if text in _DEVICES else parse_count(text)
+    except ValueError as problem:
+        raise ValueError(f"{problem}, or gpu, cpu or auto") from None
+
+
+class _Logs:
+    """Where each rank's output goes."""
+
+    def __init__(self, flags: Flags, count: int) -> None:
+        by_rank = functools.partial(_parse_streams, count=count)
+        self._teed = flags.parse("tee", by_rank) or {}
+        self._redirected = flags.parse("redirects", by_rank) or {}
+        self._shown = flags.parse("local-ranks-filter", _parse_ranks) or set(range(count))
+        self._has_prefix = bool(flags.get("prefix"))
+        self.role = flags.parse("role", str) or "default"
+        # Not through `flags.get()`, which would strip the space at its end.
+        forms = flags.all("log-line-prefix-template")[-1:]
+        forms.append(os.environ.get("PET_LOG_LINE_PREFIX_TEMPLATE", ""))
+        forms.append(os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", ""))
+        self._template = Template(next(filter(None, forms), "[${role_name}${local_rank}]:"))
+        directory = flags.get("log-dir")
+        self._directory = None if directory and directory.text == os.devnull else directory
+        if any(self._redirected.values()) and not self._directory:
+            warn(f"{flags.get('redirects')} discards that output. Add --log-dir to keep it.")
+        if min(self._shown) >= count:
+            warn(f"{flags.get('local-ranks-filter')} hides all {count} rank(s). Count from 0.")
+        if (given := flags.get("log-line-prefix-template")) and not any(self._teed.values()):
+            warn(f"{given} is the prefix of --tee. Add --tee 3.")
+
+    def prefix(self, stream: int, local_rank: int, rank: int) -> bytes | None:
+        is_teed = self._teed.get(local_rank, 0) & stream
+        is_redirected = self._redirected.get(local_rank, 0) & stream and not is_teed
+        if is_redirected or local_rank not in self._shown:
+            return None
+        if self._has_prefix or not is_teed:
+            return b"[rank %d] " % rank if self._has_prefix else b""
+        names = {"role_name": self.role, "hostname": socket.gethostname()}
+        return os.fsencode(self._template.safe_substitute(names, rank=rank, local_rank=local_rank))
+
+    def error_file(self, folder: Folder, rank: int, restarts: int) -> str:
+        """Torch's `@record` writes it, and so does a rank that leaves at the stall limit."""
+        directory = os.path.abspath(self._directory.text) if self._directory else folder.path
+        restart = f".restart-{restarts}" * bool(restarts)
+        path = os.path.join(directory, f"rank-{rank}{restart}.error.json")
+        with contextlib.suppress(OSError):
+            os.remove(path)  # an earlier run's
+        return path
+
+    def create(self, name: str) -> str | None:
+        if self._directory is None:
+            return None
+        path = os.path.abspath(os.path.join(self._directory.text, name))
+        try:
+            os.makedirs(self._directory.text, exist_ok=True)
+            open(path, "ab").close()
+        except OSError as error:
+            raise ConfigError(
+                f"{self._directory}: cannot write {path}: {error.strerror}. Name another directory."
+            ) from None
+        return path
+
+
+def _parse_ranks(text: str) -> set[int]:
+    try:
+        return {parse_index(item.strip()) for item in text.split(",")}
+    except ValueError:
+        raise ValueError("is not a list of local ranks. Write it as 0 or 0,2") from None
+
+
+def _parse_streams(text: str, count: int) -> dict[int, int]:
+    pairs = text.split(",") if ":" in text else [f"{rank}:{text}" for rank in range(count)]
+    with contextlib.suppress(ValueError):
+        streams = {int(rank): int(bits) for rank, bits in (pair.split(":") for pair in pairs)}
+        if set(streams.values()) <= {0, 1, 2, 3}:
+            return streams
+    raise ValueError(
+        "names no streams. Use 0, 1 (stdout), 2 (stderr), 3 (both), or 0:1,1:3 by rank"
+    )

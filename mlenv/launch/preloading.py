@@ -14,17 +14,17 @@ from typing import Any, NamedTuple
 from mlenv.errors import ConfigError
 
 COMPILER = "torch._dynamo"  # optimizers and DDP import it, which takes as long as torch itself
+COMPILERS_VARIABLES = ("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE", "TRITON_")
 _OURS = (
-    *("torch", "torch.distributed", "cloudpickle", "ctypes", "encodings.idna"),
-    *(
-        "mlenv.runtime.creation",
-        "mlenv.runtime.running",
-        "mlenv.runtime.companion",
-        "mlenv.launch.work",
-    ),
-    *("mlenv.runtime.creation", "mlenv.runtime.running", "mlenv.runtime.companion"),
-    *("mlenv.launch.work", "mlenv.registry.variables", "mlenv.runtime.helpers"),
+    *("torch", "torch.distributed", "encodings.idna"),
+    *("mlenv.launch.work", "mlenv.runtime.startup", "mlenv.runtime.creation"),
 )
+# Read on import by C++, where `_noting_reads` does not see it.
+_READ_BY_LIBRARIES = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
+    *("TORCH_CPP_LOG_LEVEL", "TORCH_SHOW_CPP_STACKTRACES", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"),
+)
+_DEBUG_LEVEL = "TORCH_DISTRIBUTED_DEBUG"  # likewise, but torch can be told to read it again
 _ASK_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"  # for `torch.cuda.is_available()`
 _READ_AGAIN = (_ASK_WITHOUT_CUDA, "CUDA_VISIBLE_DEVICES", "TORCHINDUCTOR_CACHE_DIR")
 _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd")  # open once CUDA or ROCm has started
@@ -43,7 +43,8 @@ class Preload(NamedTuple):
 def load(preload: Preload) -> None:
     optional, required, path = preload
     os.environ[_ASK_WITHOUT_CUDA] = "1"  # each rank gets an environment of its own
-    with _noting_reads({"torch", *(name.partition(".")[0] for name in required)}):
+    _read.update({name: (os.environ.get(name), "torch") for name in _READ_BY_LIBRARIES})
+    with _noting_reads({"torch", "triton", *(name.partition(".")[0] for name in required)}):
         for module in (*_OURS, *optional):
             with contextlib.suppress(Exception):
                 importlib.import_module(module)
@@ -89,7 +90,7 @@ def _noting_reads(packages: set[str]) -> Iterator[None]:
         kind.__getitem__ = read
 
 
-def report_late_variables(report: Callable[[str, str], object]) -> None:
+def watch_late_variables(report: Callable[[str, str], object]) -> None:
     """In a rank: call `report(variable, message)` for a value that an import did not get to see."""
 
     def check(name: str, text: str | None, fix: str) -> None:
@@ -105,13 +106,18 @@ def report_late_variables(report: Callable[[str, str], object]) -> None:
         check(name, os.environ.get(name), "Do not preload that module")
     put = os.putenv
 
-    def putenv(name: Any, text: Any, /) -> None:
+    def putenv(name: str | bytes, text: str | bytes, /) -> None:
         put(name, text)
+        if os.fsdecode(name) == _DEBUG_LEVEL:
+            with contextlib.suppress(KeyError, RuntimeError, ValueError):  # the value is no level
+                sys.modules["torch.distributed"].set_debug_level_from_env()
+                return
+            _read[_DEBUG_LEVEL] = None, "torch"
         if _calling_package() != "torch":  # which knows when it reads its own
             check(os.fsdecode(name), os.fsdecode(text), "Set it before mlenv run")
 
     if _read:
-        os.putenv = putenv  # which `os.environ` calls
+        vars(os)["putenv"] = putenv  # which `os.environ` calls
 
 
 def _calling_package() -> str:

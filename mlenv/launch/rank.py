@@ -2,122 +2,127 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import faulthandler
-import functools
 import gc
+import io
 import os
 import signal
 import sys
 import time
 import traceback
-from typing import NoReturn
+from dataclasses import dataclass
+
+import cloudpickle
 
 from mlenv.core.torch_errors import is_broken_connection
-from mlenv.launch import preloading, system
-from mlenv.launch.exiting import exit_rank
-from mlenv.launch.job import Failure, Folder, Job, Work
+from mlenv.launch import internals, preloading, system
+from mlenv.launch.exiting import exit_quickly
+from mlenv.launch.job import Failure, Folder, LocalJob
+from mlenv.launch.starting import ScriptExit
 from mlenv.registry.state import state
 
-_OUR_CODE = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen runpy>")
+_OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_replaced_streams: list[object] = []  # kept, since one may close its descriptor when it goes
 
 
-def main(directory: str, index: int, listener: int) -> NoReturn:
-    """Where a fresh interpreter begins."""
-    folder = Folder(directory)
-    job = folder.get("job")
-    state.start_afresh({}, job.import_directory)
-    for stream in (sys.stdout, sys.stderr):
-        encoding = "utf-8" if job.is_function else None
-        stream.reconfigure(line_buffering=True, encoding=encoding, errors=stream.errors)  # type: ignore[union-attr]
-    status = _live(folder, job, index, listener, None)
-    exit_rank(status, join_threads=not (status and job.is_function), copies_user=False)
+@dataclass(frozen=True)
+class Rank:
+    job: LocalJob
+    folder: Folder
+    index: int
+    listener: int  # the store's socket; -1 if there is none
+
+    def run(self) -> None:
+        job, inherited_modules = self.job, set(sys.modules)
+        self._start_afresh()
+        self._prepare_exit()
+        status = self._work()
+        # A fork of the user's program must not go on in it. A failure must not wait for threads.
+        gains_time = status or job.start_method == "forkserver"
+        if job.is_function and (
+            job.start_method == "fork" or (gains_time and internals.CAN_RUN_EXIT_HANDLERS)
+        ):
+            exit_quickly(status, inherited_modules)
+        atexit.register(gc.unfreeze)  # or what torch's modules hold of the script's would stay open
+        raise ScriptExit(status)
+
+    def _start_afresh(self) -> None:
+        """Make a forked process look like one that has just started."""
+        job, setup = self.job, self.job.ranks[self.index]
+        system.die_with_parent()
+        _replace_streams("utf-8" if job.is_function else None)
+        system.unbuffer_c_output()
+        state.forget_parent()
+        state.start_afresh(dict.fromkeys(os.environ) | setup.environ, job.import_directory)
+        signal.set_wakeup_fd(-1)
+        for number in system.HELD:
+            default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+            if not system.stays_ignored(number):
+                signal.signal(number, default)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.seed()  # `random` does this by itself after a fork
+            if job.start_method == "fork":
+                torch.set_num_threads(1)  # OpenMP's threads did not come along
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed()
+        if job.kind == "script":
+            preloading.watch_late_variables(self._say_once)
+        gc.enable()
+
+    def _say_once(self, topic: str, message: str) -> None:
+        is_shown = self.job.ranks[self.index].prefixes[1] is not None
+        if is_shown and self.folder.mark(f"said-{topic}"):
+            print(message, file=sys.stderr)
+
+    def _prepare_exit(self) -> None:
+        # Gloo's threads need the GIL to free the last collective's tensors. A destructor that
+        # joined one then would wait for ever, and finalisation would abort it.
+        atexit.register(system.wait_for_native_threads)
+        if self.job.is_function:
+            stack = os.open(self.folder.file("stack", self.index), os.O_WRONLY | os.O_CREAT)
+            faulthandler.enable(stack)
+            if system.STACK_SIGNAL:
+                faulthandler.register(system.STACK_SIGNAL, stack)
+
+    def _work(self) -> int:
+        job, folder, index, pid = self.job, self.folder, self.index, os.getpid()
+        try:
+            os.chdir(job.working_directory)
+            sys.path[:], sys.argv[:] = job.path, job.ranks[index].argv
+            system.hold_signals(False)
+            job.work(folder, index, self.listener)
+        except BaseException as error:
+            status = _status(error)
+            if status and os.getpid() == pid:  # a child that the script forked ends here too
+                note_failure(folder, index, error, with_exception=job.is_function)
+            if not (job.is_function and folder.has("failure", index)):
+                _print(error)
+            return status
+        return 0
 
 
-def after_fork(
-    folder: Folder,
-    job: Job,
-    index: int,
-    standard: tuple[int, int, int],
-    listener: int,
-    work: Work | None,
-) -> NoReturn:
-    """Make a forked process look like one that has just started."""
-    _replace_streams(standard, "utf-8" if job.is_function else None)
-    state.forget_parent()
-    state.start_afresh(dict.fromkeys(os.environ) | job.environs[index], job.import_directory)
-    signal.set_wakeup_fd(-1)
-    for number in (*system.PASSED_ON, signal.SIGTSTP):
-        default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
-        if not system.stays_ignored(number):
-            signal.signal(number, default)
-    _reseed()
-    if job.start_method == "fork" and "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(1)  # OpenMP's threads did not come along
-    if not job.is_function and job.output(index).prefixes[1] is not None:
-        preloading.report_late_variables(functools.partial(_say_once, folder))
-    gc.enable()
-    status = _live(folder, job, index, listener, work)
-    copies_user = job.is_function and job.start_method == "fork"
-    exit_rank(status, join_threads=not (status and job.is_function), copies_user=copies_user)
-
-
-def _say_once(folder: Folder, topic: str, message: str) -> None:
-    if folder.is_first(f"said-{topic}"):
-        print(message, file=sys.stderr)
-
-
-_replaced_streams: list[object] = []  # kept, or they would flush the parent's output again
-
-
-def _replace_streams(standard: tuple[int, int, int], encoding: str | None) -> None:
+def _replace_streams(encoding: str | None) -> None:
+    """Open the standard streams anew. Each line goes out at once, as on a terminal."""
     old = (sys.__stdin__, sys.__stdout__, sys.__stderr__)
     _replaced_streams.extend([*old, sys.stdin, sys.stdout, sys.stderr])
     for number, name in enumerate(("stdin", "stdout", "stderr")):
-        os.dup2(standard[number], number)
-        stream = open(  # noqa: SIM115
-            number,
-            "w" if number else "r",
-            buffering=1,
-            encoding=encoding or getattr(old[number], "encoding", None),
-            errors=getattr(old[number], "errors", None),
-            closefd=False,
+        mode = "w" if number else "r"
+        raw = io.FileIO(number, mode, closefd=False)
+        raw.name = f"<{name}>"
+        is_direct = number > 0 and getattr(old[number], "write_through", False)
+        stream = io.TextIOWrapper(
+            raw if is_direct else io.BufferedWriter(raw) if number else io.BufferedReader(raw),
+            encoding or getattr(old[number], "encoding", None),
+            getattr(old[number], "errors", None),
+            newline="\n" if system.IS_POSIX else None,
+            line_buffering=True,
+            write_through=is_direct,
         )
-        stream.buffer.raw.name = f"<{name}>"  # type: ignore[attr-defined]
+        vars(stream)["mode"] = mode
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
-    system.close_all(descriptor for descriptor in set(standard) if descriptor > 2)
-
-
-def _reseed() -> None:
-    """`random` does this by itself after a fork."""
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.seed()
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
-
-
-def _live(folder: Folder, job: Job, index: int, listener: int, work: Work | None) -> int:
-    system.die_with_parent()
-    if job.is_function:
-        stack = os.open(folder.file("stack", index), os.O_WRONLY | os.O_CREAT)
-        faulthandler.enable(stack)
-        if system.STACK_SIGNAL:
-            faulthandler.register(system.STACK_SIGNAL, stack)
-    pid = os.getpid()
-    try:
-        os.chdir(job.working_directory)
-        sys.path[:], sys.argv[:] = job.path, job.argv
-        system.hold_signals(False)
-        (work or folder.get("work"))(folder, index, listener)
-    except BaseException as error:
-        status = _status(error)
-        if status and os.getpid() == pid:  # a child that the script forked ends here too
-            note_failure(folder, index, error, with_exception=job.is_function)
-        if not (job.is_function and folder.has("failure", index)):
-            _print(error)
-        return status
-    return 0
 
 
 def _status(error: BaseException) -> int:
@@ -134,9 +139,12 @@ def _without_our_frames(error: BaseException) -> BaseException:
 
 
 def _print(error: BaseException) -> None:
+    """Do what the interpreter does with an exception that nothing has caught."""
     if not isinstance(error, SystemExit):
-        sys.last_value = _without_our_frames(error)  # tells exit handlers that this is a failure
-        sys.excepthook(type(error), error, error.__traceback__)
+        last = type(error), _without_our_frames(error), error.__traceback__
+        sys.last_type, sys.last_value, sys.last_traceback = last  # exit handlers look at these
+        vars(sys)["last_exc"] = error
+        sys.excepthook(*last)
     elif not isinstance(error.code, int | None):
         print(error.code, file=sys.stderr)
 
@@ -152,8 +160,6 @@ def note_failure(folder: Folder, index: int, error: BaseException, *, with_excep
         failure.traceback = "".join(traceback.format_exception(_without_our_frames(error)))
     failure.is_echo = is_broken_connection(error)
     if with_exception:
-        import cloudpickle
-
         with contextlib.suppress(Exception):
             failure.exception = cloudpickle.dumps(error)
     with contextlib.suppress(OSError):  # the status tells without it

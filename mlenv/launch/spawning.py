@@ -10,22 +10,24 @@ import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from mlenv.core.fields import MASTER_ADDR, MASTER_PORT, WORLD_SIZE
 from mlenv.core.parsers import LOOPBACK
+from mlenv.core.wording import name_ranks
 from mlenv.errors import ConfigError, SpawnError, call_site, warn
-from mlenv.launch import packing, reports, system
-from mlenv.launch import work as tasks
+from mlenv.launch import packing, system
 from mlenv.launch.caller import Sink, choose_start_method, launch
-from mlenv.launch.environment import World, new_run_id, rank_environs, without_identity
-from mlenv.launch.job import Folder, Job, Outcome, new_folder
+from mlenv.launch.environment import World, new_run_id, rank_environ, without_identity
+from mlenv.launch.job import Failure, Folder, LocalJob, Outcome, RankSetup, StartMethod, new_folder
 from mlenv.launch.preloading import Preload
+from mlenv.launch.work import Call, count_gpus, run_stored_call
 from mlenv.launchers.torchrun import PRIVATE_RUN
 from mlenv.registry.setters import number, text
 from mlenv.runtime.options import seconds
 
 _Result = TypeVar("_Result")
+_OUR_FRAMES = f'\n  File "{os.path.dirname(__file__)}{os.sep}'
 
 
 def spawn(
@@ -40,18 +42,19 @@ def spawn(
     time_limit: float | timedelta | None = None,
 ) -> list[_Result]:
     """Run `fn(*args, **kwargs)` on initialised ranks of a private world; return their results."""
-    call = tasks.Call(fn, args, kwargs or {}, backend)
-    return spawn_call(call, nprocs, start_method, LOOPBACK, port, time_limit)
+    call = Call(fn, args, kwargs or {}, backend)
+    results = spawn_call(call, nprocs, start_method, LOOPBACK, port, time_limit)
+    return cast(list[_Result], results)
 
 
 def spawn_call(
-    call: tasks.Call,
+    call: Call,
     nprocs: int | None,
     start_method: str | None,
     host: str,
     port: int | None,
     time_limit: float | timedelta | None,
-) -> list[Any]:
+) -> list[object]:
     check(call)
     site, method = call_site(), choose_start_method(start_method)
     limit = seconds("time_limit", time_limit)
@@ -63,20 +66,19 @@ def spawn_call(
         nprocs = max(1, visible_gpus(base, method))
     nprocs = number(WORLD_SIZE, nprocs, f"nprocs at {site}").get()
 
-    with _listen(host, preferred_port) as listener, contextlib.ExitStack() as stack:
+    with _listen(host, preferred_port) as listener, new_folder() as folder:
         world = World([nprocs], 0, host, listener.getsockname()[1], new_run_id(PRIVATE_RUN))
-        job = Job(rank_environs(base, world), method, time_limit=limit, preload=_preload())
+        ranks = [RankSetup(rank_environ(base, world, n, {}), list(sys.argv)) for n in world.ranks]
+        if method != "fork":
+            _store(call, folder)
+        work = call if method == "fork" else run_stored_call
+        job = LocalJob(work, "function", ranks, method, base, _preload(), time_limit=limit)
         if not system.IS_POSIX:
             listener.close()  # Windows cannot hand it down
-        folder = stack.enter_context(new_folder())
-        try:
-            running = stack.enter_context(launch(folder, job, call, listener=listener.fileno()))
-        except Exception:
-            _refuse_unpicklable(call, method)
-            raise
-        listener.close()
-        outcome = running.wait(_sink("stdout"), _sink("stderr"))
-        return _results(running.folder, job, outcome)
+        with launch(folder, job, listener=listener.fileno()) as running:
+            listener.close()
+            outcome = running.wait(_sink("stdout"), _sink("stderr"))
+        return _results(folder, job, outcome)
 
 
 def _preload() -> Preload:
@@ -84,17 +86,18 @@ def _preload() -> Preload:
 
 
 def visible_gpus(
-    environ: dict[str, str] | None = None, method: str | None = None, preload: Preload | None = None
+    environ: dict[str, str] | None = None,
+    method: StartMethod | None = None,
+    preload: Preload | None = None,
 ) -> int:
-    environs = [environ or without_identity(os.environ)]
-    job = Job(environs, choose_start_method(method), preload=preload or _preload())
-    with new_folder() as folder, launch(folder, job, tasks.count_gpus) as running:
-        outcome = running.wait(len, len)
-        count: int = _results(running.folder, job, outcome)[0]
-        return count
+    environ, method = environ or without_identity(os.environ), choose_start_method(method)
+    ranks = [RankSetup(environ, list(sys.argv))]
+    job = LocalJob(count_gpus, "function", ranks, method, environ, preload or _preload())
+    with new_folder() as folder, launch(folder, job) as running:
+        return cast(int, _results(folder, job, running.wait(len, len))[0])
 
 
-def check(call: tasks.Call) -> None:
+def check(call: Call) -> None:
     if not callable(call.function):
         problem = f"fn={call.function!r} (from {call_site()}) is not a function. Pass one, uncalled"
     elif not isinstance(call.args, tuple | list):
@@ -106,11 +109,23 @@ def check(call: tasks.Call) -> None:
     raise ConfigError(f"{problem}.")
 
 
-def _refuse_unpicklable(call: tasks.Call, method: str) -> None:
-    parts = {"The function": call.function}
+def _store(call: Call, folder: Folder) -> None:
+    try:
+        folder.put("call", None, call, packing.dump_for_ranks)
+    except OSError as error:
+        raise SpawnError(
+            f"Cannot write to {folder.path}: {error}. Set TMPDIR to a place with room."
+        ) from None
+    except Exception:
+        _refuse_unpicklable(call)
+        raise
+
+
+def _refuse_unpicklable(call: Call) -> None:
+    parts: dict[str, object] = {"The function": call.function}
     parts |= {f"Argument {position}": item for position, item in enumerate(call.args)}
     parts |= {f"Argument {name!r}": item for name, item in call.kwargs.items()}
-    for name, item in parts.items() if method != "fork" else ():
+    for name, item in parts.items():
         if reason := packing.why_unpicklable(item):
             raise ConfigError(
                 f"{name} (from {call_site()}) cannot be pickled for the ranks: {reason}. "
@@ -145,16 +160,16 @@ def _sink(name: str) -> Sink:
     return write
 
 
-def _results(folder: Folder, job: Job, outcome: Outcome) -> list[Any]:
-    if outcome.overdue:
-        raise SpawnError(reports.overdue(folder, job, outcome.overdue))
+def _results(folder: Folder, job: LocalJob, outcome: Outcome) -> list[object]:
+    if outcome.unfinished:
+        raise SpawnError(_overdue(folder, job, outcome.unfinished))
     if outcome.failures:
         cause = None
         with contextlib.suppress(Exception):  # not every exception survives pickling
             cause = pickle.loads(outcome.failures[0].exception)
-        raise SpawnError(reports.failures(folder, outcome.failures)) from cause
+        raise SpawnError(_failures(folder, outcome.failures)) from cause
     results = []
-    for rank in range(len(job.environs)):
+    for rank in range(len(job.ranks)):
         try:
             results.append(folder.get("result", rank))
         except Exception as error:
@@ -162,3 +177,29 @@ def _results(folder: Folder, job: Job, outcome: Outcome) -> list[Any]:
                 f"Rank {rank}'s result cannot be unpickled: {error!r}. Return plainer data."
             ) from error
     return results
+
+
+def _failures(folder: Folder, ordered: list[Failure]) -> str:
+    cause, *others = ordered
+    parts = [f"Rank {cause.index} {cause.ending()}", cause.traceback or _stack(folder, cause.index)]
+    if later := [
+        failure for failure in others if not failure.is_echo and failure.ending() != cause.ending()
+    ]:
+        parts.append("\n".join(f"Then rank {f.index} {f.ending()}" for f in later))
+    return "\n\n".join(part.strip() for part in parts if part)
+
+
+def _overdue(folder: Folder, job: LocalJob, running: list[int]) -> str:
+    # Rank 0 stays for the others after it has returned.
+    late = [index for index in running if not folder.has("result", index)] or running
+    parts = [f"time_limit={job.time_limit:g} s has passed, and {name_ranks(late)} did not finish."]
+    for index in range(len(job.ranks)):
+        stack = _stack(folder, index) or "gave no stack; it may still have been starting."
+        parts.append(f"Rank {index}:\n{stack}" if index in late else f"Rank {index} had returned.")
+    return "\n\n".join(parts)
+
+
+def _stack(folder: Folder, index: int) -> str:
+    """Return the rank's last stack dump, less the frames that started it."""
+    threads = folder.stack(index).split("\n\n")
+    return "\n\n".join(text.partition(_OUR_FRAMES)[0] for text in threads)

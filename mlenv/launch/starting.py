@@ -1,61 +1,136 @@
-"""Makes the processes of a job's ranks, each with its channels for output."""
+"""The one way to start a process, forked or fresh. Its work is an object with a `run()`."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import os
+import pickle
 import subprocess
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import sys
+import tempfile
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
-from mlenv.launch import rank, system
-from mlenv.launch.exiting import disown_inherited_objects
-from mlenv.launch.job import Folder, Job, Streams, Work
-from mlenv.launch.output import Relay, Screen, open_channel
+from mlenv.launch import internals, system
 
+_ENTRY = os.path.join(os.path.dirname(__file__), "entry.py")
 
-class Started(NamedTuple):
-    pid: int
-    wait: Callable[[], int]  # returns the status
-    relays: list[Relay]  # not yet running, so that no rank is forked from a process with threads
-
-
-def start_ranks(
-    folder: Folder, job: Job, streams: Streams, screens: tuple[Screen, Screen], work: Work | None
-) -> Iterator[Started]:
-    disown_inherited_objects(exit_handlers_too=job.start_method == "fork")
-    nothing = os.open(os.devnull, os.O_RDONLY)
-    ours = [streams.lifeline, streams.stdout, streams.stderr, streams.outcome]
-
-    def become_rank(index: int, standard: tuple[int, int, int], listener: int) -> None:
-        system.close_all(ours)
-        rank.after_fork(folder, job, index, standard, listener, work)
-
-    for index, environ in enumerate(job.environs):
-        prefixes = job.output(index).prefixes
-        count = 1 if job.one_destination and prefixes[0] == prefixes[1] else 2
-        readers, writers = zip(*map(open_channel, job.terminals[:count]), strict=True)
-        ours += readers
-        channels = zip(readers, screens, prefixes, strict=False)
-        relays = [Relay(*channel, may_prompt=index == 0) for channel in channels]
-        stdin, listener = (-1, -1) if index else (streams.stdin, streams.listener)
-        standard = (nothing if stdin < 0 else stdin, writers[0], writers[-1])
-        if job.start_method == "spawn":
-            process = subprocess.Popen(
-                system.python_command(rank.__name__, folder.path, index, listener),
-                stdin=standard[0],
-                stdout=standard[1],
-                stderr=standard[2],
-                pass_fds=[listener] if listener >= 0 else [],
-                env=environ,
-                start_new_session=system.IS_POSIX,
-            )
-            yield Started(process.pid, process.wait, relays)
-        else:
-            pid = system.fork(functools.partial(become_rank, index, standard, listener))
-            yield Started(pid, functools.partial(_wait_for, pid), relays)
-        system.close_all([*writers, listener])
+# Ends of pipes that no forked child may keep, or their other ends would never see them close.
+private: set[int] = set()
 
 
-def _wait_for(pid: int) -> int:
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+class Role(Protocol):
+    def run(self) -> None: ...
+
+
+class ScriptExit(SystemExit):
+    """Carries a rank up through the frames that forked it, into the interpreter's own exit.
+
+    So no `with` or `finally` that cleans up may stand between a zygote's start and a rank's.
+    """
+
+
+class Child:
+    def __init__(self, pid: int, fresh: subprocess.Popen[bytes] | None = None, file: str = ""):
+        self.pid, self._fresh, self._file = pid, fresh, file
+
+    def wait(self) -> int:
+        """Return its status, which is negative for a signal."""
+        if self._fresh:
+            return self._fresh.wait()
+        return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+
+    def has_ended(self) -> bool:
+        if self._fresh:
+            return self._fresh.poll() is not None
+        try:
+            return os.waitpid(self.pid, os.WNOHANG)[0] != 0
+        except ChildProcessError:
+            return True
+
+    def kill(self) -> None:
+        if not self.has_ended():
+            system.send(self.pid, system.KILL)
+        system.wait_until(self.has_ended, 5)
+        with contextlib.suppress(OSError):
+            os.remove(self._file)  # it had not got as far as reading that
+
+
+def start(
+    role: Role,
+    standard: Sequence[int],
+    *,
+    fork: bool,
+    keep: Sequence[int] = (),
+    environ: Mapping[str, str] | None = None,
+    directory: str | None = None,
+) -> Child:
+    """Run `role` in a new session, with `standard` as its stdin, stdout and stderr.
+
+    A fresh interpreter gets `environ`, the descriptors in `keep`, and its role through `directory`.
+    """
+    if fork:
+        return Child(_fork(role, standard, keep))
+    file = store(role, directory)
+    process = subprocess.Popen(
+        [sys.executable, *internals.interpreter_flags(), _ENTRY, type(role).__name__, file],
+        stdin=standard[0],
+        stdout=standard[1],
+        stderr=standard[2],
+        pass_fds=[descriptor for descriptor in keep if descriptor >= 0],
+        env=environ,
+        start_new_session=system.IS_POSIX,
+    )
+    return Child(process.pid, process, file)
+
+
+def store(role: Role, directory: str | None) -> str:
+    """Write `role` to a file, and return its path."""
+    descriptor, path = tempfile.mkstemp(prefix="mlenv-role-", dir=directory)
+    with open(descriptor, "wb") as file:
+        pickle.dump([entry for entry in sys.path if isinstance(entry, str)], file)
+        pickle.dump(role, file)
+    return path
+
+
+def load(path: str) -> Role:
+    with open(path, "rb") as file:
+        pickle.load(file)
+        role: Role = pickle.load(file)
+    return role
+
+
+def _fork(role: Role, standard: Sequence[int], keep: Sequence[int]) -> int:
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    if pid := os.fork():
+        return pid
+    try:
+        os.setsid()
+        for number, descriptor in enumerate(standard):
+            os.dup2(descriptor, number)
+        system.close_all(set(standard) - {0, 1, 2, *keep})
+        role.run()
+        os._exit(0)
+    except ScriptExit:
+        raise
+    except BaseException:
+        with contextlib.suppress(BaseException):
+            os.write(2, traceback.format_exc().encode(errors="replace"))
+        os._exit(1)
+
+
+def close_private(descriptor: int) -> None:
+    private.discard(descriptor)
+    os.close(descriptor)
+
+
+def _after_fork() -> None:
+    system.close_all(private)
+    private.clear()
+
+
+if system.IS_POSIX:
+    os.register_at_fork(after_in_child=_after_fork)

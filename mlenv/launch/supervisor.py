@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gc
+import json
 import os
 import pickle
 import queue
@@ -16,12 +18,18 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
+from mlenv.core.threads import start_thread
 from mlenv.core.wording import name_ranks
-from mlenv.launch import signals, system
-from mlenv.launch.job import Failure, Folder, Job, Outcome, Streams, Work
-from mlenv.launch.output import Log, Relay, Screen, write_all
-from mlenv.launch.starting import start_ranks
+from mlenv.launch import internals, starting, system
+from mlenv.launch.job import ERROR_FILE, Failure, Folder, LocalJob, Outcome
+from mlenv.launch.output import LogFile, Relay, Screen, open_channel, write_all
+from mlenv.launch.rank import Rank
+
+END_THE_RANKS = 0  # on the lifeline, where any other byte is a signal to pass on
+FAILING = "failing"  # marked in the folder as soon as the ranks are being ended for a failure
+_STALL_STATUS = 124
 
 # How long a rank's broken connection waits for the failure that caused it.
 _TIME_FOR_CAUSE = 2.0
@@ -29,125 +37,217 @@ _TIME_FOR_STACKS = 1.0
 _TIME_FOR_FUNCTIONS_CHILDREN = 10.0
 _TIME_IN_SILENCE = 5.0
 _TIME_TO_DIE = 10.0
+_CALLERS_DELAY = 5.0  # in passing on a signal, on a busy machine
 
 
 class _CallerIsGone(Exception):
     pass
 
 
-def main(
-    directory: str,
-    descriptors: tuple[int, ...],
-    work: Work | None = None,
-    *,
-    problem: str = "",
-    may_fork: bool = True,
-) -> None:
-    system.hold_signals(True)
-    folder, streams = Folder(directory), Streams(*descriptors)
-    supervisor = Supervisor(folder, streams)
-    try:
-        if not problem:
-            supervisor.start(work, may_fork)
-        outcome = Outcome([], [], problem) if problem else supervisor.watch()
-        if streams.outcome < 0:
-            folder.put("outcome", None, outcome)
+@dataclass(frozen=True)
+class Supervisor:
+    """Its stdin is the lifeline, whose end means that the caller is gone."""
+
+    job: LocalJob
+    folder: Folder
+    # Descriptors, or -1: for the outcome, for the ranks' input, and the store's socket.
+    outcome: int
+    stdin: int
+    listener: int
+    may_fork: bool = True
+    problem: str = ""  # why no rank can be started
+
+    @property
+    def extra(self) -> tuple[int, int, int]:
+        return self.outcome, self.stdin, self.listener
+
+    def run(self) -> None:
+        system.hold_signals(True)
+        if system.IS_POSIX:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            starting.private.add(self.outcome)
+        job = self.job if self.may_fork else dataclasses.replace(self.job, start_method="spawn")
+        ranks = _Ranks(job, self.folder)
+        try:
+            if not self.problem:
+                ranks.start(self.stdin, self.listener)
+                if not self.may_fork:
+                    ranks.say("an import has started the GPU, so each rank is a fresh interpreter.")
+            self._report(Outcome([], [], self.problem) if self.problem else ranks.watch())
+        except _CallerIsGone:
+            ranks.kill_all()
+            shutil.rmtree(self.folder.path, ignore_errors=True)
+        except Exception:
+            ranks.kill_all()
+            raise
+
+    def _report(self, outcome: Outcome) -> None:
+        if self.outcome < 0:
+            self.folder.put("outcome", None, outcome)
         else:
             with contextlib.suppress(BrokenPipeError):
-                write_all(streams.outcome, pickle.dumps(outcome))
-    except _CallerIsGone:
-        supervisor.kill_all()
-        shutil.rmtree(directory, ignore_errors=True)
-    except BaseException:
-        supervisor.kill_all()
-        raise
+                write_all(self.outcome, pickle.dumps(outcome))
 
 
-class Supervisor:
-    def __init__(self, folder: Folder, streams: Streams) -> None:
-        self._folder, self._streams = folder, streams
-        self._job: Job = folder.get("job")
+class _OwnSignals:
+    """This process is signalled only by who signals every process, as Slurm does."""
+
+    def __init__(self) -> None:
+        self._received: dict[int, list[float]] = {number: [] for number in system.PASSED_ON}
+
+    def drop_pending(self) -> None:
+        """What has come by now may have come before the ranks existed."""
+        for number in signal.sigpending() & set(system.PASSED_ON) if system.IS_POSIX else ():
+            signal.sigwait([number])
+
+    def listen(self) -> None:
+        while system.IS_POSIX:
+            self._received[signal.sigwait(system.PASSED_ON)].append(time.monotonic())
+
+    def has_seen(self, number: int) -> bool:
+        return bool(self._received[number])
+
+    def went_to_all(self, number: int) -> bool:
+        """Tell whether the signal that the caller has just got went to every process."""
+        times, oldest = self._received[number], time.monotonic() - _CALLERS_DELAY
+        while system.IS_POSIX and system.wait_until(lambda: times, system.SAME_SIGNAL_SECONDS):
+            if times.pop(0) > oldest:
+                return True
+        return False
+
+
+class _Ranks:
+    def __init__(self, job: LocalJob, folder: Folder) -> None:
+        self._job, self._folder = job, folder
         self._running: dict[int, int] = {}  # process ids by index
         self._with_children: dict[int, int] = {}  # the same, of ended ranks whose children run
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._stdout = Screen(streams.stdout)
-        self._stderr = self._stdout if self._job.one_destination else Screen(streams.stderr)
+        self._stdout = Screen(1)
+        self._stderr = self._stdout if job.one_destination else Screen(2)
         self._relays: list[list[Relay]] = []  # by index
         self._notices: list[threading.Thread] = []
         self._failures: dict[int, Failure] = {}
+        self._own_signals = _OwnSignals()
         self._passed_on: list[int] = []
+        self._sent_to_rank_alone: set[tuple[int, int]] = set()  # process ids and signals
+        self._is_told_to_end = False
 
-    def start(self, work: Work | None, may_fork: bool) -> None:
-        job = self._job if may_fork else dataclasses.replace(self._job, start_method="spawn")
-        screens, ranks = (self._stdout, self._stderr), []
-        for index, rank in enumerate(start_ranks(self._folder, job, self._streams, screens, work)):
-            self._running[index] = rank.pid
-            ranks.append(rank)
-        self._relays = [rank.relays for rank in ranks]
-        self._witness = signals.Witness()
-        if not may_fork:
-            self._say("an import has started the GPU, so each rank is a fresh interpreter.")
-        for index, rank in enumerate(ranks):
-            path = job.output(index).log
-            log = Log(path, self._stderr) if path else None
-            for relay in rank.relays:
-                relay.log = log
-                relay.start()
-            threading.Thread(target=self._reap, args=(index, rank.wait), daemon=True).start()
-        for listen in (self._witness.listen, self._listen_to_caller):
-            threading.Thread(target=listen, daemon=True).start()
+    def start(self, stdin: int, listener: int) -> None:
+        if self._job.is_function:
+            # Torch's would unregister its operators, which takes longer than a rank's start.
+            internals.forget_finalizers()
+            if self._job.start_method == "fork":
+                internals.forget_exit_handlers()  # they are the user's program's
+        gc.freeze()  # keeps a rank's collector off the pages that it shares
+        ranks = [self._start_one(index, stdin, listener) for index in range(len(self._job.ranks))]
+        # Only now any threads, which a fork would not take along.
+        self._own_signals.drop_pending()
+        for index, (rank, setup) in enumerate(zip(ranks, self._job.ranks, strict=True)):
+            log = LogFile(setup.log, self._stderr) if setup.log else None
+            for relay in self._relays[index]:
+                relay.start(log)
+            self._in_thread(functools.partial(self._reap, index, rank))
+        for listen in (self._own_signals.listen, self._listen_to_caller, self._send_held_signals):
+            self._in_thread(listen)
 
-    def _reap(self, index: int, wait: Callable[[], int]) -> None:
-        status = wait()
+    def _start_one(self, index: int, stdin: int, listener: int) -> starting.Child:
+        job, setup = self._job, self._job.ranks[index]
+        count = 1 if job.one_destination and setup.prefixes[0] == setup.prefixes[1] else 2
+        readers, writers = zip(*map(open_channel, job.terminals[:count]), strict=True)
+        starting.private.update(readers)
+        # A terminal is every rank's, for a debugger. Other input would be split between them.
+        has_input = stdin >= 0 and (index == 0 or os.isatty(stdin))
+        source = os.dup(stdin) if has_input else os.open(os.devnull, os.O_RDONLY)
+        channels = zip(readers, (self._stdout, self._stderr), setup.prefixes, strict=False)
+        self._relays.append([Relay(*each, may_prompt=has_input or not index) for each in channels])
+        listener = -1 if index else listener
+        child = starting.start(
+            Rank(job, self._folder, index, listener),
+            (source, writers[0], writers[-1]),
+            fork=job.start_method != "spawn",
+            keep=[listener],
+            environ=setup.environ,
+            directory=self._folder.path,
+        )
+        self._running[index] = child.pid
+        system.close_all([source, *writers, listener])
+        return child
+
+    def _in_thread(self, work: Callable[[], None]) -> None:
+        give_up = functools.partial(self._events.put, self._on_callers_end)
+        start_thread("supervisor", work, "the ranks are killed", give_up)
+
+    def _reap(self, index: int, rank: starting.Child) -> None:
+        status = rank.wait()
         self._events.put(functools.partial(self._on_exit, index, status, time.time()))
 
     def _listen_to_caller(self) -> None:
-        while order := os.read(self._streams.lifeline, 1):
+        while order := os.read(0, 1):
             number = order[0]
-            if number in system.PASSED_ON:
-                is_delivered = self._witness.ranks_got(number, time.monotonic())
-                self._events.put(functools.partial(self._on_signal, number, is_delivered))
-            else:
-                self._events.put(functools.partial(self._on_job_control, number))
+            is_delivered = number in system.PASSED_ON and self._own_signals.went_to_all(number)
+            self._events.put(functools.partial(self._on_order, number, is_delivered))
         self._events.put(self._on_callers_end)
 
+    def _send_held_signals(self) -> None:
+        owed = {(pid, n) for pid in self._running.copy().values() for n in self._job.held_signals}
+        while owed:
+            time.sleep(0.05)
+            for pid, number in [pair for pair in owed if system.has_handler(*pair)]:
+                system.send(pid, number)
+                owed.remove((pid, number))
+
     def _on_exit(self, index: int, status: int, when: float) -> None:
-        pid = self._running.pop(index)
-        if failure := self._folder.failure(index):
-            self._failures[index] = failure
+        pid, noted = self._running.pop(index), self._folder.failure(index)
+        if status == _STALL_STATUS and (stall := self._error_message(index)):
+            self._failures[index] = Failure(index, when, status, stall=stall)
+        elif noted:
+            self._failures[index] = noted
         elif status or (self._job.is_function and not self._folder.has("result", index)):
             self._failures[index] = Failure(index, when, status)
-        # A shell dies of the signal on which its child begins to save.
-        is_shell = self._job.is_program and -status in system.ENDING
-        if index in self._failures and not is_shell:
-            system.send_to_group(pid, system.KILL)
-        elif system.group_is_running(pid):
+        if index in self._failures and not self._is_dead_shell(index):
+            system.kill_sessions([pid])
+        elif system.session_is_running(pid):
             self._with_children[index] = pid
+        if (pid, -status) in self._sent_to_rank_alone:
+            system.send_to_group(pid, -status)
 
-    def _on_signal(self, number: int, is_delivered: bool) -> None:
-        # A rank that is stuck inside a collective never sees Ctrl-C.
-        if number == signal.SIGINT and number in self._passed_on:
-            self._send(system.KILL)
-        elif not is_delivered:
-            self._send(number)
-        self._passed_on.append(number)
+    def _error_message(self, index: int) -> str:
+        with (
+            contextlib.suppress(OSError, ValueError, LookupError, TypeError),
+            open(self._job.ranks[index].environ[ERROR_FILE], encoding="utf-8") as file,
+        ):
+            return str(json.load(file)["message"]["message"])
+        return ""
 
-    def _on_job_control(self, number: int) -> None:
-        # A process without a terminal ignores SIGTSTP.
-        for pid in self._running.values():
-            system.send_to_group(pid, signal.SIGSTOP if number == signal.SIGTSTP else number)
+    def _is_dead_shell(self, index: int) -> bool:
+        """A shell dies of the signal on which its child begins to save."""
+        failure = self._failures.get(index)
+        return self._job.kind == "program" and bool(failure and -failure.status in system.PASSED_ON)
+
+    def _on_order(self, number: int, is_delivered: bool) -> None:
+        if number == END_THE_RANKS:
+            self._is_told_to_end = True
+        elif number not in system.PASSED_ON:  # job control; without a terminal SIGTSTP is ignored
+            for pid in self._running.values():
+                system.send_to_group(pid, signal.SIGSTOP if number == signal.SIGTSTP else number)
+        else:
+            if number == signal.SIGINT and number in self._passed_on:
+                self._send(system.KILL)  # a rank that is stuck in a collective never sees Ctrl-C
+            elif not is_delivered:
+                self._send(number)
+            self._passed_on.append(number)
 
     def _on_callers_end(self) -> None:
         raise _CallerIsGone
 
-    def _send(self, number: int) -> None:
-        for pid in self._running.values():
-            self._send_to(pid, number)
-
-    def _send_to(self, pid: int, number: int) -> None:
-        is_for_all = self._job.is_program and number in system.ENDING
-        if not (is_for_all and system.send_to_group(pid, number)):
-            system.send(pid, number)
+    def _send(self, number: int, indices: Iterable[int] | None = None) -> None:
+        for index in self._running if indices is None else indices:
+            pid, is_program = self._running[index], self._job.kind == "program"
+            if not (is_program and number in system.ENDING and system.send_to_group(pid, number)):
+                # The whole group only if the program dies of it: its workers may have no handler.
+                system.send(pid, number)
+                if is_program:
+                    self._sent_to_rank_alone.add((pid, number))
 
     def _wait(self, seconds: float | None, until: Callable[[], object] = bool) -> None:
         """Handle events until no rank runs, `until()` is true, or the time is up."""
@@ -161,20 +261,20 @@ class Supervisor:
             handle()
 
     def watch(self) -> Outcome:
-        self._wait(
-            self._job.time_limit, lambda: self._failures or signal.SIGTERM in self._passed_on
-        )
+        def is_over() -> bool:
+            return bool(self._failures) or self._is_told_to_end or signal.SIGTERM in self._passed_on
+
+        self._wait(self._job.time_limit, is_over)
         if self._failures or signal.SIGTERM not in self._passed_on:
             outcome = self._end_the_rest()
         else:
             self._wait_for_shutdown()
             outcome = Outcome(self._ordered_failures(), [])
-        if not (outcome.failures or outcome.overdue):
-            self._wait_for_children(self._with_children)
-        else:
-            failed = self._with_children.keys() & self._failures
-            self._wait_for_children({index: self._with_children[index] for index in failed})
+        if outcome.failures or outcome.unfinished:
+            self._wait_for_children(filter(self._is_dead_shell, self._with_children))
             self.kill_all()
+        else:
+            self._wait_for_children(self._with_children)
         for relay in (relay for relays in self._relays for relay in relays):
             relay.finish()
         for notice in self._notices:
@@ -182,60 +282,67 @@ class Supervisor:
         return outcome
 
     def _end_the_rest(self) -> Outcome:
-        """After a failure or at the time limit; there is no rest if all went well."""
+        """After a failure, an order or the time limit; there is no rest if all went well."""
         if self._failures:
-            self._wait(_TIME_FOR_CAUSE, until=lambda: not self._ordered_failures()[0].is_echo)
+            self._wait(
+                _TIME_FOR_CAUSE,
+                until=lambda: self._is_told_to_end or not self._ordered_failures()[0].is_echo,
+            )
+            self._folder.mark(FAILING)
         outcome = Outcome(self._ordered_failures(), [] if self._failures else list(self._running))
-        if outcome.overdue:
+        if outcome.unfinished and self._job.is_function:
             self._collect_stacks()
         if any(-failure.status in system.PASSED_ON for failure in outcome.failures):
-            self._wait(signals.SAME_SIGNAL_SECONDS, self._ranks_know)  # it may have gone to all
+            self._wait(system.SAME_SIGNAL_SECONDS, self._ranks_know)  # it may have gone to all
         if not self._ranks_know():
             # One that has failed is on its way out, and may still be printing why.
-            for index, pid in self._running.items():
-                if not self._folder.has("failure", index):
-                    self._send_to(pid, signal.SIGTERM)
+            others = [index for index in self._running if not self._folder.has("failure", index)]
+            self._send(signal.SIGTERM, others)
+        if system.IS_POSIX:
+            self._send(signal.SIGCONT)  # a stopped rank would not act on it
         self._wait_for_shutdown()
         return outcome
 
     def _ranks_know(self) -> bool:
-        ending = (signal.SIGINT, signal.SIGTERM)
-        return any(number in self._passed_on or self._witness.has_seen(number) for number in ending)
+        """Tell whether every rank has had a signal that ends it."""
+        shells = filter(self._is_dead_shell, self._failures)
+        ending = (signal.SIGINT, signal.SIGTERM, *(-self._failures[i].status for i in shells))
+        return any(n in self._passed_on or self._own_signals.has_seen(n) for n in ending)
 
     def _wait_for_shutdown(self) -> None:
         seconds = self._job.shutdown_timeout
         self._wait(min(seconds / 2, _TIME_IN_SILENCE))
         if self._running:
-            self._say(f"waiting up to {seconds:g} s for {self._name(self._running)} to end.")
+            self.say(f"waiting up to {seconds:g} s for {self._name(self._running)} to end.")
         self._wait(max(seconds / 2, seconds - _TIME_IN_SILENCE))
         if self._running:
-            self._say(
+            self.say(
                 f"killing {self._name(self._running)}, still running after {seconds:g} s. "
                 "For more time, as for a checkpoint, raise --shutdown-timeout."
             )
             self.kill_all()
 
-    def _wait_for_children(self, groups: dict[int, int]) -> None:
+    def _wait_for_children(self, indices: Iterable[int]) -> None:
         """Let a `gzip` on a pipe finish. A script's children then live on, as under `python`."""
         job, start, has_said = self._job, time.monotonic(), False
         seconds = _TIME_FOR_FUNCTIONS_CHILDREN if job.is_function else job.shutdown_timeout
-        earlier = len(self._passed_on)
+        busy, earlier = list(indices), len(self._passed_on)
+
+        def is_awaited(index: int) -> bool:
+            has_output = any(relay.thread.is_alive() for relay in self._relays[index])
+            matters = job.is_function or has_output or index in self._failures
+            return matters and system.session_is_running(self._with_children[index])
 
         def is_called_off() -> bool:
             return not self._failures and any(n in system.ENDING for n in self._passed_on[earlier:])
 
-        while busy := [
-            index
-            for index, pid in groups.items()
-            if job.is_function or any(relay.thread.is_alive() for relay in self._relays[index])
-            if system.group_is_running(pid)
-        ]:
+        while busy := list(filter(is_awaited, busy)):
             waited = time.monotonic() - start
             if waited > seconds or is_called_off():
                 break
             if waited > _TIME_IN_SILENCE and not has_said:
                 has_said = True
-                self._say(
+                self.say(
                     f"waiting up to {seconds:g} s (--shutdown-timeout) for processes that "
                     f"{self._name(busy)} left running. End them in the script."
                 )
@@ -245,31 +352,25 @@ class Supervisor:
             self.kill_all()
 
     def _name(self, indices: Iterable[int]) -> str:
-        return name_ranks(int(self._job.environs[index]["RANK"]) for index in indices)
+        return name_ranks(int(self._job.ranks[index].environ["RANK"]) for index in indices)
 
-    def _say(self, text: str) -> None:
+    def say(self, text: str) -> None:
         """In a thread, since nobody may be reading."""
         if not self._job.is_function:
-            self._notices.append(
-                threading.Thread(target=self._stderr.say, args=(text,), daemon=True)
-            )
-            self._notices[-1].start()
+            write = functools.partial(self._stderr.say, text)
+            self._notices.append(start_thread("notice", write, "a message is lost"))
 
     def _ordered_failures(self) -> list[Failure]:
         leaving = filter(None, map(self._folder.failure, self._running))
         failures = [*self._failures.values(), *leaving]
-        return sorted(failures, key=lambda failure: (failure.is_echo, failure.time))
+        return sorted(failures, key=lambda each: (not each.stall, each.is_echo, each.time))
 
     def _collect_stacks(self) -> None:
         if system.STACK_SIGNAL:
             self._send(system.STACK_SIGNAL)
-            end = time.monotonic() + _TIME_FOR_STACKS
-            while time.monotonic() < end and not all(map(self._folder.stack, self._running)):
-                time.sleep(0.01)
+            system.wait_until(lambda: all(map(self._folder.stack, self._running)), _TIME_FOR_STACKS)
             time.sleep(0.05)  # a stack is written a line at a time
 
     def kill_all(self) -> None:
-        self._send(system.KILL)
-        for pid in (*self._running.values(), *self._with_children.values()):
-            system.send_to_group(pid, system.KILL)
+        system.kill_sessions([*self._running.values(), *self._with_children.values()])
         self._wait(_TIME_TO_DIE)

@@ -1,15 +1,16 @@
-"""What differs between operating systems in starting and ending a process."""
+"""What differs between operating systems in signalling and ending a process."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
+import re
 import signal
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 IS_POSIX = os.name == "posix"
@@ -21,46 +22,41 @@ PASSED_ON = [
     if hasattr(signal, name)
 ]
 ENDING = [number for number in PASSED_ON if not number.name.startswith("SIGUSR")]
+# Schedulers signal every process of a job. Only the caller and the ranks should react.
+HELD = [*PASSED_ON, *([signal.SIGTSTP] if IS_POSIX else [])]
+# How far apart one sender's signals to two processes of a job may arrive.
+SAME_SIGNAL_SECONDS = 0.5
 # Asks a rank for its stack. Ignored by default, so it cannot kill one that is still starting.
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
 KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 
 _PR_SET_PDEATHSIG = 1
+_IONBF = 2
 _TIME_FOR_THREADS = 0.5
+_TIME_FOR_TRACKERS = 3.0
+_TIME_TO_DIE = 30.0  # freeing a GPU's memory takes a while
 
 
-def python_command(module: str, *arguments: object) -> list[str]:
-    """Return a command that runs `module.main(*arguments)` in an interpreter like this one."""
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    # mlenv may be importable only through a sys.path that the program has changed.
-    path = [entry for entry in sys.path if isinstance(entry, str)]
-    code = f"import sys; sys.path[:] = {path!r}; from {module} import main; main(*{arguments!r})"
-    return [sys.executable, *flags, "-c", code]
-
-
-def fork(child: Callable[[], object]) -> int:
-    """Run `child` in a new process and session, and return its id."""
-    pid = os.fork()
-    if pid:
-        return pid
-    status = 1
-    try:
-        os.setsid()
-        child()
-        status = 0
-    except BaseException:
-        import traceback
-
-        os.write(2, traceback.format_exc().encode(errors="replace"))
-    finally:
-        os._exit(status)
+def wait_until(condition: Callable[[], object], seconds: float | None) -> bool:
+    """Tell whether `condition` came true in time. It is asked less often as time passes."""
+    start = time.monotonic()
+    while not condition():
+        waited = time.monotonic() - start
+        if seconds is not None and waited > seconds:
+            return False
+        time.sleep(min(0.0005 + waited / 10, 0.05))
+    return True
 
 
 def hold_signals(hold: bool) -> None:
-    """Schedulers signal every process of a job. Only the caller and the ranks should react."""
     if IS_POSIX:
-        how = signal.SIG_BLOCK if hold else signal.SIG_UNBLOCK
-        signal.pthread_sigmask(how, [*PASSED_ON, signal.SIGTSTP])
+        signal.pthread_sigmask(signal.SIG_BLOCK if hold else signal.SIG_UNBLOCK, HELD)
+
+
+def has_handler(pid: int, number: int) -> bool:
+    """False where the system does not tell."""
+    caught = re.search(rb"SigCgt:\s*(\w+)", _read(f"/proc/{pid}/status"))
+    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
 
 
 def stays_ignored(number: int) -> bool:
@@ -76,18 +72,23 @@ def inherited_traits() -> tuple[object, ...]:
     traits: list[object] = [os.geteuid(), os.getegid(), os.getgroups(), os.nice(0)]
     limits = (number for name, number in vars(resource).items() if name.startswith("RLIMIT_"))
     traits += map(resource.getrlimit, limits)
-    with contextlib.suppress(OSError):  # `os.umask()` reads by writing, under other threads' feet
-        lines = Path("/proc/thread-self/status").read_bytes().splitlines()
-        traits += (line for line in lines if line.startswith((b"Umask", b"Cpus_allowed")))
+    # `os.umask()` reads by writing, under other threads' feet.
+    traits += re.findall(rb"(?:Umask|Cpus_allowed):.*", _read("/proc/thread-self/status"))
     return tuple(traits)
 
 
-def _status(path: Path) -> list[bytes]:
-    """Return a task's state, parent and process group; nothing if it is gone."""
+def _read(path: str) -> bytes:
+    """Return a file of /proc; nothing if the process is gone, or the system has no such file."""
     try:
-        return (path / "stat").read_bytes().rpartition(b")")[2].split()[:3]
+        with open(path, "rb") as file:
+            return file.read()
     except OSError:
-        return []
+        return b""
+
+
+def _status(task: Path) -> list[bytes]:
+    """Return a task's state, parent, process group and session."""
+    return _read(f"{task}/stat").rpartition(b")")[2].split()[:4]
 
 
 def wait_for_native_threads() -> None:
@@ -103,9 +104,14 @@ def wait_for_native_threads() -> None:
 
 def die_with_parent() -> None:
     if sys.platform == "linux":
-        import ctypes
-
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def unbuffer_c_output() -> None:
+    """As `python -u` does, so that nothing that a library prints is lost if the rank is killed."""
+    if IS_POSIX:
+        libc, name = ctypes.CDLL(None), "stdout" if sys.platform == "linux" else "__stdoutp"
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, name), None, _IONBF, ctypes.c_size_t(0))
 
 
 def send(pid: int, number: int) -> None:
@@ -122,12 +128,42 @@ def send_to_group(pid: int, number: int) -> bool:
     return False
 
 
-def group_is_running(pid: int) -> bool:
-    """A container's first process may never collect the dead, who still count for a signal."""
-    if not send_to_group(pid, 0):
-        return False
-    statuses = list(filter(None, map(_status, Path("/proc").glob("[0-9]*"))))
-    return not statuses or any(state != b"Z" and int(group) == pid for state, _, group in statuses)
+def _members(sessions: Collection[int]) -> list[int]:
+    """A container's first process may never collect the dead, so they do not count."""
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")) if sys.platform == "linux" else ():
+        with contextlib.suppress(OSError):
+            if os.getsid(int(name)) in sessions and _is_alive(Path("/proc", name)):
+                found.append(int(name))
+    return found
+
+
+def _is_alive(process: Path) -> bool:
+    """Its memory is freed only with its last thread, which may outlast the main one."""
+    return any(_status(task)[:1] not in ([], [b"Z"]) for task in (process / "task").iterdir())
+
+
+def session_is_running(pid: int) -> bool:
+    """Tell whether a rank, or anything that it has started, still runs."""
+    return bool(_members([pid])) if sys.platform == "linux" else send_to_group(pid, 0)
+
+
+def kill_sessions(pids: Collection[int]) -> None:
+    """Kill these ranks and all that they have started, and wait until that is gone."""
+
+    def are_gone(*, spares_trackers: bool) -> bool:
+        members = _members(pids)
+        for pid in members:
+            # That of `multiprocessing` removes the others' shared memory, and then ends by itself.
+            if not (spares_trackers and b"resource_tracker" in _read(f"/proc/{pid}/cmdline")):
+                send(pid, KILL)
+        return not members
+
+    if sys.platform != "linux":
+        for pid in pids:
+            (send_to_group if IS_POSIX else send)(pid, KILL)
+    elif pids and not wait_until(lambda: are_gone(spares_trackers=True), _TIME_FOR_TRACKERS):
+        wait_until(lambda: are_gone(spares_trackers=False), _TIME_TO_DIE)
 
 
 def occupy_standard_descriptors() -> None:

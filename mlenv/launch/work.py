@@ -1,31 +1,31 @@
-"""The work that a rank can be given: a function, a script, a program, or counting GPUs."""
+"""What a rank can be given: a function, a script, a module, a program, or counting GPUs."""
 
 from __future__ import annotations
 
 import builtins
+import importlib.machinery
+import importlib.util
 import os
-import runpy
 import signal
 import subprocess
 import sys
-import time
 import types
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.machinery import SourceFileLoader
-from typing import Any
 
 from mlenv.errors import SpawnError
-from mlenv.launch import packing, rank, system
+from mlenv.launch import packing, system
 from mlenv.launch.job import Folder
+from mlenv.launch.rank import note_failure
+from mlenv.runtime.device import visible_gpus
 
 
 @dataclass(frozen=True)
 class Call:
     function: Callable[..., object]
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
     backend: str | None
 
     def __call__(self, folder: Folder, index: int, listener: int) -> None:
@@ -40,13 +40,10 @@ class Call:
             try:
                 _leave_result(folder, index, self._call())
             except BaseException as error:
-                rank.note_failure(folder, index, error, with_exception=True)
+                note_failure(folder, index, error, with_exception=True)
                 raise
-        # The others may still need the store. If one fails, the supervisor ends this wait.
-        pause = 0.0005
-        while store and not all(folder.has("result", other) for other in range(size)):
-            time.sleep(pause)
-            pause = min(pause * 1.5, 0.05)
+        if store:  # the others may still need it. If one fails, the supervisor ends this wait.
+            system.wait_until(lambda: all(folder.has("result", n) for n in range(size)), None)
 
     def _call(self) -> object:
         try:
@@ -71,41 +68,70 @@ def _leave_result(folder: Folder, index: int, result: object) -> None:
         ) from None
 
 
+def run_stored_call(folder: Folder, index: int, listener: int) -> None:
+    """Only the rank unpickles a call, since that imports the user's modules."""
+    call = folder.get("call")
+    assert isinstance(call, Call)
+    call(folder, index, listener)
+
+
 def count_gpus(folder: Folder, index: int, listener: int) -> None:
     """Counting may start CUDA, after which a process cannot fork ranks. So it is a job too."""
-    from mlenv.runtime.device import visible_gpus
-
     folder.put("result", index, visible_gpus())
 
 
-@dataclass(frozen=True)
-class Script:
-    target: str
-    is_module: bool
-
-    def __call__(self, folder: Folder, index: int, listener: int) -> None:
-        main = sys.modules["__main__"] = types.ModuleType("__main__")
-        vars(main)["__builtins__"] = builtins
-        if self.is_module:
-            vars(main).update(runpy.run_module(self.target, run_name="__main__", alter_sys=True))
-        elif is_bundle(self.target):
-            vars(main).update(runpy.run_path(self.target, run_name="__main__"))
-        else:
-            path = main.__file__ = os.path.abspath(self.target)
-            loader = main.__loader__ = SourceFileLoader("__main__", path)
-            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+def run_program(folder: Folder, index: int, listener: int) -> None:
+    if not system.IS_POSIX:
+        sys.exit(subprocess.call(sys.argv))
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+        signal.signal(number, signal.SIG_DFL)
+    os.execvp(sys.argv[0], sys.argv)
 
 
-@dataclass(frozen=True)
-class Program:
-    command: Sequence[str]
+# `runpy`'s public functions run code in a module that they take away afterwards. Threads and exit
+# handlers still need `__main__`, to pickle the script's classes for one.
 
-    def __call__(self, folder: Folder, index: int, listener: int) -> None:
-        if not system.IS_POSIX:
-            sys.exit(subprocess.call(self.command))
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
-            signal.signal(number, signal.SIG_DFL)
-        os.execvp(self.command[0], list(self.command))
+
+def run_script(folder: Folder, index: int, listener: int) -> None:
+    main, path = _new_main(), os.path.abspath(sys.argv[0])
+    if is_bundle(path):
+        _run_spec(importlib.machinery.PathFinder.find_spec("__main__", [path]), "__main__", main)
+        return
+    main.__file__, vars(main)["__cached__"] = path, None
+    if path.endswith(".pyc"):
+        main.__loader__ = compiled = importlib.machinery.SourcelessFileLoader("__main__", path)
+        exec(compiled.get_code("__main__") or "", vars(main))
+    else:
+        main.__loader__ = loader = importlib.machinery.SourceFileLoader("__main__", path)
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def run_module(folder: Folder, index: int, listener: int) -> None:
+    main, name, sys.argv[0] = _new_main("-m"), sys.argv[0], "-m"
+    spec = importlib.util.find_spec(name)
+    if spec and spec.submodule_search_locations is not None:
+        name = f"{name}.__main__"
+        spec = importlib.util.find_spec(name)
+    sys.argv[0] = (spec and spec.origin) or name
+    _run_spec(spec, name, main)
+
+
+def _new_main(*flags: str) -> types.ModuleType:
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    sys.orig_argv[:] = sys.executable, *flags, *sys.argv
+    return main
+
+
+def _run_spec(
+    spec: importlib.machinery.ModuleSpec | None, name: str, main: types.ModuleType
+) -> None:
+    get_code = getattr(spec and spec.loader, "get_code", None)
+    if spec is None or get_code is None or (code := get_code(spec.name)) is None:
+        raise ModuleNotFoundError(f"No module named {name!r} that can be run", name=name)
+    main.__spec__, main.__loader__, main.__package__ = spec, spec.loader, spec.parent
+    main.__file__, vars(main)["__cached__"] = spec.origin, spec.cached
+    exec(code, vars(main))
 
 
 def is_bundle(path: str) -> bool:

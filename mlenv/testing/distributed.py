@@ -11,11 +11,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NoReturn
 
+from mlenv import env
+from mlenv.core.fields import WORLD_SIZE
 from mlenv.errors import SpawnError
+from mlenv.registry.setters import number
 from mlenv.testing.covering import Measurement
 
 
-class Verdict(Exception):
+class SkipOrXfail(Exception):
     """A rank's `skip` or `xfail` on its way to the test: pytest's own do not survive pickling."""
 
 
@@ -33,31 +36,29 @@ def run_distributed_test(
     time_limit: float | timedelta | None = 120,
 ) -> list[Any]:
     """Run `func` on initialised ranks, and return their results. A failure is a `SpawnError`."""
-    from mlenv.core.fields import WORLD_SIZE
-    from mlenv.launch import spawning
-    from mlenv.launch import work as tasks
-    from mlenv.registry.setters import number
+    # Every pytest loads this plugin, and few start ranks.
+    from mlenv.launch import spawning, work
 
     __tracebackhide__ = True
     number(WORLD_SIZE, world_size, "the test")
-    spawning.check(tasks.Call(func, func_args or (), func_kwargs or {}, backend))
+    spawning.check(work.Call(func, func_args or (), func_kwargs or {}, backend))
     if "nccl" in str(backend).lower() and (gpus := spawning.visible_gpus()) < world_size:
         _conclude("skip", f"NCCL needs a GPU for each of {world_size} ranks; there are {gpus}")
     with tempfile.TemporaryDirectory(prefix="mlenv-coverage-") as directory:
         measurement = Measurement.of_this_process(directory)
         body = _Body(func, log_from_all_ranks, measurement)
-        call = tasks.Call(body, func_args or (), func_kwargs or {}, backend)
+        call = work.Call(body, func_args or (), func_kwargs or {}, backend)
         try:
             return spawning.spawn_call(
                 call, world_size, start_method, primary_addr, primary_port, time_limit
             )
         except SpawnError as error:
-            if not isinstance(verdict := error.__cause__, Verdict):
+            if not isinstance(skip := error.__cause__, SkipOrXfail):
                 raise
         finally:
             if measurement:
                 measurement.merge()
-    _conclude(*verdict.args)
+    _conclude(*skip.args)
 
 
 def _conclude(kind: str, reason: str) -> NoReturn:
@@ -75,13 +76,11 @@ def _conclude(kind: str, reason: str) -> NoReturn:
 
 @dataclass(frozen=True)
 class _Body:
-    function: Callable[..., Any]
+    function: Callable[..., object]
     log_from_all_ranks: bool
     measurement: Measurement | None
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        from mlenv import env
-
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         logging.root.handlers.clear()  # a fork copies pytest's, which nobody would read
         if self.log_from_all_ranks or env.is_master():
             env.configure_logging(all_ranks=True)
@@ -91,12 +90,12 @@ class _Body:
             with self.measurement.running() if self.measurement else contextlib.nullcontext():
                 return self.function(*args, **kwargs)
         except BaseException as error:
-            if kind := _kind_of_verdict(error):
-                raise Verdict(kind, str(error)) from None
+            if kind := _kind_of_skip(error):
+                raise SkipOrXfail(kind, str(error)) from None
             raise
 
 
-def _kind_of_verdict(error: BaseException) -> str | None:
+def _kind_of_skip(error: BaseException) -> str | None:
     pytest, unittest = sys.modules.get("pytest"), sys.modules.get("unittest")
     if unittest and isinstance(error, unittest.SkipTest):
         return "unittest"

@@ -1,4 +1,4 @@
-"""`fake_launcher()`: the variables that a launcher would set for one of its ranks."""
+"""A registry that knows nothing of the real launcher, and `fake_launcher()` to give it another."""
 
 from __future__ import annotations
 
@@ -6,17 +6,41 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from mlenv.core.fields import LOCAL_RANK, RANK, WORLD_SIZE
+from mlenv import env
+from mlenv.core.fields import DOTENV, LOCAL_RANK, RANK, SETTINGS, WORLD_SIZE
 from mlenv.core.values import Values
 from mlenv.errors import ConfigError, call_site
 from mlenv.launchers.base import Launcher
 from mlenv.launchers.fake_rank import FakeRank, numbered_hosts
+from mlenv.registry import inheritance
 from mlenv.registry.checks import check_ranges
-from mlenv.registry.setters import number
-from mlenv.registry.state import state
-from mlenv.testing.isolation import isolated
+from mlenv.registry.setters import before_init, number
+from mlenv.registry.state import held, state
+
+
+@contextlib.contextmanager
+def isolated(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Leave only `variables` of all that mlenv reads, and put everything back afterwards."""
+    with before_init("A clean registry"):
+        before = state.snapshot()
+        data = before.data
+        hidden = {inheritance.VARIABLE, *(field.variable for field in SETTINGS)}
+        hidden |= {name for name in os.environ if name.startswith("MLENV_")}
+        hidden |= {name for launcher in data.launchers for name in launcher.variables()}
+        assigned = held(data.writes, os.environ)
+        changes = {
+            name: write.previous for name, write in assigned.items() if name in data.declared
+        }
+        changes |= {**dict.fromkeys(hidden), DOTENV.variable: "", **variables}
+        state.start_afresh(changes, import_directory=None)
+    try:
+        yield
+    finally:
+        env.shutdown()
+        state.reset()
+        state.restore(before, changes)
 
 
 def launcher_named(name: str) -> Launcher:

@@ -10,7 +10,7 @@ import pytest
 
 from mlenv.errors import ConfigError, SpawnError
 from mlenv.testing.distributed import run_distributed_test
-from mlenv.testing.isolation import isolated
+from mlenv.testing.fakes import isolated
 
 _SIZE = "_mlenv_world_size"
 _OPTIONS = ("world_size", "log_from_all_ranks", "backend", "start_method", "time_limit")

@@ -24,6 +24,22 @@ def lines(job):
     return sorted(job.succeeds().splitlines())
 
 
+def test_the_commands_flags_are_pinned(processes):
+    for command, flags in {
+        "show": "--json --import",
+        "doctor": "",
+        "run": "-n --start-method --prefix -m --module --nproc-per-node --no-python --standalone "
+        "--nnodes --node-rank --master-addr --master-port --rdzv-endpoint --rdzv-backend --rdzv-id "
+        "--log-dir --local-ranks-filter -t --tee -r --redirects --role --shutdown-timeout "
+        "--preload --rdzv-conf --local-addr --max-restarts --virtual-local-rank "
+        "--log-line-prefix-template",
+    }.items():
+        text = processes.start("mlenv", command, "--help").succeeds()
+        listed = " ".join(re.findall(r"(?m)^  (-\S+(?: \S+)*)", text))
+        found = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", listed))
+        assert found - {"-h", "--help"} == set(flags.split())
+
+
 def test_every_flag_of_torchrun_is_known_with_its_variable_and_short_form():
     from torch.distributed.argparse_util import check_env
     from torch.distributed.argparse_util import env as from_env
@@ -31,7 +47,7 @@ def test_every_flag_of_torchrun_is_known_with_its_variable_and_short_form():
 
     ours = {flag.name: flag for flag in (*FLAGS, *TORCHRUN_ONLY)}
     theirs = [a for a in get_args_parser()._actions if a.option_strings and a.dest != "help"]
-    assert len(theirs) > 20
+    assert len(theirs) >= 20
     for action in theirs:
         flag = ours[action.dest.replace("_", "-")]
         assert flag.has_variable == isinstance(action, from_env | check_env), flag
@@ -70,8 +86,8 @@ def test_variables_stand_in_for_flags(run):
     settings = {"PET_NPROC_PER_NODE": 2, "PET_NO_PYTHON": 1, "PET_MODULE": 0, "PET_RDZV_ID": "a"}
     assert lines(run("printenv", "TORCHELASTIC_RUN_ID", **settings)) == ["a", "a"]
     assert lines(run("-n1", "--rdzv-id=b", "printenv", "TORCHELASTIC_RUN_ID", **settings)) == ["b"]
-    (warning,) = lines(run("true", PET_MAX_RESTARTS=3, **settings))
-    assert "ignoring PET_MAX_RESTARTS=3" in warning and "torchrun" in warning
+    (warning,) = lines(run("true", PET_EVENT_LOG_HANDLER="console", **settings))
+    assert "ignoring PET_EVENT_LOG_HANDLER=console" in warning and "torchrun" in warning
 
 
 def test_counting_ranks_without_gpus(run):
@@ -114,13 +130,13 @@ def test_a_hidden_ranks_failure_is_shown(run):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("--nnodes 1:4", "--nnodes 1:4: .*Use torchrun"),
-        ("--max_restarts=3", "--max-restarts 3: .*Use torchrun"),
+        ("--nnodes 4:1", "'4:1' is no range"),
+        ("--max_restarts=-1", "--max-restarts: '-1' is out of range"),
+        ("-n2 --virtual-local-rank", "CUDA_VISIBLE_DEVICES is ''"),
         ("--rdzv-backend etcd", "etcd: .*Use torchrun"),
         ("--numa-binding node", "node: .*Use torchrun"),
-        ("--rdzv-conf is_host=1", "is_host.*Use torchrun"),
+        ("--nnodes 2 --rdzv-backend c10d --rdzv-conf is_host=maybe", "'maybe' is not a switch"),
         ("--signals-to-handle SIGTERM,SIGALRM", "passes on only .*Use torchrun"),
-        ("--nnodes 2 --rdzv-backend c10d", "Add --node-rank, or use torchrun"),
         ("--nnodes 2 --node-rank 2", "--node-rank 2 must be below --nnodes 2"),
         ("--nnodes 2 -n1", "Pass --master-addr"),
         ("--nnodes 2 --rdzv-endpoint localhost:0", "the same port above 0"),

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 from support import PROBE, PYTHON, WARM_RUN, assert_layout, reports
@@ -23,14 +24,20 @@ PLACE = ("--no-python", "sh", "-c", "echo $RANK $WORLD_SIZE $GROUP_RANK $MASTER_
     ],
     ids=["variables", "flags"],
 )
-def test_nodes_form_one_world(processes, flags, variables):
+def test_uneven_nodes_form_one_world(processes, flags, variables):
     port, jobs = env.get_random_port(), []
-    for node in (0, 1):
-        line = f"env {variables} {WARM_RUN} -n2 {flags}".format(node=node, port=port)
+    for node, count in enumerate((3, 1)):
+        line = f"env {variables} {WARM_RUN} -n{count} {flags}".format(node=node, port=port)
         jobs.append(processes.start(*line.split(), *PLACE))
     found = sorted(line.split() for job in jobs for line in job.succeeds().splitlines())
-    assert [place[:3] for place in found] == [[str(r), "4", str(r // 2)] for r in range(4)]
+    assert [place[:3] for place in found] == [[str(r), "4", str(r // 3)] for r in range(4)]
     assert len({place[3] for place in found}) == 1
+
+
+def test_the_nodes_of_a_dotenv_file_are_named_as_ignored(processes):
+    Path(".env").write_text("NNODES=2\nNODE_RANK=1\nMASTER_ADDR=127.0.0.1")
+    output = processes.start("mlenv", "run", "-n1", *PLACE).succeeds()
+    assert re.search(r"ignoring NNODES=2 .*env:1.* and NODE_RANK=1 .*env:2.*\n0 1 0 ", output)
 
 
 def test_plain_python_stays_alone_and_says_so():
@@ -71,7 +78,7 @@ def test_an_absent_node_is_named_with_how_the_variables_were_read(processes):
     }
     variables |= {"MASTER_PORT": env.get_random_port(), "MLENV_RENDEZVOUS_TIMEOUT": 1}
     output = processes.start(*WARM_RUN.split(), "-n2", *PLACE, variables=variables).fails()
-    assert "Missing: ranks 1-2" in output
+    assert "Missing: nodes 1-2" in output
     assert re.search(r"RANK=0 .* node's number.*WORLD_SIZE=3 .*--nnodes and --node-rank", output)
 
 

@@ -16,12 +16,11 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support import PYTHON, captured, eventually, is_running, script
+from launch.helpers import METHODS, PROGRAMS
+from support import PYTHON, captured, eventually, is_running
 
 from mlenv import ConfigError, SpawnError, env
 from mlenv.registry.state import state
-
-METHODS = ["forkserver", "spawn", "fork"]
 
 
 def total_of_ranks(offset=0):
@@ -53,6 +52,7 @@ def test_results_come_in_rank_order_from_an_initialised_world(method, capsys):
     assert dict(os.environ) == before and not dist.is_initialized()
 
 
+@pytest.mark.life
 def test_without_gpus_the_default_is_one_rank():
     assert env.spawn(lambda: (env.get_world_size(), total_of_ranks(5))) == [(1, 5)]
 
@@ -105,27 +105,7 @@ def test_ranks_get_the_callers_present_surroundings(tmp_path, monkeypatch):
 
 
 def test_ranks_get_the_callers_present_limits_and_can_save_its_classes(processes):
-    program = script("""
-        import os, resource, torch, mlenv
-
-        class Own:
-            class Inner: ...
-
-        def look():
-            torch.save([Own(), Own.Inner(), look], "saved.pt")
-            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-            return os.umask(0), limits, os.sched_getaffinity(0), Own()
-
-        mlenv.spawn(int, 1)
-        os.umask(0o057)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (500, 600))
-        os.sched_setaffinity(0, cpus := {max(os.sched_getaffinity(0))})
-        ((*seen, own),) = mlenv.spawn(look, 1)
-        assert seen == [0o057, (500, 600), cpus] and type(own) is Own, seen
-        own, inner, function = torch.load("saved.pt", weights_only=False)
-        assert (type(own), type(inner), function) == (Own, Own.Inner, look)
-    """)
-    assert processes.start(PYTHON, program).succeeds() == ""
+    assert processes.start(PYTHON, PROGRAMS / "spawns_after_changes.py").succeeds() == ""
 
 
 @pytest.mark.parametrize("method", ["forkserver", "fork"])
@@ -140,6 +120,12 @@ def test_a_ranks_files_and_children_finish_and_the_callers_are_left_alone(method
         assert not Path(ours.filename).read_bytes()
     assert Path("child").read_text() == "text\n"
     assert zipfile.ZipFile("rank.zip").read("name") == b"text"
+
+
+def test_a_busy_native_thread_gets_the_gil_before_the_exit(monkeypatch):
+    monkeypatch.syspath_prepend(PROGRAMS)
+    spawn(lambda: __import__("native_thread").start(), 1)
+    assert Path("finished").exists()
 
 
 @pytest.mark.parametrize("name", ["srun-block", "srun-torchrun", "openmpi4-multi-host"])
@@ -284,21 +270,8 @@ def test_bad_arguments(arguments, words):
 )
 def test_no_process_outlives_the_caller(processes, tmp_path, method, number):
     (tmp_path / "temp").mkdir()
-    program = script(f"""
-        import os, signal, subprocess, time
-        from pathlib import Path
-        import mlenv
-
-        def work():
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            child = subprocess.Popen(["sleep", "600"])
-            above = Path(f"/proc/{{os.getppid()}}/stat").read_text().rpartition(")")[2].split()[1]
-            print("pids", os.getpid(), child.pid, os.getppid(), above)
-            time.sleep(600)
-
-        mlenv.spawn(work, 2, start_method={method!r})
-    """)
-    caller = processes.start(PYTHON, program, variables={"TMPDIR": tmp_path / "temp"})
+    command = (PYTHON, PROGRAMS / "spawns_deaf_ranks.py", method)
+    caller = processes.start(*command, variables={"TMPDIR": tmp_path / "temp"})
     eventually(lambda: caller.output.count("pids") == 2, 120)
     pids = " ".join(re.findall(r"pids (.*)", caller.output)).split()
     caller.popen.send_signal(number)
@@ -310,7 +283,7 @@ def test_no_process_outlives_the_caller(processes, tmp_path, method, number):
 def test_where_forking_is_unsafe_ranks_are_fresh_interpreters(monkeypatch):
     monkeypatch.setattr("mlenv.launch.system.CAN_FORK_SAFELY", False)  # stands in for macOS
     command_line = spawn(lambda: Path("/proc/self/cmdline").read_text(), 1)[0]
-    assert "mlenv.launch.rank" in command_line
+    assert "Rank" in command_line.split("\0")
 
 
 def test_a_notebooks_function_runs_and_prints_into_its_cell(caplog):

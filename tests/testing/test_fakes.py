@@ -6,7 +6,7 @@ from support import capture, captured
 from mlenv import ConfigError, env
 from mlenv.launchers import in_order
 from mlenv.testing import fake_launcher
-from mlenv.testing.isolation import isolated
+from mlenv.testing.fakes import isolated
 
 NAMES = [launcher.name for launcher in in_order() if launcher.name not in ("pbs", "lsf")]
 # They name the job or the meeting place, which differ from run to run.

@@ -1,0 +1,13 @@
+"""Where a fresh interpreter begins: `entry.py NAME FILE`, as `starting.start` runs it."""
+
+import os
+import pickle
+import sys
+
+if __name__ == "__main__":
+    with open(sys.argv[2], "rb") as file:
+        # First, since mlenv may be importable only through a path that the program has changed.
+        sys.path[:] = pickle.load(file)
+        role = pickle.load(file)
+    os.remove(sys.argv[2])
+    role.run()

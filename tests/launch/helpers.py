@@ -1,0 +1,26 @@
+"""What the tests of `mlenv run` share."""
+
+import re
+from pathlib import Path
+
+from support import eventually
+
+PROGRAMS = Path(__file__).parent / "programs"
+METHODS = ["forkserver", "spawn", "fork"]
+
+
+def ranks_of(job, count=2):
+    """Wait until that many ranks have printed their process ids."""
+    return eventually(
+        lambda: len(pids := re.findall(r"pid (\d+)", job.output)) >= count and list(map(int, pids))
+    )
+
+
+def status_of(pid):
+    """Return a process's state, its parent, and so on."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
+def family(pid):
+    children = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
+    return [pid, *(each for child in " ".join(children).split() for each in family(int(child)))]

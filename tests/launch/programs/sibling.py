@@ -1,0 +1,1 @@
+"""Found only if the script's directory is on `sys.path`."""
