@@ -6,6 +6,7 @@ finalisation, which takes half a second, unless WARM_FINALISE is set.
 """
 
 import atexit
+import contextlib
 import ctypes
 import fcntl
 import gc
@@ -48,11 +49,16 @@ def watch(pid, connection, descriptors):
         for descriptor in descriptors:
             os.close(descriptor)
         connection.sendall(b"%d\n" % pid)
-        if connection in select.select([connection, os.pidfd_open(pid)], [], [])[0]:
-            os.killpg(pid, signal.SIGKILL)
+        threading.Thread(target=kill_after, args=(connection, pid), daemon=True).start()
         connection.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     finally:
         os._exit(0)
+
+
+def kill_after(connection, pid):
+    with contextlib.suppress(OSError):
+        connection.recv(1)
+    os.killpg(pid, signal.SIGKILL)
 
 
 def become(descriptors, client, numbers, directory, environ, arguments):
