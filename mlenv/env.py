@@ -129,8 +129,8 @@ if TYPE_CHECKING:
     from mlenv.registry.topology import Topology, resolve, topology
     from mlenv.registry.variables import Variable, declare
     from mlenv.rendezvous.network import get_random_port
-    from mlenv.runtime.collectives import all_gather, all_reduce, broadcast
-    from mlenv.runtime.helpers import barrier, get_device, master_only, print_master
+    from mlenv.runtime.collectives import all_gather, all_reduce, barrier, broadcast
+    from mlenv.runtime.helpers import get_device, master_only, print_master
     from mlenv.runtime.logs import RankFilter, configure_logging
     from mlenv.runtime.ordering import master_first, requeue
     from mlenv.runtime.running import init

@@ -16,7 +16,7 @@ from mlenv.registry import warnings
 from mlenv.registry.checks import check_complete, checked_values
 from mlenv.registry.current import Current, current
 from mlenv.registry.declaration import AnyDeclaration
-from mlenv.registry.misspellings import slips
+from mlenv.registry.misspellings import misspelt_names
 from mlenv.registry.resolution import DEFAULT, Resolution
 from mlenv.registry.state import state
 
@@ -78,7 +78,7 @@ def report() -> Report:
         for each in (*TOPOLOGY, *JOB):
             with result.noting_errors():
                 _fill_field(result.fields[each.name], each, resolution)
-        result.warnings += [*now.warnings(*TOPOLOGY), *slips(now)]
+        result.warnings += [*now.warnings(*TOPOLOGY), *misspelt_names(now)]
         result.launcher, result.why = resolution.launcher()
         result.warnings += warnings.about_being_alone(resolution)
         check_complete(checked_values(resolution), resolution)

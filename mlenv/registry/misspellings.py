@@ -16,7 +16,7 @@ _PREFIX = "MLENV_"
 _SHORTEST_WITH_TYPO = 6  # shorter names are one letter away from too many other words
 
 
-def slips(now: Current) -> list[str]:
+def misspelt_names(now: Current) -> list[str]:
     keys: dict[str, str] = {}
     with contextlib.suppress(ConfigError):  # a file past the limits matters only if it is ours
         keys = {key: entry.source for key, entry in now.inputs.dotenv.entries("").items()}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 from mlenv.core.wording import name_ranks
 from mlenv.errors import ConfigError, call_site
 from mlenv.registry.getters import get_rank
-from mlenv.runtime import reduction, transport
+from mlenv.runtime import device, reduction, transport
 from mlenv.runtime.helpers import get_device, has_peers
 
 if TYPE_CHECKING:
@@ -57,6 +57,27 @@ def broadcast(obj: T, src: int = 0, *, group: ProcessGroup | None = None) -> T:
     data = transport.broadcast_bytes(_pack(obj) if is_source else None, src, group)
     _check_packed("broadcast()", {src: data})
     return obj if is_source else cast(T, _unpack(data))
+
+
+def barrier() -> None:
+    """Wait for every rank. Does nothing in a world of one."""
+    if has_peers("barrier()"):
+        import torch.distributed as dist
+
+        where, backends = device.of_existing_group()
+        if "cpu" in backends or where.index is None:
+            dist.barrier()
+        else:
+            dist.barrier(device_ids=[where.index])
+
+
+def any_rank(flag: bool) -> bool:
+    import torch
+    import torch.distributed as dist
+
+    total = torch.tensor([int(flag)], device=transport.device_for(None))
+    dist.all_reduce(total)
+    return bool(total.item())
 
 
 def _ranks(call: str, group: ProcessGroup | None) -> Sequence[int]:

@@ -50,18 +50,6 @@ def has_peers(helper: str) -> bool:
     )
 
 
-def barrier() -> None:
-    """Wait for every rank. Does nothing in a world of one."""
-    if has_peers("barrier()"):
-        import torch.distributed as dist
-
-        where, backends = device.of_existing_group()
-        if "cpu" in backends or where.index is None:
-            dist.barrier()
-        else:
-            dist.barrier(device_ids=[where.index])
-
-
 @overload
 def master_only(
     function: Callable[_Parameters, _Result], *, local: bool = False

@@ -13,8 +13,8 @@ from mlenv.core.values import Environment
 from mlenv.errors import MlenvError, NotSetError
 from mlenv.launchers.slurm import job_reference
 from mlenv.registry.getters import get_local_rank_optional, is_master
-from mlenv.runtime.collectives import broadcast
-from mlenv.runtime.helpers import barrier, has_peers
+from mlenv.runtime.collectives import barrier, broadcast
+from mlenv.runtime.helpers import has_peers
 from mlenv.runtime.session import open_session
 from mlenv.runtime.stopping import current_stop
 

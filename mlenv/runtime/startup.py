@@ -14,7 +14,7 @@ from mlenv.errors import ConfigError, call_site
 from mlenv.registry.checks import check_complete, check_launcher
 from mlenv.registry.current import current
 from mlenv.registry.exports import export_topology, export_torch_settings
-from mlenv.registry.misspellings import slips
+from mlenv.registry.misspellings import misspelt_names
 from mlenv.registry.resolution import Resolution
 from mlenv.registry.state import held, state, usable_group, world_variables
 from mlenv.registry.topology import current_values, to_topology
@@ -75,7 +75,7 @@ def init(
 
 
 def _settle(require_distributed: bool) -> tuple[Resolution, Values]:
-    for message in slips(current()):  # first, since a slip may be the cause of an error below
+    for message in misspelt_names(current()):  # first, since one may cause an error below
         state.warn_once(message)
     check_launcher(current().resolution)
     resolution, values = current_values()

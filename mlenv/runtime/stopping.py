@@ -10,10 +10,9 @@ from mlenv.registry.job_clock import get_time_left
 from mlenv.registry.state import state
 from mlenv.registry.torch_bridge import traceable
 from mlenv.runtime import handlers as signal_handling
-from mlenv.runtime.collectives import all_gather
+from mlenv.runtime.collectives import all_gather, any_rank
 from mlenv.runtime.helpers import has_peers
 from mlenv.runtime.options import seconds
-from mlenv.runtime.transport import any_rank
 
 if TYPE_CHECKING:
     from mlenv.runtime.companion import Companion

@@ -25,15 +25,6 @@ def device_for(group: ProcessGroup | None, *, prefer_own: bool = False) -> torch
     return torch.device(kind)  # that kind's current device
 
 
-def any_rank(flag: bool) -> bool:
-    import torch
-    import torch.distributed as dist
-
-    total = torch.tensor([int(flag)], device=device_for(None))
-    dist.all_reduce(total)
-    return bool(total.item())
-
-
 def _tensor(data: bytearray) -> torch.Tensor:
     import torch
 
