@@ -76,6 +76,7 @@ class SeveralNodes:
         self._round: dist.Store | None = None
         self._seats: list[_Seat] = []
         self._index = 0
+        self._closed = ""
         self._answers = 0  # of the store, to tell that it still gives some
 
     def meet(self, tally: Tally) -> tuple[World, Tally]:
@@ -129,14 +130,20 @@ class SeveralNodes:
 
     def _lost_store(self, reason: str) -> RendezvousError:
         return RendezvousError(
-            f"The nodes' store at {self._placement.where} is gone ({reason}). Check that the "
+            self._closed
+            or f"The nodes' store at {self._placement.where} is gone ({reason}). Check that the "
             "mlenv run of that node still runs, and that no other program has the port."
         )
 
+    def _is_closed(self) -> bool:
+        if not self._closed and self._store.check([_CLOSED]):
+            self._closed = self._store.get(_CLOSED).decode()
+        return bool(self._closed)
+
     def _poll(self, condition: Callable[[], object], end: float) -> bool:
         while not condition():
-            if self._shared and self._store.check([_CLOSED]):
-                raise RendezvousError(self._store.get(_CLOSED).decode())
+            if self._shared and self._is_closed():
+                raise RendezvousError(self._closed)
             if time.monotonic() > end or self._is_ending():
                 return False
             self._answers += 1
@@ -261,8 +268,8 @@ class SeveralNodes:
             missing = [n for n in range(place.most) if not store.add(f"{waiting}/{n}", 0)]
             raise self._gave_up(f"Missing: {_name_nodes(missing)}") from None
         except (elastic.RendezvousClosedError, elastic.RendezvousGracefulExitError):
-            said = store.get(_CLOSED).decode() if store.check([_CLOSED]) else ""
-            raise RendezvousError(said or f"The job with --rdzv-id {name} has ended.") from None
+            reason = self._closed if self._is_closed() else f"The job {name!r} has ended."
+            raise RendezvousError(reason) from None
         for key in (waiting, f"{waiting}/{place.number}"):
             store.add(key, -1)
         return dist.PrefixStore("mlenv", info.store), info.rank, info.world_size
@@ -330,6 +337,7 @@ class SeveralNodes:
             # Without the store nothing restarts, which is no reason to end healthy ranks.
             with contextlib.suppress(RuntimeError, elastic.RendezvousError):
                 while not is_over.wait(max(0.1, self._pause)):
+                    self._is_closed()  # its reason may go with the store
                     store.add(f"beat/{self._index}", 1)
                     if not has_ended and (is_failing() or self._has_newcomer(store)):
                         store.set("alarm", "1")

@@ -1,5 +1,13 @@
+import os
+
 import pytest
 from launch.helpers import PROGRAMS
+
+
+@pytest.fixture(autouse=True)
+def buffered(isolated):
+    """As most users have it, and as is harder on the launcher."""
+    os.environ.pop("PYTHONUNBUFFERED", None)
 
 
 @pytest.fixture

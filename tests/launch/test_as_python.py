@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 import zipfile
 from pathlib import Path
@@ -13,7 +14,8 @@ from support import PYTHON, eventually, is_running
 ENDS = PROGRAMS / "ends"
 # The command line, its status, and how many files it leaves.
 SCRIPTS = {
-    "held": ([ENDS / "held.py"], 0, 3),
+    "held": ([ENDS / "held.py"], 0, 2),
+    "database": ([ENDS / "database.py"], 0, 1),
     "open files": ([ENDS / "open_files.py"], 7, 3),
     "last steps": ([ENDS / "last_steps.py"], 0, 2),
     "pending task": ([ENDS / "pending_task.py"], 0, 0),
@@ -33,14 +35,15 @@ def contents(path):
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_rank_ends_as_python_does(processes, name):
     words, status, count = SCRIPTS[name]
+    path = os.pathsep.join(filter(None, (str(ENDS), os.getenv("PYTHONPATH"))))
 
     def result(keep, *launcher):
         Path("here").mkdir()
         # `cat` ends only when the script's children have.
         line = ("sh", "-c", '{ "$@"; echo $? > ../status; } | cat', "sh", *launcher, *words)
-        job = processes.start(*line, cwd="here", variables={"PYTHONPATH": ENDS})
+        job = processes.start(*line, cwd="here", variables={"PYTHONPATH": path})
         output = job.succeeds().replace(f"mlenv run: rank 0 exited with status {status}\n", "")
-        files = {path.name: contents(path) for path in Path("here").rename(keep).iterdir()}
+        files = {file.name: contents(file) for file in Path("here").rename(keep).iterdir()}
         return int(Path("status").read_text()), files, output
 
     expected = result("python", PYTHON)

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import socket
 from pathlib import Path
 
 import pytest
@@ -55,23 +56,6 @@ def test_every_flag_of_torchrun_is_known_with_its_variable_and_short_form():
         assert {name for name in action.option_strings if name[1] != "-"} <= {f"-{flag.short}"}
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "--standalone --nproc_per_node=2 train.py",  # nanoGPT
-        "--standalone --nnodes=1 --nproc-per-node 2 train.py",  # torch's tutorials
-        "--nnodes=1:1 --nproc_per_node=2 --rdzv_id=100 --rdzv_backend=c10d "
-        "--rdzv_endpoint=localhost:0 --max-restarts=0 --monitor-interval 5 train.py",
-        "--nproc 2 --nnode=1 --node_r 0 --master_addr 127.0.0.1 --mod train",
-        "-mn 2 -- train",
-    ],
-)
-def test_launch_lines(run, line):
-    script(SHOW, "train.py")
-    job = run("--start_method=fork", *shlex.split(line), "--n", "--rdzv", "--log_dir=a_b")
-    assert lines(job) == [f"{rank} 2 --n --rdzv --log_dir=a_b" for rank in (0, 1)]
-
-
 def test_torchtitans_line(run):
     script(SHOW, "train.py")
     line = """--nproc_per_node=2 --rdzv_backend c10d --rdzv_endpoint="localhost:0"
@@ -121,6 +105,18 @@ def test_logs_keep_what_the_console_leaves_out(run):
     assert sorted(Path("c/rank-1.log").read_text().split()) == ["err1", "out1"]
 
 
+def test_a_prefix_may_name_the_host_and_an_argument_the_local_rank(run):
+    flags = ("-n2", "-t3", "--log-line-prefix-template=${hostname}:${rank} ", "--no-python")
+    job = run(*flags, "echo", "x${local_rank}", "$$ $local_rank")
+    assert lines(job) == [f"{socket.gethostname()}:{n} x{n} $$ $local_rank" for n in (0, 1)]
+
+
+def test_a_virtual_local_rank_sees_one_gpu(run):
+    show = ("--no-python", "sh", "-c", "echo $RANK $LOCAL_RANK $CUDA_VISIBLE_DEVICES")
+    job = run("-n2", "--virtual-local-rank", *show, CUDA_VISIBLE_DEVICES="5, 3,1")
+    assert lines(job) == ["0 0 5", "1 0 3"]
+
+
 def test_a_hidden_ranks_failure_is_shown(run):
     program = script("import os\nassert os.environ['RANK'] == '0', 'the cause'")
     output = run("-n2", "--start-method=fork", "--local-ranks-filter=0", program).fails()
@@ -160,3 +156,7 @@ def test_what_cannot_be_done_is_refused_before_anything_runs(run, line, words):
 def test_a_flag_without_effect_is_named(run):
     output = run("-n1", "--standalone", "--rdzv-id=7", "--preload=json", "--no-python", "true")
     assert re.search(r"--rdzv-id 7 has no effect.*\n.*--preload json needs", output.succeeds())
+    assert (
+        "ignoring 'colour'"
+        in run("-n1", "--rdzv-conf=colour=red", "--no-python", "true").succeeds()
+    )

@@ -3,10 +3,13 @@
 import os
 import re
 import shlex
+import socket
+import subprocess
 from pathlib import Path
 
 import pytest
-from support import PROBE, PYTHON, WARM_RUN, assert_layout, reports
+from launch.helpers import PROGRAMS
+from support import CLUSTER, PROBE, PYTHON, WARM_RUN, assert_layout, eventually, reports
 
 from mlenv import env
 
@@ -89,6 +92,67 @@ def test_two_jobs_at_one_port_do_not_train_together(processes):
         for node, name in enumerate("ab")
     ]
     assert all("differ in --rdzv-id: 'a', 'b'" in job.fails() for job in jobs)
+
+
+def test_c10d_says_how_many_nodes_came(processes):
+    flags = f"--nnodes=3 --rdzv-backend=c10d --rdzv-endpoint=localhost:{env.get_random_port()}"
+    job = processes.start(*f"{WARM_RUN} -n1 {flags} --rdzv-conf=join_timeout=1".split(), *PLACE)
+    assert "1 came, and 3 are needed" in job.fails()
+
+
+def test_two_nodes_with_one_number_are_refused(processes):
+    line = f"{WARM_RUN} -n1 --nnodes=3 --rdzv-endpoint=127.0.0.1:{env.get_random_port()}".split()
+    jobs = [processes.start(*line, "--node-rank", node, *PLACE) for node in (0, 1, 1)]
+    eventually(lambda: any("another mlenv run is node 1" in job.output for job in jobs))
+
+
+def test_a_taken_port_is_named(processes):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        flags = ("--nnodes=2", "--master-addr=127.0.0.1", "--master-port", holder.getsockname()[1])
+        job = processes.start(*WARM_RUN.split(), "-n1", *flags, *PLACE)
+        assert "the port is taken" in job.fails()
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables"),
+    [
+        ("--rdzv-backend=c10d --rdzv-conf=store_type=file --rdzv-endpoint={file}", ""),
+        ("--node-rank={node}", "INIT_METHOD=file://{file}"),
+    ],
+    ids=["c10d", "init-method"],
+)
+def test_nodes_meet_in_a_file(processes, tmp_path, flags, variables):
+    line = f"env {variables} {WARM_RUN} -n1 --nnodes=2 --local-addr=127.0.0.1 {flags}"
+    lines = [line.format(node=node, file=tmp_path / "store").split() for node in (0, 1)]
+    jobs = [processes.start(*words, *PLACE) for words in lines]
+    assert sorted(job.succeeds()[:4] for job in jobs) == ["0 2 ", "1 2 "]
+    assert not (tmp_path / "store").exists()
+
+
+def test_a_node_may_begin_the_next_job_while_another_still_runs_the_last(processes):
+    line = f"{WARM_RUN} -n1 --nnodes=2 --rdzv-endpoint=127.0.0.1:{env.get_random_port()}".split()
+    waits = ("--no-python", "sh", "-c", "while [ $RANK = 0 -a ! -e go ]; do sleep 0.1; done")
+    first = [processes.start(*line, "--node-rank", node, *waits) for node in (0, 1)]
+    first[1].succeeds()
+    second = [processes.start(*line, "--node-rank", node, *PLACE) for node in (1, 0)]
+    assert [job.succeeds()[:4] for job in second] == ["1 2 ", "0 2 "]
+    Path("go").touch()
+    assert first[0].succeeds() == ""
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("flags", ["", "--rdzv-backend=c10d --rdzv-endpoint=node02"])
+def test_a_plain_script_runs_where_host_names_point_at_loopback(cluster, flags):
+    subprocess.run([CLUSTER, "up", "--loopback-hostname"], check=True, timeout=90)
+    line = f"srun -N2 {WARM_RUN} -n1 {flags}".split()
+    output = cluster("login", *line, PROGRAMS / "faults.py").succeeds()
+    assert output.count("of 2") == 2 and "mlenv" not in output
+
+
+@pytest.mark.cluster
+def test_an_mpi_launcher_names_the_nodes(cluster):
+    line = ("mpiexec.mpich", "-hosts", "node02,node01", "-ppn", 1, "mlenv", "run", "-n1")
+    assert_layout(cluster("login", *line, PROBE).succeeds(), "21")
 
 
 @pytest.mark.cluster

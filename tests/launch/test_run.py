@@ -1,4 +1,5 @@
 import fcntl
+import functools
 import json
 import os
 import pty
@@ -144,11 +145,11 @@ def test_a_reader_that_leaves_ends_the_job(run):
     assert job.wait(30) == 128 + signal.SIGPIPE
 
 
-@pytest.mark.parametrize("method", ["forkserver", "spawn"])
-def test_breakpoint_and_progress_bars_on_a_terminal(run, method):
+@pytest.fixture
+def on_terminal(run):
+    """Runs a program on a terminal, and types each text once the one before it has shown."""
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 97, 0, 0))
-    job = run("prompts.py", method=method, stdin=theirs, stdout=theirs, stderr=theirs)
     seen = bytearray()
 
     def has_shown(text):
@@ -156,14 +157,26 @@ def test_breakpoint_and_progress_bars_on_a_terminal(run, method):
             seen.extend(os.read(ours, 4096))
         return text in seen
 
-    answer = b"(True, 97)"
-    for awaited, typed in ((b"(Pdb) ", b"p answer\n"), (answer, b"c\n"), (b"0/2", b"\n")):
-        eventually(lambda awaited=awaited: has_shown(awaited))
-        os.write(ours, typed)
-    eventually(lambda: has_shown(b"1/2"))
-    os.write(ours, b"\n")
-    assert job.wait() == 0
+    def converse(program, method, dialogue):
+        job = run(program, method=method, stdin=theirs, stdout=theirs, stderr=theirs)
+        for awaited, typed in dialogue.items():
+            eventually(functools.partial(has_shown, awaited))
+            os.write(ours, typed)
+        return job.wait()
+
+    yield converse
     os.close(ours), os.close(theirs)
+
+
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_breakpoint_and_progress_bars_on_a_terminal(on_terminal, method):
+    dialogue = {b"(Pdb) ": b"p answer\n", b"(True, 97)": b"c\n", b"0/2": b"\n", b"1/2": b"\n"}
+    assert on_terminal("prompts.py", method, dialogue) == 0
+
+
+def test_torchs_breakpoint_works_on_any_rank(on_terminal):
+    dialogue = {b"(Pdb) ": b"up\n", b"dist.breakpoint(1)": b"p secret\n", b"222": b"c\n"}
+    assert on_terminal("debugged.py", None, dialogue) == 0
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,78 @@
+"""A job whose Nth argument says what goes wrong in its Nth round, as `crash@1` does for rank 1.
+
+It uses plain torch, unless it needs the watch for stalls.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from mlenv import env
+
+number, rank = env.get_restart_count(), env.get_rank()
+fault, _, culprit = "".join(sys.argv[1 + number : 2 + number]).partition("@")
+
+
+def status_of(pid):
+    """Return a process's state and its parent."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+    except OSError:
+        return "Z", None
+
+
+def total(value):
+    dist.all_reduce(tensor := torch.tensor([int(value)]))
+    return tensor.item()
+
+
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.02)
+
+
+if fault == "warned":
+    signal.signal(signal.SIGUSR1, lambda *_: os.mkdir(f"warned{rank}"))
+if fault == "slow":  # keeps the restart waiting
+    signal.signal(signal.SIGTERM, lambda *_: Path("ending").touch())
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+earlier = " ".join(path.read_text() for path in Path().glob(f"pids-{number - 1}-*")).split()
+assert all(status_of(pid)[0] == "Z" for pid in earlier), "a process of the last round still runs"
+child = subprocess.Popen(["sleep", "600"])
+Path(f"pids-{number}-{rank}").write_text(f"{os.getpid()} {child.pid}")
+Path(f"launcher-{rank}").write_text(status_of(status_of(os.getppid())[1])[1])
+
+if fault in ("stall", "freeze"):
+    env.init(stall_warning=0.5, stall_limit=2)
+else:
+    dist.init_process_group("gloo")
+print(f"round {number}: rank {rank} of {total(1)}, pid {os.getpid()}")
+total(1)
+
+if fault == "loop":
+    while not total(os.path.exists("stop")):
+        time.sleep(0.05)
+elif fault == "warned":
+    wait_for(f"warned{rank}")
+elif str(rank) == culprit:
+    if fault == "stall":
+        time.sleep(600)
+    if fault == "freeze":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    if fault == "late":
+        wait_for("go")
+    if fault == "exit":
+        sys.exit(9)
+    raise KeyError(fault)
+elif fault == "slow":
+    wait_for("go")
+if fault != "late":
+    total(1)
+child.kill(), child.wait()
+dist.destroy_process_group()
