@@ -4,12 +4,14 @@ import os
 import signal
 from pathlib import Path
 
+from mlenv import env
+
+env.stop_on(signal.SIGUSR1, signal.SIGTERM)  # first, since a signal may come during the imports
+
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
-
-from mlenv import env
 
 STEPS = env.declare("STEPS", int, default=300, doc="length of the run", same_on_all_ranks=True)
 CHECKPOINT = env.declare("CHECKPOINT", Path, default=Path("checkpoint.pt"), same_on_all_ranks=True)
@@ -34,7 +36,6 @@ def save(state: dict) -> None:
 
 def main() -> None:
     with env.init() as ctx:
-        env.stop_on(signal.SIGUSR1, signal.SIGTERM)  # before the loader starts its workers
         torch.manual_seed(0)
         network = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1)).to(ctx.device)
         optimizer = torch.optim.AdamW(network.parameters())
@@ -57,7 +58,7 @@ def main() -> None:
                 env.print_master(
                     f"step {step}: loss {env.all_reduce(loss, 'mean'):.4f}", flush=True
                 )
-            if env.should_stop():
+            if env.should_stop(step):
                 break
 
         save({"network": network.state_dict(), "optimizer": optimizer.state_dict(), "step": step})

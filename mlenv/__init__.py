@@ -6,8 +6,9 @@ PYTEST_DONT_REWRITE: or pytest would warn whenever mlenv is imported before its 
 from typing import TYPE_CHECKING
 
 from mlenv import env as env
+from mlenv.core import RELEASE
 
-__version__ = "0.2.0"
+__version__ = RELEASE
 
 if TYPE_CHECKING:
     from mlenv.env import *  # noqa: F403

@@ -112,10 +112,8 @@ if TYPE_CHECKING:
         is_local_master,
         is_master,
     )
-    from mlenv.registry.job_clock import get_job_end_time, get_time_left
     from mlenv.registry.setters import (
         register_launcher,
-        reset,
         scoped,
         set_dist,
         set_init_method,
@@ -126,23 +124,24 @@ if TYPE_CHECKING:
         set_rank,
         set_world_size,
     )
+    from mlenv.registry.slurm_job import get_job_end_time, get_time_left
     from mlenv.registry.topology import Topology, resolve, topology
     from mlenv.registry.variables import Variable, declare
     from mlenv.rendezvous.network import get_random_port
     from mlenv.runtime.collectives import all_gather, all_reduce, barrier, broadcast
     from mlenv.runtime.helpers import get_device, master_only, print_master
     from mlenv.runtime.logs import RankFilter, configure_logging
-    from mlenv.runtime.ordering import master_first, requeue
-    from mlenv.runtime.running import init
-    from mlenv.runtime.session import Context, is_initialized, shutdown
-    from mlenv.runtime.stopping import get_stop_reason, request_stop, should_stop, stop_on
+    from mlenv.runtime.ordering import master_first
+    from mlenv.runtime.session import Context, is_initialized, reset, shutdown
+    from mlenv.runtime.startup import init
+    from mlenv.runtime.stopping import get_stop_reason, request_stop, requeue, should_stop, stop_on
 else:
     # Lightest first, since each is imported until one has the name.
     _MODULES = (
         *("errors", "registry.getters", "registry.setters", "registry.exports"),
         *("registry.topology", "registry.variables", "rendezvous.network", "runtime.logs"),
-        *("registry.explain", "registry.job_clock", "runtime.session", "runtime.helpers"),
-        *("runtime.collectives", "runtime.stopping", "runtime.ordering", "runtime.running"),
+        *("registry.explain", "registry.slurm_job", "runtime.session", "runtime.helpers"),
+        *("runtime.collectives", "runtime.ordering", "runtime.stopping", "runtime.startup"),
         "launch.spawning",
     )
 

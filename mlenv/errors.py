@@ -46,12 +46,13 @@ class RendezvousError(MlenvError, RuntimeError):
         *args: object,
         check: str = "roll call",
         is_relayed: bool = False,
-        is_echo: bool = False,
+        is_consequence: bool = False,
         present: Sequence[PresentRank] = (),
     ) -> None:
         super().__init__(*args, check=check)
         self.is_relayed = is_relayed  # the rank that took the roll has raised it too
-        self.is_echo = is_echo  # it only follows from another rank's end
+        self.is_consequence = is_consequence  # it only follows from another rank's end
+        self.is_echo = is_consequence  # its name in 0.2.0
         self.present = present  # known to the rank that took the roll
 
 

@@ -13,6 +13,8 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+from mlenv import get_random_port
+
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 CLUSTER = TESTS / "cluster" / "cluster"
@@ -40,6 +42,12 @@ def captured(name, rank=0, **changes):
 def script(source, name="program.py"):
     Path(name).write_text(textwrap.dedent(source))
     return str(Path(name).resolve())
+
+
+def line_of(program, words):
+    """Return `name.py:line` for the first line of a program that has these words."""
+    lines = Path(program).read_text().splitlines()
+    return f"{Path(program).name}:{next(n for n, line in enumerate(lines, 1) if words in line)}"
 
 
 def eventually(condition, seconds=60):
@@ -135,9 +143,17 @@ class Processes:
         }
         return self.start(python, program, *arguments, variables=standard | variables)
 
+    def ranks(self, program, size, *arguments, **variables):
+        port = get_random_port()
+        return [self.rank(program, r, size, port, *arguments, **variables) for r in range(size)]
+
     def end_all(self):
         """Return all that the processes have printed."""
         return "".join([process.end() for process in self._started])
+
+
+def output_of(processes):
+    return "".join(process.output for process in processes)
 
 
 def assert_trained(output, ranks, launcher):
@@ -165,11 +181,11 @@ def assert_layout(output, hosts):
     return found
 
 
-def restart_requeued(cluster, job):
+def restart_requeued(cluster, job, count=1):
     """Slurm would wait two minutes. Within the second, it would refuse the new credential."""
     state = ("squeue", "-h", "-j", job, "-O", "StateCompact,RestartCnt")
     eventually(
-        lambda: time.sleep(0.2) or cluster("login", *state).succeeds().split() == ["PD", "1"]
+        lambda: time.sleep(0.2) or cluster("login", *state).succeeds().split() == ["PD", str(count)]
     )
     time.sleep(2)
     cluster("login", "scontrol", "update", f"job={job}", "StartTime=now").succeeds()

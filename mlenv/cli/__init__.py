@@ -29,6 +29,10 @@ def _parser() -> argparse.ArgumentParser:
 
     commands.add_parser("doctor", help="try a full start-up, under any launcher")
 
+    status = commands.add_parser("status", help="show where each rank of a running job is")
+    status.add_argument("job", nargs="?", help="its id (default: your jobs on this machine)")
+    status.add_argument("--json", action="store_true", help="print JSON")
+
     add_parser(commands.add_parser)
     return parser
 

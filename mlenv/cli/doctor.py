@@ -6,14 +6,17 @@ import math
 import os
 import socket
 import sys
+import time
 from argparse import Namespace
 
 from mlenv.core.wording import format_table
 from mlenv.errors import MlenvError, RendezvousError
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
 from mlenv.runtime import options as init_options
-from mlenv.runtime.running import init, stall_times
+from mlenv.runtime import status_socket
+from mlenv.runtime.collectives import barrier
 from mlenv.runtime.session import Context, open_session
+from mlenv.runtime.startup import NEEDS_LINKS, init
 
 EXIT_STATUS = {
     "settings": 3,
@@ -25,6 +28,7 @@ EXIT_STATUS = {
     "all-reduce": 9,
 }
 _DEFAULT_TIMEOUT = 60.0
+_TIME_TO_SEE_WAIT = 10.0
 _HEADER = ["host", "rank", "local rank", "device", "interface", "torch"]
 
 
@@ -38,9 +42,9 @@ def main(options: Namespace) -> int:
 
     try:
         with context:
-            watch = _watch(context)
             waiting = f"rank {context.rank} is waiting for the all-reduce"
             rows = wait_for(lambda: _all_reduce(context), Deadline(timeout), lambda: waiting)
+            checks = [*_passed(context, rows), *_try_watch(context)]
     except (RuntimeError, Overdue) as error:
         fix = (
             "Name the nodes' network in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME; "
@@ -50,20 +54,30 @@ def main(options: Namespace) -> int:
         _print([], [["all-reduce", "FAILED", f"on rank {context.rank}: {reason}. {fix}"]])
         return EXIT_STATUS["all-reduce"]
     if context.is_master:
-        _print(rows, [*_passed(context, rows), *watch])
+        _print(rows, checks)
     return 0
 
 
-def _watch(context: Context) -> list[list[str]]:
-    from mlenv.runtime.companion import why_unwatched
-
-    session, first_report = open_session(), min(stall_times())
-    if session is None or context.world_size == 1:
+def _try_watch(context: Context) -> list[list[str]]:
+    """Have the others wait for rank 0, which asks the watch until it has seen one of them do so."""
+    if context.world_size == 1:
         return []
-    reason = "MLENV_STALL_WARNING is 0" if first_report == math.inf else why_unwatched(session)
-    return [
-        ["stall watch", "off" if reason else "ok", reason or f"reports after {first_report:g} s"]
-    ]
+    session = open_session()
+    monitor = session.linked_monitor if session else None
+    if monitor is None:
+        return [["stall watch", "off", NEEDS_LINKS]]
+    has_seen, end = False, time.monotonic() + _TIME_TO_SEE_WAIT
+    own = [address for address in status_socket.local_ranks() if address.pid == os.getpid()]
+    while context.is_master and own and not has_seen and time.monotonic() < end:
+        time.sleep(0.2)
+        (world,) = status_socket.ask(own).values()
+        has_seen = any(status.waited for status in world.statuses.values())
+    barrier()
+    if (first_report := min(monitor.watch.times)) == math.inf:
+        return [["stall watch", "off", "MLENV_STALL_WARNING is 0"]]
+    if not has_seen:
+        return [["stall watch", "unsure", "it could not be seen to notice a wait"]]
+    return [["stall watch", "ok", f"has seen a wait; reports after {first_report:g} s"]]
 
 
 def _report_failure(error: MlenvError) -> None:
@@ -98,14 +112,20 @@ def _passed(context: Context, rows: list[list[str]]) -> list[list[str]]:
     checks = [["settings", "ok", f"launcher {context.launcher}, world size {context.world_size}"]]
     if context.world_size > 1:
         by_variables = str(context.init_method).startswith("env://")
+        session = open_session()
+        has_roll_call = session is not None and session.monitor is not None
         checks += [
             ["name resolution", "ok", f"{context.master_addr}" if by_variables else ""],
             ["port", "ok", f"{context.master_port if by_variables else context.init_method}"],
-            ["roll call", "ok", f"{context.world_size} ranks on {hosts} host(s)"],
+            [
+                "roll call",
+                "ok" if has_roll_call else "off",
+                f"{context.world_size} ranks on {hosts} host(s)",
+            ],
             ["open files", "ok", "the limit has room for the connections"],
             ["interface", "ok", "the ranks reach each other"],
         ]
-        if by_variables and init_options.roll_call_enabled():
+        if has_roll_call:
             checks.append(["agreement", "ok", "torch's settings are the same on every rank"])
     on_cpu = context.device.type == "cpu"
     checks.append(["gpu", "none" if on_cpu else "ok", "on the CPU" if on_cpu else "one each"])

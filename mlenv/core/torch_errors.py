@@ -17,7 +17,7 @@ _TIMEOUT = re.compile("timed out waiting|operation timed out|application timeout
 
 def is_broken_connection(error: BaseException) -> bool:
     if isinstance(error, RendezvousError):
-        return error.is_echo
+        return error.is_consequence
     is_torchs = type(error).__module__.startswith(("builtins", "torch"))
     return (
         isinstance(error, RuntimeError)

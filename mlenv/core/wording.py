@@ -10,7 +10,7 @@ def listed(items: Sequence[str], separator: str = ", ", most: int = 12) -> str:
     return separator.join(items[:most]) + more
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def name_ranks(ranks: Iterable[int], most: int = 12) -> str:
     """Return `rank 3` or `ranks 1, 3-7`."""
     spans: list[list[int]] = []
     for rank in sorted(set(ranks)):
@@ -19,7 +19,9 @@ def name_ranks(ranks: Iterable[int]) -> str:
         else:
             spans.append([rank, rank])
     texts = [str(first) if first == last else f"{first}-{last}" for first, last in spans]
-    return ("rank " if len(texts) == 1 and "-" not in texts[0] else "ranks ") + listed(texts)
+    return ("rank " if len(texts) == 1 and "-" not in texts[0] else "ranks ") + listed(
+        texts, most=most
+    )
 
 
 def format_table(rows: list[list[str]]) -> str:

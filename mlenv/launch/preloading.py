@@ -22,7 +22,7 @@ _OURS = (
         "mlenv.runtime.companion",
         "mlenv.launch.tasks",
     ),
-    *("mlenv.runtime.creation", "mlenv.runtime.running", "mlenv.runtime.companion"),
+    *("mlenv.runtime.creation", "mlenv.runtime.startup"),
     *("mlenv.launch.tasks", "mlenv.registry.variables", "mlenv.runtime.helpers"),
 )
 _ASK_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"  # for `torch.cuda.is_available()`

@@ -18,6 +18,7 @@ from mlenv.launch import preloading, system
 from mlenv.launch.exiting import exit_rank
 from mlenv.launch.job import Failure, Folder, Job, Work
 from mlenv.registry.state import state
+from mlenv.runtime.stop_requests import requests
 
 _OUR_CODE = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen runpy>")
 
@@ -45,6 +46,7 @@ def after_fork(
     """Make a forked process look like one that has just started."""
     _replace_streams(standard, "utf-8" if job.is_function else None)
     state.forget_parent()
+    requests.forget()
     state.start_afresh(dict.fromkeys(os.environ) | job.environs[index], job.import_directory)
     signal.set_wakeup_fd(-1)
     for number in (*system.PASSED_ON, signal.SIGTSTP):

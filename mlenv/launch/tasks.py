@@ -30,7 +30,7 @@ class Call:
 
     def __call__(self, folder: Folder, index: int, listener: int) -> None:
         from mlenv.rendezvous import hosting
-        from mlenv.runtime.running import init
+        from mlenv.runtime.startup import init
 
         size, store = int(os.environ["WORLD_SIZE"]), None
         if index == 0:

@@ -34,6 +34,11 @@ _GPU_VISIBILITY = (
 )
 
 
+def visible_gpus_named(environ: Environment) -> str:
+    """Return the variables that hide GPUs, as `NAME=value`."""
+    return " ".join(f"{name}={text}" for name in _GPU_VISIBILITY if (text := environ.text(name)))
+
+
 class Launcher:
     """All that mlenv knows of one launcher. The base class itself stands for none."""
 
@@ -58,7 +63,7 @@ class Launcher:
 
     def gives_own_gpu(self, environ: Environment, local_size: Value[int] | None) -> bool:
         """Tell whether the one GPU that this rank sees is hidden from the node's other ranks."""
-        return not self.shows_all_the_same_gpus and any(map(environ.text, _GPU_VISIBILITY))
+        return not self.shows_all_the_same_gpus and bool(visible_gpus_named(environ))
 
     def gpu_binding(self, environ: Environment, visible: int) -> Literal["own", "some", None]:
         """Tell whether the GPUs that this rank sees are its own, or at least not all the node's."""

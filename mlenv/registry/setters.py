@@ -86,12 +86,6 @@ def set_dist(
     _set(Values(*required, *_given(numbers, {MASTER_ADDR: master_addr})), override)
 
 
-def reset() -> None:
-    """Forget assignments and the cached `.env`; restore variables that hold what mlenv wrote."""
-    with before_init("reset()"):
-        state.reset()
-
-
 @contextlib.contextmanager
 def scoped(
     *,

@@ -1,4 +1,4 @@
-"""All of mlenv's mutable state, and the only code that changes it or writes to `os.environ`."""
+"""The registry's mutable state, and its only code that writes to `os.environ`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Final, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 from mlenv import launchers
 from mlenv.core.fields import LOCAL, NODE, STANDARD_VARIABLES, WORLD
@@ -94,28 +94,15 @@ class Parent(NamedTuple):
     world: tuple[str | None, ...] = ()  # `world_variables()` at the fork
 
 
-class Closable(Protocol):
-    def close(self) -> None: ...
-
-
-_Closable = TypeVar("_Closable", bound=Closable)
-
-
 class State:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.name = os.urandom(6).hex()  # of this process, in MLENV_EXPORTED
         self.data = Data(import_directory=process.working_directory())
         self.session: BaseSession | None = None
-        self.stop: Closable | None = None  # requests to stop, and their signal handlers
         self.parent = Parent()
         self.end_times: dict[str, tuple[float, float | None]] = {}  # by job: when to ask, answer
-        self.launcher_answers: dict[str, Values] = {}  # by protocol; each can be asked only once
-        self.visited_endpoints: set[tuple[str, int]] = set()
-        self._kept_store: object = None
-        self._kept_attempt: object = None
-        self._kept_groups: Sequence[object] = ()
-        self._copied_by_fork: list[object] = []  # destructors would wait for the parent's threads
+        self._copied_by_fork: list[Parent] = []  # destructors would wait for the parent's threads
         self._scopes: list[_Scope] = []
         self._warned: set[str] = set()
 
@@ -164,8 +151,6 @@ class State:
     def reset(self) -> None:
         with self.lock:
             _undo(self.data.writes)
-            self.close_stop()
-            self.stop = None
             self._warned, self.end_times = set(), {}
             self._commit(self.data._replace(writes={}, locals_at_assignment={}, dotenv=None))
 
@@ -246,36 +231,6 @@ class State:
         if (session := self.session) is not None and not session.is_live():
             session.close()
 
-    def begin_stop(self, stop: _Closable) -> _Closable:
-        self.stop = stop
-        return stop
-
-    def close_stop(self) -> None:
-        if self.stop is not None:
-            self.stop.close()
-
-    def keep_store(self, store: object) -> None:
-        """Keep a store serving until the next call, for ranks that await the next `init()`."""
-        self._kept_store = store
-
-    def keep_groups(self, groups: Sequence[object]) -> None:
-        """Keep destroyed groups that a model still holds from being freed until the next call."""
-        self._kept_groups = groups
-
-    def keep_attempt(self, attempt: object) -> None:
-        """Keep a call of torch's that has not returned, for the next `init()` to go on with."""
-        self._kept_attempt = attempt
-
-    def take_attempt(self) -> object:
-        attempt, self._kept_attempt = self._kept_attempt, None
-        return attempt
-
-    def note_visit(self, host: str, port: int) -> None:
-        self.visited_endpoints.add((host, port))
-
-    def note_launcher_answer(self, protocol: str, answer: Values) -> None:
-        self.launcher_answers[protocol] = answer
-
     def note_end_time(self, job: str, due: float, end_time: float | None) -> None:
         self.end_times[job] = due, end_time
 
@@ -295,7 +250,7 @@ class State:
             )
 
     def forget_parent(self) -> None:
-        self.parent, self.stop = Parent(group=self.parent.group), None
+        self.parent = Parent(group=self.parent.group)
 
     def after_fork(self) -> None:
         """What the parent assigned and exported is merely inherited in the child."""
@@ -303,12 +258,7 @@ class State:
         if group is not None and group is not parent.group:
             parent = parent._replace(group=group, world=world_variables())
         self.parent = parent._replace(session=self.session or parent.session)
-        self._copied_by_fork += [
-            self.parent,
-            self._kept_store,
-            self._kept_groups,
-            self.take_attempt(),
-        ]
+        self._copied_by_fork.append(self.parent)
         self.lock, self.name, self.session = threading.RLock(), os.urandom(6).hex(), None
         self.data = self.data.without_exports()._replace(writes={}, locals_at_assignment={})
 

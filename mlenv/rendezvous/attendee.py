@@ -26,10 +26,10 @@ from mlenv.rendezvous.protocol import (
     Notice,
     Readiness,
 )
-from mlenv.rendezvous.roster import duplicate_rank
+from mlenv.rendezvous.roster import duplicate_rank, too_old
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
 
-_Answer = TypeVar("_Answer")
+_Answer = TypeVar("_Answer", bound=protocol.Message)
 
 
 class Attendee:
@@ -75,9 +75,9 @@ class Attendee:
         except (RuntimeError, Overdue):
             return self.obstacle
 
-    def check_in(self, was_here_before: bool, leads: bool) -> Admission | Fault:
+    def check_in(self, was_here_before: bool, is_master: bool) -> Admission | Fault:
         self._first_visit = not was_here_before
-        if was_here_before and not leads:
+        if was_here_before and not is_master:
             self._let_old_store_close()
         while not self._given_up.is_set():
             try:
@@ -96,7 +96,7 @@ class Attendee:
     def confirm(self, admission: Admission, readiness: Readiness, seconds: float) -> Go | Fault:
         self.store.set_timeout(timedelta(seconds=seconds + 10))
         silence = f"The master at {self._endpoint} has stopped answering."
-        self.obstacle = Fault("roll call", silence, is_echo=True)
+        self.obstacle = Fault("roll call", silence, is_consequence=True)
         try:
             protocol.Queue(protocol.round_prefix(admission.round)).post(self.store, readiness)
             return self._await(protocol.verdict_key(admission.round), Go)
@@ -154,7 +154,7 @@ class Attendee:
         while True:
             notice = protocol.peek(self.store, protocol.NOTICE, Notice)
             if notice and notice.excludes(self.me):
-                self.obstacle = self.port_held(another_job(notice.launch_id, notice.leader))
+                self.obstacle = self.port_held(another_job(notice.launch_id, notice.master))
                 return self.obstacle
             self.obstacle = self._no_answer(notice)
             left = max(0, int(self._deadline.left() * 1000))
@@ -178,12 +178,12 @@ class Attendee:
                 "MLENV_ROLL_CALL=0.",
             )
         if notice.is_open:
-            leader = f"{notice.leader}, which takes the roll at {self._endpoint},"
-            return Fault("roll call", f"The master on {leader} does not answer. See its output.")
+            master = f"{notice.master}, which takes the roll at {self._endpoint},"
+            return Fault("roll call", f"The master on {master} does not answer. See its output.")
         if not self._first_visit:
-            leader = f"The master on {notice.leader}"
-            return Fault("roll call", f"{leader} has not called init() again at {self._endpoint}.")
-        fault = self.port_held(f"{another_job(notice.launch_id, notice.leader)} that has started")
+            master = f"The master on {notice.master}"
+            return Fault("roll call", f"{master} has not called init() again at {self._endpoint}.")
+        fault = self.port_held(f"{another_job(notice.launch_id, notice.master)} that has started")
         holder = protocol.peek(self.store, protocol.holder_key(self.me.rank), CheckIn)
         if holder is None or holder.world_size != self.me.world_size:
             sizes = f"its world size differs from {self.me.size_origin}."
@@ -196,12 +196,17 @@ class Attendee:
         self._awaited_key = key
         if self._given_up.is_set():
             return self.obstacle
-        answer = protocol.decode(self.store.get(key), *kinds, Fault)
+        data = self.store.get(key)
         self._awaited_key = None
-        if isinstance(answer, Fault):
+        if fault := protocol.decode(data, Fault):
             with contextlib.suppress(RuntimeError):
                 self.store.add(protocol.HEARD, 1)
-        return answer or self.port_held("something that garbles the roll call")  # type: ignore[return-value]
+            return fault
+        if answer := protocol.decode(data, *kinds):
+            return answer
+        if data.startswith(b'["Admission"'):
+            return Fault("roll call", too_old(f"The master at {self._endpoint}"))
+        return self.port_held("something that garbles the roll call")
 
     def read_notice(self) -> Notice | None:
         """Return how the roll call stands, through a second connection, as the first is blocked."""

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from mlenv.core.threads import start_thread
+from mlenv.core.wording import name_ranks
 from mlenv.rendezvous import protocol
-from mlenv.rendezvous.links import Listener
 from mlenv.rendezvous.protocol import CHECK_INS, Again, CheckIn, Fault, Notice, Queue, Readiness
 from mlenv.rendezvous.roster import Roster
 from mlenv.rendezvous.waiting import Deadline
@@ -27,8 +27,8 @@ _TIME_TO_HEAR = 0.5
 _TIME_TO_CONFIRM = 0.5
 
 
-def another_job(launch_id: str, leader: str) -> str:
-    return f"another job ({launch_id + ', ' if launch_id else ''}led by {leader})"
+def another_job(launch_id: str, master: str) -> str:
+    return f"another job ({launch_id + ', ' if launch_id else ''}its master is on {master})"
 
 
 class _Reader:
@@ -64,18 +64,19 @@ class Collector:
     def __init__(
         self,
         store: Store,
-        leader: CheckIn,
+        master: CheckIn,
         deadline: Deadline,
         where: str,
         tasks_by_host: Mapping[str, int],
         hint: str = "",
-        listener: Listener | None = None,
+        is_held: Callable[[int], bool] = lambda _: False,
     ) -> None:
-        self.roster = Roster(leader, tasks_by_host)
+        self.roster = Roster(master, tasks_by_host)
         self.stop = threading.Event()
         self.fault: Fault | None = None
-        self._store, self._leader, self._deadline, self._where = store, leader, deadline, where
-        self._listener = listener
+        self._store, self._master, self._deadline, self._where = store, master, deadline, where
+        self._is_held = is_held  # by a living process of the last round, for a rank
+        self._newcomers: dict[int, CheckIn] = {}  # by ticket; they claim a rank that is held
         self._hint = hint  # another reason why ranks may be missing
         self._closing_time = deadline.seconds
         self._has_timed_out = False
@@ -101,7 +102,7 @@ class Collector:
         self.thread = start_thread("collector", self._run, "the roll call ends", self._give_up)
 
     def _give_up(self) -> None:
-        who = f"Rank {self._leader.rank} on {self._leader.place}"
+        who = f"Rank {self._master.rank} on {self._master.place}"
         self._conclude(lambda: Fault("roll call", f"{who} cannot take the roll. See its output."))
 
     def _run(self) -> None:
@@ -124,13 +125,13 @@ class Collector:
             progress = len(self.roster.present) + len(self.roster.ready)
             if fault := self._read_check_ins() or self._read_confirmations():
                 return fault
-            if self._listener:
-                self._listener.accept_waiting()
             if self.roster.is_ready:
                 return None
             if self.stop.is_set():
-                who = f"Rank {self._leader.rank} on {self._leader.place}, which takes the roll,"
-                return Fault("roll call", f"{who} was stopped. See its output.", is_echo=True)
+                who = f"Rank {self._master.rank} on {self._master.place}, which takes the roll,"
+                return Fault(
+                    "roll call", f"{who} was stopped. See its output.", is_consequence=True
+                )
             if self._deadline.elapsed() >= self._closing_time:
                 self._has_timed_out = True
                 return self._absence()
@@ -142,17 +143,31 @@ class Collector:
                 pause = min(pause * 1.2, 0.02)
 
     def _arrivals(self) -> Iterator[tuple[int, CheckIn]]:
-        for ticket, data in self._check_ins.news():
-            arrival = protocol.decode(data, CheckIn)
+        news = {ticket: protocol.decode(data, CheckIn) for ticket, data in self._check_ins.news()}
+        waiting, self._newcomers = self._newcomers, {}
+        for ticket, arrival in (news | waiting).items():
             if arrival is None or arrival.rank >= arrival.world_size:
                 continue
-            if self._leader.excludes(arrival):
-                job = another_job(self._leader.launch_id, self._leader.place)
+            if self._is_of_another_job(arrival):
+                job = another_job(self._master.launch_id, self._master.place)
                 self._answer(
                     {ticket: Fault("port", f"The port is held by {job}. Set MASTER_PORT.")}
                 )
+            elif not arrival.last_round and self._is_held(arrival.rank):
+                self._newcomers[ticket] = arrival  # until the holder comes or dies
             else:
                 yield ticket, arrival
+
+    def _is_of_another_job(self, arrival: CheckIn) -> bool:
+        """Ranks that have met here before know each other by that round."""
+        if self._master.excludes(arrival):
+            return True
+        if arrival.last_round or not self._master.last_round:
+            return arrival.last_round != self._master.last_round
+        holder = self.roster.present.get(arrival.rank)
+        if arrival.world_size == self.roster.size:
+            return holder is not None and bool(holder.last_round)
+        return any(map(self._is_held, set(range(self.roster.size)) - {self._master.rank}))
 
     def _read_check_ins(self) -> Fault | None:
         fault = None
@@ -173,9 +188,7 @@ class Collector:
         step = min(entry.milliseconds_a_step for entry in self._tickets.values()) / 1000
         confirmed_by = self._deadline.elapsed() + max(step, _TIME_TO_CONFIRM)
         self._closing_time = max(self._closing_time, confirmed_by)
-        admissions = self.roster.admissions(
-            self._nonce, self._listener.port if self._listener else 0
-        )
+        admissions = self.roster.admissions(self._nonce)
         self._answer({ticket: admissions[entry.rank] for ticket, entry in self._tickets.items()})
         self._set({protocol.holder_key(entry.rank): entry for entry in self._tickets.values()})
 
@@ -189,10 +202,16 @@ class Collector:
         return None
 
     def _absence(self) -> Fault:
+        hint = "" if self._admitted else self._hint
+        if claimed := [entry.rank for entry in self._newcomers.values()]:
+            hint += (
+                f" New processes claim {name_ranks(claimed)}, but those of the last init() still "
+                "run. End those, or use another port."
+            )
         return Fault(
             "roll call",
             f"Gave up after {self._deadline.elapsed():.0f} s at {self._where}. Missing: "
-            f"{self.roster.missing()}.{'' if self._admitted else self._hint} Look at their "
+            f"{self.roster.missing()}.{hint} Look at their "
             "output: they may have crashed, never started, or have another MASTER_ADDR or "
             "MASTER_PORT. If they are only slow, raise MLENV_RENDEZVOUS_TIMEOUT; if they do not "
             "use mlenv, set MLENV_ROLL_CALL=0.",
@@ -229,16 +248,16 @@ class Collector:
             self._post_notice(is_open=True)
 
     def _post_notice(self, *, is_open: bool) -> None:
-        leader = self._leader
+        master = self._master
         notice = Notice(
-            leader.launch_id, leader.is_whole_launch, leader.place, is_open, self._status
+            master.launch_id, master.is_whole_launch, master.place, is_open, self._status
         )
         self._set({protocol.NOTICE: notice})
 
-    def _answer(self, answers: Mapping[int, object]) -> None:
+    def _answer(self, answers: Mapping[int, protocol.Message]) -> None:
         self._set({CHECK_INS.answer(ticket): answer for ticket, answer in answers.items()})
 
-    def _set(self, messages: Mapping[str, object]) -> None:
+    def _set(self, messages: Mapping[str, protocol.Message]) -> None:
         keys = list(messages)
         for start in range(0, len(keys), _BATCH):
             batch = keys[start : start + _BATCH]

@@ -10,12 +10,12 @@ from mlenv.core.values import Value, Values, known
 from mlenv.errors import ConfigError, NotSetError, RendezvousError
 from mlenv.registry.checks import check_ranges
 from mlenv.registry.resolution import DEFAULT, Resolution
-from mlenv.registry.state import state
 from mlenv.rendezvous import pmi
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
 
 # MPI launchers do not name rank 0's host in a variable, but tell it when asked.
 _ASK = {"pmi": pmi.ask_pmi, "pmix": pmi.ask_pmix}
+_answers: dict[str, Values] = {}  # by protocol; each can be asked only once
 
 
 @dataclass(frozen=True)
@@ -86,11 +86,11 @@ def _ask_launcher(resolution: Resolution, values: Values, timeout: float) -> Val
     rank = values[RANK].get()
 
     def ask() -> Values:
-        if protocol not in state.launcher_answers:
+        if protocol not in _answers:
             source = f"asking {launcher.name}"
             told = [Value(f, f.variable, text, source) for f, text in _ASK[protocol](rank)]
-            state.note_launcher_answer(protocol, Values(*told))
-        return state.launcher_answers[protocol]
+            _answers[protocol] = Values(*told)
+        return _answers[protocol]
 
     awaited = f"rank {rank} is waiting for {launcher.name} to name the master"
     if protocol == "pmi":

@@ -1,4 +1,6 @@
-"""What a roll call leaves to the running job: a link from each rank to the one that led it.
+"""What a roll call leaves to the running job: a TCP link from each rank to each coordinator.
+
+The master coordinates, and the last rank stands in when the master has left or does not answer.
 
 The store would do for that only in part. Waiting on it takes a thread that cannot be stopped, and
 torch prints a stack trace for each such thread when rank 0 ends first, as it may in a healthy job.
@@ -7,47 +9,76 @@ torch prints a stack trace for each such thread when rank 0 ends first, as it ma
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 import threading
+import time
+import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from mlenv.rendezvous import protocol
+from mlenv.rendezvous.protocol import Hello, Message
 
 _TIME_TO_SEND = 1.0
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
-_Message = TypeVar("_Message")
+_Sent = TypeVar("_Sent", bound=Message)
+_Received = TypeVar("_Received", bound=Message)
 
 
-class Link:
+def keep_from_children(connection: socket.socket) -> socket.socket:
+    """A DataLoader worker that kept a socket open would hide its rank's death."""
+    _sockets.add(connection)
+    return connection
+
+
+class Link(Generic[_Sent, _Received]):
     """Carries messages as the roll call does, one a line."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
+    def __init__(self, connection: socket.socket, kinds: Sequence[type[_Received]]) -> None:
+        self.socket, self._kinds = keep_from_children(connection), kinds
         connection.settimeout(_TIME_TO_SEND)
         self._unfinished, self._sending = b"", threading.Lock()
         with contextlib.suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def send(self, message: object) -> None:
+    def send(self, message: _Sent) -> None:
         with self._sending, contextlib.suppress(OSError):  # `receive` reports the end
             self.socket.sendall(protocol.encode(message).encode() + b"\n")
 
-    def receive(self, *kinds: type[_Message]) -> list[_Message] | None:
+    def receive(self) -> list[_Received] | None:
         """Return what has arrived, or None once the other side has gone."""
         try:
             data = self.socket.recv(1 << 16)
+        except (BlockingIOError, TimeoutError):
+            return []
         except OSError:
             return None
         *lines, self._unfinished = (self._unfinished + data).split(b"\n")
         if not data or len(self._unfinished) > protocol.SIZE_LIMIT:
             return None
-        return [message for line in lines if (message := protocol.decode(line, *kinds))]
+        return [message for line in lines if (message := protocol.decode(line, *self._kinds))]
+
+
+def is_open(connection: socket.socket) -> bool:
+    """Tell whether the process at the other end lives. What it has sent is dropped."""
+    try:
+        connection.setblocking(False)
+        while connection.recv(1 << 16):
+            pass
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+class Peer(NamedTuple):
+    hello: Hello
+    socket: socket.socket
 
 
 class Listener:
-    """The leader's end. Its port is open only during the roll call."""
+    """A coordinator's end. Its port is open only during the roll call."""
 
     def __init__(self, host: str) -> None:
         both = not host and socket.has_dualstack_ipv6()
@@ -57,23 +88,52 @@ class Listener:
         )
         self._socket.setblocking(False)
         self.port: int = self._socket.getsockname()[1]
-        self.links: list[Link] = []
+        self._unnamed: list[Link[Hello, Hello]] = []
 
     def accept_waiting(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                self.links.append(Link(self._socket.accept()[0]))
+                self._unnamed.append(Link(self._socket.accept()[0], [Hello]))
+                self._unnamed[-1].socket.setblocking(False)
+
+    def peers(self, nonce: str, size: int, seconds: float) -> dict[int, Peer]:
+        """Close the port, and return the links of this round's ranks that have come in time."""
+        peers, end = dict[int, Peer](), time.monotonic() + seconds
+        while len(peers) < size and time.monotonic() < end:
+            self.accept_waiting()
+            for link in self._unnamed:
+                for hello in link.receive() or ():
+                    if hello.nonce == nonce and hello.rank < size:
+                        peers.setdefault(hello.rank, Peer(hello, link.socket))
+            named = {peer.socket for peer in peers.values()}
+            self._unnamed = [link for link in self._unnamed if link.socket not in named]
+            time.sleep(0 if len(peers) == size else 0.001)
+        self.close()
+        return peers
 
     def close(self) -> None:
         self._socket.close()
+        for link in self._unnamed:
+            link.socket.close()
 
 
-@dataclass(frozen=True)
-class Meeting:
-    nonce: str
-    link: Link  # to the leader, which has one to itself too
-    leader: int
-    leader_place: str
-    # Only the leader has these:
-    links: Sequence[Link]
-    places: Mapping[int, str]  # each rank's host and pid
+class Links(NamedTuple):
+    """One rank's."""
+
+    hello: Hello
+    coordinators: Mapping[int, socket.socket]  # by rank, the master first; empty without links
+    peers: Mapping[int, Peer]  # only a coordinator has these, and one is itself
+    masters_pid: int  # if it is rank 0 and on this host; else 0
+
+    def close(self) -> None:
+        for connection in (*self.coordinators.values(), *(p.socket for p in self.peers.values())):
+            connection.close()
+
+
+def _close_in_child() -> None:
+    for inherited in list(_sockets):
+        inherited.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_child)

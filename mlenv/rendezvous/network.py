@@ -61,13 +61,12 @@ def listen_as_gloo_would() -> socket.socket | None:
     return None
 
 
-def can_connect(address: str, port: int, seconds: float) -> bool:
+def connect(address: str, port: int, seconds: float) -> socket.socket | None:
     try:
         ipaddress.ip_address(address)  # it comes from the store, and is not looked up
-        socket.create_connection((address, port), seconds).close()
+        return socket.create_connection((address, port), seconds) if port else None
     except (OSError, ValueError, OverflowError):
-        return False
-    return True
+        return None
 
 
 def with_address(address: str) -> str | None:
@@ -131,9 +130,8 @@ def make_room(connections: int, world_size: int) -> bool:
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = (
-        2 * connections + world_size + _ROOM_FOR_OTHERS
-    )  # a second group, and the program's own files
+    # With a second group, and the links of this round and the last.
+    wanted = 2 * (connections + world_size) + _ROOM_FOR_OTHERS
     if soft == resource.RLIM_INFINITY or soft >= wanted:
         return True
     wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)

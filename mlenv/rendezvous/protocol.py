@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import json
 from dataclasses import MISSING, dataclass, fields
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-# Messages gain only fields with a default, so that ranks of any two releases understand each other.
-VERSION = 2
+# Messages gain only fields with a default, so that ranks of 0.2.0 and later can meet. Where their
+# versions differ, they do without links.
+VERSION = 3
+OLDEST_VERSION = 2
+FIRST_RELEASE = "mlenv 0.1.0"
 SIZE_LIMIT = 1 << 20
 TEXT_LIMIT = 2000
 
@@ -22,20 +25,26 @@ _ROOT = "mlenv/1"
 NOTICE = f"{_ROOT}/notice"
 FIRST_TICKET = f"{_ROOT}/first-seat"
 
-_Message = TypeVar("_Message")
+
+@dataclass(frozen=True)
+class Message:
+    """Its fields are `str`, `int`, `float` or `bool`."""
+
+
+_Message = TypeVar("_Message", bound=Message)
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchIdentity(Message):
     launch_id: str
     is_whole_launch: bool  # the launch has as many ranks as the world, so no other takes part
 
-    def excludes(self, other: Job) -> bool:
+    def excludes(self, other: LaunchIdentity) -> bool:
         return self.launch_id != other.launch_id and (self.is_whole_launch or other.is_whole_launch)
 
 
 @dataclass(frozen=True)
-class CheckIn(Job):
+class CheckIn(LaunchIdentity):
     rank: int
     world_size: int
     host: str
@@ -53,6 +62,8 @@ class CheckIn(Job):
     trial_address: str = ""
     trial_port: int = 0
     gpus: str = ""  # the same for ranks that are bound to the same GPUs
+    link_port: int = 0  # if it can coordinate; see `links`
+    last_round: str = ""  # its last at this endpoint, if that round's master still lives
 
     @property
     def place(self) -> str:
@@ -60,66 +71,82 @@ class CheckIn(Job):
 
 
 @dataclass(frozen=True)
-class Notice(Job):
+class Notice(LaunchIdentity):
     """Whose roll call this is, and how it stands."""
 
-    leader: str
+    master: str
     is_open: bool
     status: str
 
 
 @dataclass(frozen=True)
-class Admission:
+class Admission(Message):
     round: str  # a nonce: the prefix of all later keys, torch's included
     local_rank: int
     local_world_size: int
     node_rank: int
     num_nodes: int
     peer: str  # the address of a rank on another host; empty if there is only one host
-    trial_address: str = ""  # of another host, which this rank should try to reach
-    trial_port: int = 0
-    leader: int = 0
-    leader_place: str = ""
-    link_port: int = 0  # see `meeting`
-    place_on_gpus: int = 0  # among the node's ranks with the same `gpus`
+    trial_address: str  # of another host, which this rank should try to reach
+    trial_port: int
+    place_on_gpus: int  # among the node's ranks with the same `gpus`
+    is_one_version: bool = False
+    master: int = 0  # its rank
+    masters_pid: int = 0  # see `Links`
+    masters_link_port: int = 0
+    deputys_address: str = ""  # empty if it is the master's
+    deputys_link_port: int = 0
 
 
 @dataclass(frozen=True)
-class Readiness:
+class Hello(Message):
+    """The first message on a link."""
+
+    nonce: str
+    rank: int
+    host: str
+    pid: int
+    is_local_master: bool
+
+
+@dataclass(frozen=True)
+class Readiness(Message):
     rank: int
     backend: str
     device: str
     gpu: str
     problem: str
     check: str = "gpu"  # the one that `problem` fails
-    settings: str = ""  # see `agreement`
+    settings: str = ""  # see `roster.Setting`
     is_cut_off: bool = False  # its trial failed
     needs_plain_backend: bool = False
     is_linked: bool = False
+    is_linked_to_deputy: bool = False
 
 
 @dataclass(frozen=True)
-class Fault:
+class Fault(Message):
     check: str
     message: str
-    is_echo: bool = False  # it only follows from the master's end
+    is_consequence: bool = False  # it only follows from the master's end
 
 
 @dataclass(frozen=True)
-class Again:
+class Again(Message):
     """The ticket was taken before this roll call began, perhaps by a process that is dead."""
 
 
 @dataclass(frozen=True)
-class Go:
+class Go(Message):
     """Every rank is ready."""
 
     use_routes: bool = False  # some hosts cannot reach each other by their names' addresses
     plain_backend: bool = False
     are_linked: bool = False
+    has_deputy: bool = False
 
 
-def encode(message: object) -> str:
+def encode(message: Message) -> str:
     content = {
         name: item[:TEXT_LIMIT] if isinstance(item, str) and name != "settings" else item
         for name, item in vars(message).items()
@@ -133,17 +160,21 @@ def decode(data: bytes, *kinds: type[_Message]) -> _Message | None:
         return None
     try:
         name, content = json.loads(data)
-        kind: Any = next(kind for kind in kinds if kind.__name__ == name)
+        kind = next(kind for kind in kinds if kind.__name__ == name)
         defaults = {f.name: f.default for f in fields(kind) if f.default is not MISSING}
         arguments = {field.name: (defaults | content)[field.name] for field in fields(kind)}
     except (ValueError, TypeError, KeyError, StopIteration, RecursionError):
         return None
-    for field in fields(kind):
-        value = arguments[field.name]
-        if type(value).__name__ != field.type or (type(value) is int and not 0 <= value < 2**63):
-            return None
-    message: _Message = kind(**arguments)
-    return message
+    is_well_formed = all(_fits(arguments[field.name], field.type) for field in fields(kind))
+    return kind(**arguments) if is_well_formed else None
+
+
+def _fits(value: object, annotation: object) -> bool:
+    if annotation == "float":
+        return type(value) in (int, float)
+    if annotation == "int":
+        return type(value) is int and 0 <= value < 2**63
+    return type(value) is (bool if annotation == "bool" else str)
 
 
 class Queue:
@@ -159,7 +190,7 @@ class Queue:
     def answer(self, ticket: int) -> str:
         return f"{self._prefix}/out/{ticket}"
 
-    def post(self, store: Store, message: object) -> int:
+    def post(self, store: Store, message: Message) -> int:
         ticket = store.add(self.counter, 1)
         store.set(self.message(ticket), encode(message))
         return ticket

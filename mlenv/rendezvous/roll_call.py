@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import socket
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -14,17 +16,18 @@ import torch.distributed as dist
 from mlenv.core.fields import LOCAL_RANK, MASTER_PORT, NODE_RANK, RANK, WORLD_SIZE
 from mlenv.core.parsers import is_loopback
 from mlenv.core.values import Values
+from mlenv.core.wording import name_ranks
 from mlenv.errors import MlenvError, PresentRank, RendezvousError
 from mlenv.launchers.base import Launcher
 from mlenv.registry.process import machine_id
 from mlenv.registry.resolution import Resolution
-from mlenv.registry.state import startup_environment, state
+from mlenv.registry.state import startup_environment
 from mlenv.rendezvous import hosting, network, protocol
 from mlenv.rendezvous.attendee import Attendee
 from mlenv.rendezvous.collector import LINGER, Collector
 from mlenv.rendezvous.endpoint import Endpoint
-from mlenv.rendezvous.links import Link, Listener, Meeting
-from mlenv.rendezvous.protocol import Admission, CheckIn, Fault, Go, Readiness
+from mlenv.rendezvous.links import Link, Links, Listener, is_open
+from mlenv.rendezvous.protocol import Admission, CheckIn, Fault, Go, Hello, Readiness
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
 
 # The collector's verdict comes at the deadline, and says more than a rank alone could.
@@ -36,6 +39,21 @@ _TIME_TO_TRY_HOST = 4.0  # enough for TCP to repeat a lost request twice
 _Result = TypeVar("_Result")
 
 
+@dataclasses.dataclass
+class _Earlier:
+    """What a process's roll calls leave to its next one."""
+
+    visited: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+    store: dist.Store | None = None  # keeps serving the ranks that await the next `init()`
+    # Of the last round that ended well. They stay open, to show which of its processes still live.
+    links: Links | None = None
+    endpoint: tuple[str, int] | None = None
+
+
+# By process: in a forked child, the destructor of the parent's store would wait for ever.
+_earlier: dict[int, _Earlier] = defaultdict(_Earlier)
+
+
 def _error(
     fault: Fault, *, is_relayed: bool = False, present: Iterable[CheckIn] = ()
 ) -> RendezvousError:
@@ -43,7 +61,7 @@ def _error(
         fault.message,
         check=fault.check,
         is_relayed=is_relayed,
-        is_echo=fault.is_echo,
+        is_consequence=fault.is_consequence,
         present=sorted(PresentRank(each.rank, each.host, each.torch_version) for each in present),
     )
 
@@ -64,7 +82,10 @@ class RollCall:
         self._server: dist.Store | None = None
         self._collector: Collector | None = None
         self._listener: Listener | None = None
-        self._link: Link | None = None
+        self._coordinators: dict[int, socket.socket] = {}
+        self._links: Links | None = None
+        self._earlier, self._place = _earlier[os.getpid()], (endpoint.host, endpoint.port)
+        self._last = self._earlier.links if self._earlier.endpoint == self._place else None
         size = str(values[WORLD_SIZE].get())
         launch = next((source for source in resolution.launchers if source.launch_id), None)
         launch_size = launch.values.get(WORLD_SIZE) if launch else None
@@ -93,26 +114,36 @@ class RollCall:
             trial_address=trial_address,
             trial_port=trial_port,
             gpus=gpus,
+            last_round=self._last_round(),
         )
         self._attendee = Attendee(self._me, endpoint, self._deadline)
 
-    def _leads(self) -> bool:
+    def _last_round(self) -> str:
+        master = next(iter(self._last.coordinators.values()), None) if self._last else None
+        return self._last.hello.nonce if self._last and master and is_open(master) else ""
+
+    def _is_held(self, rank: int) -> bool:
+        peer = self._last.peers.get(rank) if self._last and self._me.last_round else None
+        return peer is not None and is_open(peer.socket)
+
+    def _is_master(self) -> bool:
         serves = self._launcher.serves_store(self._environ, self._endpoint.host)
         return self._me.rank == 0 if serves is None else serves
 
     def hosts_store(self) -> bool:
-        return self._leads() and not self._is_launchers_store()
+        return self._is_master() and not self._is_launchers_store()
 
     def check_in(self, *, has_room_for_links: bool) -> Admission:
-        leads = self._leads()
-        if leads and has_room_for_links:
+        is_master = self._is_master()
+        if has_room_for_links and (is_master or self._me.rank == self._me.world_size - 1):
             host = self._endpoint.host
             with contextlib.suppress(OSError):
                 self._listener = Listener(host if hosting.binds_loopback(host) else "")
-        port_is_taken = leads and not self._start_collector()
+                self._me = dataclasses.replace(self._me, link_port=self._listener.port)
+                self._attendee.me = self._me
+        port_is_taken = is_master and not self._start_collector()
         self.connections = hosting.Connections(self._endpoint.port)  # so not the collector's
-        place = (self._endpoint.host, self._endpoint.port)
-        returning = place in state.visited_endpoints
+        returning = self._place in self._earlier.visited
         if port_is_taken:
             with contextlib.suppress(Overdue):
                 wait_for(
@@ -122,23 +153,33 @@ class RollCall:
                 )
             if not self._attendee.found_open_roll_call:
                 raise _error(self._attendee.obstacle)
-        self._admission = self._wait(lambda: self._attendee.check_in(returning, leads))
-        state.note_visit(*place)
+        self._admission = self._wait(lambda: self._attendee.check_in(returning, is_master))
+        self._earlier.visited.add(self._place)
         self._deadline = Deadline(self._deadline.seconds)
         return self._admission
 
     def is_cut_off(self) -> bool:
         """Tell whether the next node is out of reach at the address where its gloo would listen."""
         address, port = self._admission.trial_address, self._admission.trial_port
-        return bool(address) and not network.can_connect(address, port, self._time_to_try())
+        if connection := network.connect(address, port, self._time_to_try()):
+            connection.close()
+        return bool(address) and connection is None
 
-    def link(self) -> bool:
-        """Connect to the leader. That fails where only the store's port is forwarded."""
-        place = self._attendee.masters_address, self._admission.link_port
-        if self._admission.link_port:
-            with contextlib.suppress(OSError, OverflowError):
-                self._link = Link(socket.create_connection(place, self._time_to_try()))
-        return self._link is not None
+    def link(self, *, is_local_master: bool) -> tuple[bool, bool]:
+        """Connect to the master and its deputy. That fails where only one port is forwarded."""
+        me, admission, address = self._me, self._admission, self._attendee.masters_address
+        self._hello = Hello(admission.round, me.rank, me.host, me.pid, is_local_master)
+        deputy = admission.deputys_address or address, admission.deputys_link_port
+        places = (
+            (admission.master, (address, admission.masters_link_port)),
+            (me.world_size - 1, deputy),
+        )
+        for rank, (host, port) in places:
+            if not (connection := network.connect(host, port, self._time_to_try())):
+                break
+            self._coordinators[rank] = connection
+            Link[Hello, Hello](connection, ()).send(self._hello)
+        return len(self._coordinators) > 0, len(self._coordinators) > 1
 
     def _time_to_try(self) -> float:
         return min(_TIME_TO_TRY_HOST, self._deadline.seconds / 3)
@@ -174,34 +215,41 @@ class RollCall:
         prefix = f"{protocol.round_prefix(self._admission.round)}/torch"
         return dist.PrefixStore(prefix, self._attendee.store)
 
-    def meeting(self) -> Meeting | None:
-        """Return what stays of the roll call, if every rank has its link."""
-        if not (self._link and self._go.are_linked):
-            self._close_links()
-            return None
-        links, places = [], {}
-        if self._listener and self._collector:
-            self._listener.close()
-            links = self._listener.links
-            places = {rank: entry.place for rank, entry in self._collector.roster.present.items()}
-        admission = self._admission
-        return Meeting(
-            admission.round, self._link, admission.leader, admission.leader_place, links, places
-        )
-
-    def _close_links(self) -> None:
+    def links(self) -> Links:
+        """Return what stays of the roll call: those links that every rank has."""
+        me, count = self._me, self._go.are_linked + self._go.has_deputy
+        for rank in list(self._coordinators)[count:]:
+            self._coordinators.pop(rank).close()
+        peers = {}
         if self._listener:
-            self._listener.close()
-        for link in filter(None, (self._link, *(self._listener.links if self._listener else ()))):
-            link.socket.close()
+            size = me.world_size if me.rank in self._coordinators else 0
+            peers = self._listener.peers(self._hello.nonce, size, self._deadline.seconds)
+            if missing := set(range(size)) - peers.keys():
+                who = name_ranks(missing)
+                raise _error(
+                    Fault("roll call", f"The link of {who} has broken. See the output there.")
+                )
+        self._links = Links(self._hello, self._coordinators, peers, self._admission.masters_pid)
+        if self._earlier.links:
+            self._earlier.links.close()
+        self._earlier.links = None
+        return self._links
 
     def _end_trial(self) -> None:
         if self._trial is not None:
             self._trial.close()
 
-    def close(self) -> None:
+    def close(self, *, keep_links: bool) -> None:
         self._end_trial()
-        self._close_links()
+        if self._listener:
+            self._listener.close()
+        if self._links is None:
+            for connection in self._coordinators.values():
+                connection.close()
+        elif keep_links:
+            self._earlier.links, self._earlier.endpoint = self._links, self._place
+        else:
+            self._links.close()
         collector, server = self._collector, self._server
         self._collector = self._server = None
         self._attendee.disconnect()
@@ -209,7 +257,7 @@ class RollCall:
             collector.stop.set()
             collector.thread.join(1)
             if server and not collector.thread.is_alive() and collector.someone_awaits_next_round():
-                state.keep_store(server)
+                self._earlier.store = server
 
     def _start_collector(self) -> bool:
         """Host the store, or use torchrun's. False means that something else has the port."""
@@ -227,7 +275,7 @@ class RollCall:
                 fix = f"Set {self._endpoint.port_variable} to another on every rank."
                 message = f"Cannot listen on the port of {self._endpoint}: {error}. {fix}"
                 raise _error(Fault("port", message)) from None
-        state.keep_store(None)
+        self._earlier.store = None
         hosts = self._launcher.tasks_by_host(self._environ)
         self._collector = Collector(
             store,
@@ -236,7 +284,7 @@ class RollCall:
             str(self._endpoint),
             hosts,
             self._loopback_hint(),
-            self._listener,
+            self._is_held,
         )
         self._collector.start()
         return True
@@ -262,7 +310,12 @@ class RollCall:
         attendee = self._attendee
         try:
             result = wait_for(
-                work, self._deadline, self._describe, grace=_GRACE, interrupt=attendee.give_up
+                work,
+                self._deadline,
+                self._describe,
+                grace=_GRACE,
+                interrupt=attendee.give_up,
+                meanwhile=self._listener.accept_waiting if self._listener else bool,
             )
         except Overdue:
             result = attendee.obstacle

@@ -8,9 +8,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from mlenv.core import RELEASE
 from mlenv.core.parsers import is_loopback
 from mlenv.core.wording import listed, name_ranks
-from mlenv.rendezvous.protocol import Admission, CheckIn, Fault, Go, Readiness
+from mlenv.rendezvous.protocol import (
+    FIRST_RELEASE,
+    OLDEST_VERSION,
+    VERSION,
+    Admission,
+    CheckIn,
+    Fault,
+    Go,
+    Readiness,
+)
 
 
 def duplicate_rank(first: CheckIn, second: CheckIn) -> str:
@@ -21,18 +31,26 @@ def duplicate_rank(first: CheckIn, second: CheckIn) -> str:
     )
 
 
+def too_old(who: str) -> str:
+    return (
+        f"{who} runs {FIRST_RELEASE}, which cannot meet mlenv {RELEASE}. Install the same on all."
+    )
+
+
 class Roster:
-    def __init__(self, leader: CheckIn, tasks_by_host: Mapping[str, int]) -> None:
+    def __init__(self, master: CheckIn, tasks_by_host: Mapping[str, int]) -> None:
         self.present: dict[int, CheckIn] = {}
         self.ready: dict[int, Readiness] = {}
-        self._leader = leader
+        self._master = master
         self._tasks_by_host = tasks_by_host
 
     @property
     def size(self) -> int:
-        return self._leader.world_size
+        return self._master.world_size
 
     def add(self, arrival: CheckIn) -> Fault | None:
+        if arrival.version < OLDEST_VERSION:
+            return Fault("roll call", too_old(f"Rank {arrival.rank} on {arrival.place}"))
         if arrival.world_size != self.size:
             return Fault("roll call", self._sizes_differ(arrival))
         if arrival.rank in self.present:
@@ -41,11 +59,11 @@ class Roster:
         return None
 
     def _sizes_differ(self, dissenter: CheckIn) -> str:
-        agreeing = name_ranks([self._leader.rank, *self.present])
+        agreeing = name_ranks([self._master.rank, *self.present])
         return (
             f"World sizes differ: rank {dissenter.rank} on {dissenter.place} says "
-            f"{dissenter.size_origin}, against {self._leader.size_origin} of {agreeing} (rank "
-            f"{self._leader.rank} is on {self._leader.place}). Give every rank the same "
+            f"{dissenter.size_origin}, against {self._master.size_origin} of {agreeing} (rank "
+            f"{self._master.rank} is on {self._master.place}). Give every rank the same "
             "WORLD_SIZE or, if these are two jobs, each its own MASTER_PORT."
         )
 
@@ -63,7 +81,7 @@ class Roster:
         hosts = f" on {listed(short)}" if short and arrived.keys() <= expected.keys() else ""
         return f"{absent}{hosts} ({len(self.present)} of {self.size} have checked in)"
 
-    def admissions(self, nonce: str, link_port: int = 0) -> dict[int, Admission]:
+    def admissions(self, nonce: str) -> dict[int, Admission]:
         nodes: dict[tuple[str, str, str], list[int]] = defaultdict(list)
         for rank, entry in sorted(self.present.items()):
             nodes[entry.host, entry.machine, entry.node].append(rank)
@@ -75,6 +93,10 @@ class Roster:
         is_on_several_hosts = len({node[:2] for node in nodes}) > 1
         # Each node's first rank tries the next node, so that a split network shows at some seam.
         firsts = [self.present[ranks[0]] for ranks in nodes.values()]
+        master, last = self._master, self.present[self.size - 1]
+        is_one_version = all(entry.version == VERSION for entry in self.present.values())
+        has_links = is_one_version and master.link_port > 0
+        has_deputy = has_links and last.rank != master.rank
         admissions = {}
         for node_rank, (node, ranks) in enumerate(nodes.items()):
             peer = next((address for host, address in addresses.items() if host != node[:2]), "")
@@ -82,6 +104,7 @@ class Roster:
                 peer = addresses.get(node[:2], "")  # the only other host is the master's
             tried = firsts[(node_rank + 1) % len(firsts)]
             is_elsewhere = (tried.host, tried.machine) != node[:2]
+            sees_master = master.rank == 0 and node[:2] == (master.host, master.machine)
             on_gpus: Counter[str] = Counter()
             for local_rank, rank in enumerate(ranks):
                 gpus = self.present[rank].gpus
@@ -94,10 +117,13 @@ class Roster:
                     peer,
                     trial_address=tried.trial_address if is_elsewhere and not local_rank else "",
                     trial_port=tried.trial_port,
-                    leader=self._leader.rank,
-                    leader_place=self._leader.place,
-                    link_port=link_port,
                     place_on_gpus=on_gpus[gpus] if gpus else 0,
+                    is_one_version=is_one_version,
+                    master=master.rank,
+                    masters_pid=master.pid if sees_master else 0,
+                    masters_link_port=master.link_port if has_links else 0,
+                    deputys_address="" if is_loopback(last.address) else last.address,
+                    deputys_link_port=last.link_port if has_deputy else 0,
                 )
                 on_gpus[gpus] += 1
         return admissions
@@ -114,12 +140,12 @@ class Roster:
         return len(self.ready) == self.size
 
     def go(self) -> Go:
-        version = min(entry.version for entry in self.present.values())
-        # A rank of the first release would not follow these.
+        ready = self.ready.values()
         return Go(
-            are_linked=all(each.is_linked for each in self.ready.values()),
-            use_routes=version > 1 and any(each.is_cut_off for each in self.ready.values()),
-            plain_backend=version > 1 and any(e.needs_plain_backend for e in self.ready.values()),
+            use_routes=any(each.is_cut_off for each in ready),
+            plain_backend=any(each.needs_plain_backend for each in ready),
+            are_linked=all(each.is_linked for each in ready),
+            has_deputy=all(each.is_linked_to_deputy for each in ready),
         )
 
     def _settings_fault(self) -> Fault | None:
@@ -175,7 +201,7 @@ def _decode(text: str) -> list[Setting]:
     try:
         return [Setting(*map(str, entry)) for entry in json.loads(text)]
     except (ValueError, TypeError, RecursionError):
-        return []  # from a release that sends none
+        return []
 
 
 def disagreement(texts_by_rank: Mapping[int, str]) -> str | None:

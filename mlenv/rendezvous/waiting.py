@@ -59,6 +59,7 @@ def wait_for(
     *,
     grace: float = 0.0,
     interrupt: Callable[[], None] | None = None,
+    meanwhile: Callable[[], object] = bool,
 ) -> _Result:
     """Run `work` in a daemon thread, since torch's calls can ignore timeouts and signals.
 
@@ -78,7 +79,7 @@ def wait_for(
 
     threading.Thread(target=run, name="mlenv-rendezvous", daemon=True).start()
     try:
-        wait_until(done.wait, deadline, describe, grace)
+        wait_until(lambda pause: meanwhile() or done.wait(pause), deadline, describe, grace)
     except BaseException:
         if interrupt is not None:
             interrupt()

@@ -19,14 +19,15 @@ from mlenv.core.fields import INIT_METHOD, RANK, WORLD_SIZE
 from mlenv.core.torch_errors import is_broken_connection
 from mlenv.core.values import Values
 from mlenv.errors import RendezvousError
-from mlenv.registry.state import state, usable_group
+from mlenv.registry.state import usable_group
 from mlenv.rendezvous import hosting
 from mlenv.rendezvous.endpoint import Endpoint
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for, wait_until
-from mlenv.runtime.teardown import destroy_group
+from mlenv.runtime.teardown import Teardown
 from mlenv.runtime.torch_private import forget_failed_groups
 
 _TIME_TO_RETURN = 0.3
+_suspended: dict[int, Attempt] = {}  # by process, since a forked child must not touch its parent's
 
 
 class Attempt:
@@ -85,7 +86,7 @@ class Attempt:
         with self._lock:
             self._is_suspended = True
             self._hide_group()
-        state.keep_attempt(self)
+        _suspended[os.getpid()] = self
 
     def abandon(self) -> None:
         """Make sure that the call leaves no group, now or later."""
@@ -99,7 +100,8 @@ class Attempt:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
         self._show_group()
         if usable_group() is not others:
-            destroy_group(failed=True)
+            with contextlib.closing(Teardown(has_peers=True)) as teardown:
+                teardown.run(failed=True, is_at_exit=False)
         self._error = None  # its traceback holds the store
         forget_failed_groups()
 
@@ -119,13 +121,14 @@ def explained(
             )
             raise RendezvousError(f"{message} {advice}.", check=check) from None
         message = f"torch failed while rank {rank} was waiting for {awaited}: {error}\n{advice}."
-        raise RendezvousError(message, check=check, is_echo=is_broken_connection(error)) from error
+        raise RendezvousError(
+            message, check=check, is_consequence=is_broken_connection(error)
+        ) from error
 
 
 def take_suspended(settings: object = None) -> Attempt | None:
     """Return the attempt that an earlier `init()` left, if it can go on with `settings`."""
-    attempt = state.take_attempt()
-    if not isinstance(attempt, Attempt):
+    if (attempt := _suspended.pop(os.getpid(), None)) is None:
         return None
     if settings is not None and attempt.settings == settings and not attempt.has_failed:
         return attempt
@@ -141,12 +144,18 @@ _GRACE = 2.0  # torch's store checks its own timeout once a second
 
 
 class TorchRendezvous:
+    """Meets the other ranks as plain torch does, with no roll call but under mlenv's deadline.
+
+    Torch's keys name no round, so a rank must not post them twice. A call that has posted them and
+    runs out of time is therefore left running, and the next `init()` goes on waiting for it.
+    """
+
     def __init__(
         self,
         values: Values,
         endpoint: Endpoint | None,
         timeout: float,
-        make_group: Callable[..., None],
+        make_group: Callable[[dist.Store | str], None],
         settings: object,
     ) -> None:
         self._rank, self._size = values[RANK].get(), values[WORLD_SIZE].get()
@@ -185,12 +194,12 @@ class TorchRendezvous:
         endpoint, deadline = self._endpoint, self._deadline
         cut = hosting.Connections(endpoint.port if endpoint else None).cut
         if endpoint is None:
-            return Attempt(lambda: self._make_group(init_method=self._url), cut, self._settings)
+            return Attempt(lambda: self._make_group(self._url), cut, self._settings)
         # A TCP store is opened apart, since that wait can be given up without a trace.
         if self._rank:
             wait_until(lambda pause: _is_listening(endpoint, pause), deadline, describe)
         stores = [wait_for(self._open_store, deadline, describe, grace=_GRACE, interrupt=cut)]
-        return Attempt(lambda: self._make_group(store=stores.pop()), cut, self._settings)
+        return Attempt(lambda: self._make_group(stores.pop()), cut, self._settings)
 
     def _open_store(self) -> dist.Store:
         time_left = timedelta(seconds=max(self._deadline.left(), 0.5))

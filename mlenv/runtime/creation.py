@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import sys
 import time
 from datetime import timedelta
@@ -12,9 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mlenv.core.fields import LOCAL, LOCAL_RANK, NODE, RANK, WORLD_SIZE
+from mlenv.core import RELEASE
+from mlenv.core.fields import JOB_ID, LOCAL, LOCAL_RANK, NODE, RANK, WORLD_SIZE
 from mlenv.core.parsers import LOOPBACK
 from mlenv.core.values import Values, known
+from mlenv.core.wording import name_ranks
 from mlenv.errors import ConfigError
 from mlenv.registry.checks import check_ranges
 from mlenv.registry.current import current
@@ -24,60 +27,74 @@ from mlenv.registry.state import state
 from mlenv.registry.torch_bridge import default_group
 from mlenv.rendezvous import network, roster
 from mlenv.rendezvous.endpoint import Endpoint
-from mlenv.rendezvous.links import Meeting
+from mlenv.rendezvous.links import Links
 from mlenv.rendezvous.protocol import Admission, Readiness
 from mlenv.rendezvous.roll_call import RollCall
-from mlenv.rendezvous.waiting import Deadline, Overdue
+from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
 from mlenv.runtime import device as devices
+from mlenv.runtime import torch_private
 from mlenv.runtime.attempt import Attempt, TorchRendezvous, explained, take_suspended
+from mlenv.runtime.monitor import Monitor
+from mlenv.runtime.options import TORCHS_TIMEOUT, Options
+from mlenv.runtime.session import Session, new_context
 from mlenv.runtime.shared_settings import (
     gloo_connects_lazily,
     gloo_interface_count,
     shared_settings,
 )
-from mlenv.runtime.torch_private import forget_failed_groups
+from mlenv.runtime.teardown import Teardown
+from mlenv.runtime.watch import Watched
 
 # These go wrong, ignite in silence, unless `dist.get_backend()` is a single name such as "nccl".
 _NEED_PLAIN_BACKEND = ("ignite", "detectron2")
-_TORCHS_TIMEOUT = timedelta(minutes=30)
 
 
 class Creation:
-    device: torch.device
+    _device: torch.device
 
     def __init__(
-        self,
-        resolution: Resolution,
-        values: Values,
-        placement: devices.Placement,
-        kwargs: dict[str, Any],
-        resources: contextlib.ExitStack,
+        self, resolution: Resolution, values: Values, placement: devices.Placement, options: Options
     ) -> None:
-        self.values = values
+        self._values, self._placement, self._options = values, placement, options
         self._resolution, self._launcher = resolution, resolution.launcher_in_use()
-        self._placement, self._resources = placement, resources
         self._rank, self._size = values[RANK].get(), values[WORLD_SIZE].get()
-        self._kwargs = dict(kwargs)
+        self._timeout = options.timeout
 
-    def run(self, endpoint: Endpoint | None, timeout: float, *, roll_call: bool) -> Meeting | None:
+    def run(self, endpoint: Endpoint | None, timeout: float, *, roll_call: bool) -> Session:
         if default_group() is not None:
             dist.group.WORLD = None  # a copy left by fork; destroying it could harm the parent
-        if self._size > 1 and not (endpoint and roll_call):
-            self._without_roll_call(endpoint, timeout)
-            return None
-        take_suspended()
-        if endpoint:
+        if endpoint and roll_call:
+            take_suspended()
             return self._after_roll_call(endpoint, timeout)
-        self._prepare()
+        self._prepare(is_compared=False)
         if self._needs_plain_backend():
             self._use_plain_backend()
-        forget_failed_groups()
-        self._make_group(store=_private_store())
-        return None
+        if self._size > 1:
+            self._without_roll_call(endpoint, timeout)
+        else:
+            take_suspended()
+            torch_private.forget_failed_groups()
+            self._make_group(_private_store())
+        return self._session()
 
-    def _prepare(self, place_on_gpus: int = 0) -> None:
-        self.device = self._placement.device(self.values, self._launcher, place_on_gpus)
-        devices.select(self.device)
+    def _session(self, call: RollCall | None = None, links: Links | None = None) -> Session:
+        backend, monitor = self._placement.backend, None
+        context = new_context(self._values, self._resolution.launcher()[0], self._device, backend)
+        if links:
+            job = self._resolution.get(JOB_ID) or ""
+            watched = Watched(self._size, context.local_rank or 0, self._device, backend, job)
+            times = self._options.stall_times()
+            monitor = Monitor(watched, links, times, self._timeout or TORCHS_TIMEOUT)
+        teardown = Teardown(has_peers=self._size > 1)
+        return Session(
+            context, timeout=self._timeout, roll_call=call, teardown=teardown, monitor=monitor
+        )
+
+    def _prepare(self, place_on_gpus: int = 0, *, is_compared: bool) -> None:
+        self._device = self._placement.device(
+            self._values, self._launcher, place_on_gpus, is_compared=is_compared
+        )
+        devices.select(self._device)
         backends, exports = self._placement.backends, current().inputs.assigned
         nccl = "nccl" in backends and self._size > 1
         network.check_named(gloo="gloo" in backends, nccl=nccl, exports=exports)
@@ -95,32 +112,53 @@ class Creation:
         if self._placement.has_added_cpu:
             backend = self._placement.backend
             self._placement = dataclasses.replace(self._placement, torch_backend=backend)
-            self._kwargs.setdefault("timeout", _TORCHS_TIMEOUT)  # NCCL's own default is shorter
+            self._timeout = self._timeout or TORCHS_TIMEOUT  # NCCL's own default is shorter
 
-    def _make_group(self, **rendezvous: Any) -> None:
-        devices.select(self.device)  # each thread has a current device of its own
-        if "store" in rendezvous:
-            rendezvous["store"].set_timeout(self._kwargs.get("timeout", _TORCHS_TIMEOUT))
-        arguments = {"rank": self._rank, "world_size": self._size, **rendezvous, **self._kwargs}
-        dist.init_process_group(self._placement.torch_backend, **arguments)
+    def _make_group(self, rendezvous: dist.Store | str) -> None:
+        devices.select(self._device)  # each thread has a current device of its own
+        if not isinstance(rendezvous, str):
+            rendezvous.set_timeout(timedelta(seconds=self._timeout or TORCHS_TIMEOUT))
+        arguments: dict[str, Any] = {
+            "init_method" if isinstance(rendezvous, str) else "store": rendezvous,
+            **({"timeout": timedelta(seconds=self._timeout)} if self._timeout else {}),
+            **self._options.for_torch,
+        }
+        backend = self._placement.torch_backend
+        dist.init_process_group(backend, rank=self._rank, world_size=self._size, **arguments)
 
-    def _after_roll_call(self, endpoint: Endpoint, timeout: float) -> Meeting | None:
-        if LOCAL_RANK in self.values:
-            self._placement.device(self.values, self._launcher)  # too few GPUs need no waiting
+    def _after_roll_call(self, endpoint: Endpoint, timeout: float) -> Session:
+        if LOCAL_RANK in self._values:
+            self._placement.device(self._values, self._launcher)  # too few GPUs need no waiting
         call = RollCall(
             self._resolution,
-            self.values,
+            self._values,
             endpoint,
             timeout,
             uses_gloo="gloo" in self._placement.backends,
             gpus=self._placement.bound_gpus(self._launcher),
         )
-        self._resources.callback(call.close)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(call.close, keep_links=False)
+            admission = self._take_part(call)
+            links = call.links()
+            export_topology(self._values, self._resolution)
+            _turn_recorder_on()
+            self._connect(call, Deadline(timeout), with_device=admission.is_one_version)
+            if not admission.is_one_version and links.hello.is_local_master:
+                state.warn_once(
+                    f"some ranks run another release of mlenv than {RELEASE}, so the stall watch "
+                    "is off, and mlenv's own collectives may not match. Install the same on all."
+                )
+            session = self._session(call, links)
+            on_failure.pop_all()
+        return session
+
+    def _take_part(self, call: RollCall) -> Admission:
         has_room = self._make_room(hosts_store=call.hosts_store())
         admission = call.check_in(has_room_for_links=has_room)
         try:
             self._fill_in(admission)
-            self._prepare(admission.place_on_gpus)
+            self._prepare(admission.place_on_gpus, is_compared=True)
             readiness = self._readiness(call)
         except Exception as error:
             call.withdraw(error)
@@ -129,71 +167,87 @@ class Creation:
             self._use_plain_backend()
         if interface := call.interface_for_gloo():
             state.export({network.GLOO: (interface, "the route to the master")})
+        return admission
 
-        export_topology(self.values, self._resolution)
-        deadline, awaited = Deadline(timeout), f"{self._placement.backend} to connect the ranks"
+    def _connect(self, call: RollCall, deadline: Deadline, *, with_device: bool) -> None:
+        backend = self._placement.backend
+        awaited = f"{backend} to connect {name_ranks(range(self._size))}"
         advice = (
             "Every rank reached the master, so one has died since, or ranks cannot reach each "
             "other. Open the ports between the nodes, or name their network in "
             "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME"
         )
-        attempt = Attempt(
-            lambda: self._make_group(store=call.store_for_torch()), call.connections.cut
-        )
+        attempt = Attempt(lambda: self._make_group(call.store_for_torch()), call.connections.cut)
         with explained(self._rank, deadline, awaited, advice, "interface") as describe:
             try:
                 attempt.wait(deadline, describe)
-                _await_all_connected(deadline)
+                _await_gloo(deadline)
+                if backend != "gloo" and with_device:
+                    wait_for(self._reduce_on_device, deadline, describe)
             except BaseException:
                 attempt.abandon()
                 raise
-        return call.meeting()
+
+    def _reduce_on_device(self) -> None:
+        """NCCL connects only in its first collective, and blocks there even if that is async."""
+        devices.select(self._device)
+        total = torch.zeros(1, device=self._device)
+        dist.all_reduce(total)
+        total.item()
 
     def _fill_in(self, admission: Admission) -> None:
         local = admission.local_rank, admission.local_world_size
         for pair, numbers in ((LOCAL, local), (NODE, (admission.node_rank, admission.num_nodes))):
             counted = [known(f, n, "the roll call") for f, n in zip(pair, numbers, strict=True)]
-            merged = Values(*counted, *self.values.only(pair))
+            merged = Values(*counted, *self._values.only(pair))
             try:
                 check_ranges(merged)
             except ConfigError:
                 # The launcher's nodes are not the hosts, as with a container for each rank.
-                if LOCAL_RANK in pair and LOCAL_RANK not in self.values:
+                if LOCAL_RANK in pair and LOCAL_RANK not in self._values:
                     raise
             else:
-                self.values = Values(*self.values, *merged)
+                self._values = Values(*self._values, *merged)
 
     def _readiness(self, call: RollCall) -> Readiness:
-        backend = self._placement.backend
+        is_linked, is_linked_to_deputy = call.link(
+            is_local_master=LOCAL_RANK in self._values and self._values[LOCAL_RANK].get() == 0
+        )
         return Readiness(
             self._rank,
-            backend,
-            str(self.device),
-            gpu="" if backend == "gloo" else devices.physical_id(self.device),
+            self._placement.backend,
+            str(self._device),
+            gpu=self._placement.unshared_gpu(self._device, self._launcher),
             problem="",
             settings=roster.encode(shared_settings(self._placement.backends, self._size)),
             is_cut_off=call.is_cut_off(),
-            is_linked=call.link(),
+            is_linked=is_linked,
+            is_linked_to_deputy=is_linked_to_deputy,
             needs_plain_backend=self._needs_plain_backend(),
         )
 
     def _without_roll_call(self, endpoint: Endpoint | None, timeout: float) -> None:
-        self._prepare()
-        if self._needs_plain_backend():
-            self._use_plain_backend()
         self._make_room(hosts_store=False)
-        export_topology(self.values, self._resolution)
+        export_topology(self._values, self._resolution)
         if self._placement.backend == "mpi":
             endpoint = None  # torch then opens no store
-        settings = self._placement, self.device, self._kwargs
-        TorchRendezvous(self.values, endpoint, timeout, self._make_group, settings).run()
+        settings = self._placement, self._device, self._timeout, self._options.for_torch
+        TorchRendezvous(self._values, endpoint, timeout, self._make_group, settings).run()
 
 
-def _await_all_connected(deadline: Deadline) -> None:
+def _turn_recorder_on() -> None:
+    """Later versions have it on. It gives the watch its details, and on a GPU its certainty."""
+    if torch.__version__ < "2.11" and not any(
+        map(os.environ.get, torch_private.RECORDER_VARIABLES)
+    ):
+        state.export(dict.fromkeys(torch_private.RECORDER_VARIABLES, ("2000", "init()")))
+
+
+def _await_gloo(deadline: Deadline) -> None:
     """A rank that left at once would break the connections that others still set up."""
     if "cpu:gloo" not in dist.get_backend_config():
         return
-    work: Any = dist.all_reduce(torch.zeros(1, device="cpu"), async_op=True)
+    work = dist.all_reduce(torch.zeros(1, device="cpu"), async_op=True)
     while not work.is_completed():
         if deadline.left() <= 0:
             raise Overdue

@@ -9,18 +9,25 @@ from typing import TYPE_CHECKING, Any
 from mlenv.core.fields import LOCAL_RANK, LOCAL_WORLD_SIZE
 from mlenv.core.values import Environment, Values
 from mlenv.errors import ConfigError, call_site
-from mlenv.launchers.base import Launcher
+from mlenv.launchers.base import Launcher, visible_gpus_named
 
 if TYPE_CHECKING:
     import torch
 
 
 def choose_index(
-    values: Values, visible: int, launcher: Launcher, environ: Environment, place_on_gpus: int = 0
+    values: Values,
+    visible: int,
+    launcher: Launcher,
+    environ: Environment,
+    place_on_gpus: int = 0,
+    *,
+    is_compared: bool = True,
 ) -> int:
     """Return the index of this rank's GPU among `visible` ones. Pure.
 
-    `place_on_gpus` counts the node's earlier ranks that are bound to the same ones.
+    `place_on_gpus` counts the node's earlier ranks that are bound to the same ones. With
+    `is_compared`, a roll call will refuse two ranks that turn out to have the same.
     """
     local_rank, local_size = values.get(LOCAL_RANK), values.get(LOCAL_WORLD_SIZE)
     if local_rank is None:
@@ -33,6 +40,10 @@ def choose_index(
     if visible == 1:
         # Local rank 0 cannot tell one GPU each from one for all; the other ranks object.
         if index == 0 or launcher.gives_own_gpu(environ, local_size):
+            return 0
+        # A wrapper may have set the variable for each rank.
+        named = visible_gpus_named(environ) if launcher.shows_all_the_same_gpus else ""
+        if named and (is_compared or named.endswith(f"={index}")):
             return 0
     elif (binding := launcher.gpu_binding(environ, visible)) == "own":
         return 0
@@ -134,7 +145,25 @@ class Placement:
         ids = _physical_ids(self.device_type)
         return ",".join(ids) if all(ids) else ""
 
-    def device(self, values: Values, launcher: Launcher, place_on_gpus: int = 0) -> torch.device:
+    def unshared_gpu(self, device: torch.device, launcher: Launcher) -> str:
+        """Name this rank's GPU for the roll call, if no other rank of the host may have it."""
+        is_on_trust = (
+            self.index is None and launcher.shows_all_the_same_gpus and self.visible() == 1
+        )
+        if self.backend == "gloo" and not is_on_trust:
+            return ""
+        name = physical_id(device) or visible_gpus_named(Environment(os.environ)) * is_on_trust
+        host = os.environ.get("NCCL_HOSTID")  # NCCL lets ranks that differ in it share one
+        return f"{name} of {host}" if name and host else name
+
+    def device(
+        self,
+        values: Values,
+        launcher: Launcher,
+        place_on_gpus: int = 0,
+        *,
+        is_compared: bool = True,
+    ) -> torch.device:
         import torch
 
         module = device_module(self.device_type)
@@ -142,7 +171,14 @@ class Placement:
             return torch.device(self.device_type)
         visible = module.device_count()
         if self.index is None:
-            index = choose_index(values, visible, launcher, Environment(os.environ), place_on_gpus)
+            index = choose_index(
+                values,
+                visible,
+                launcher,
+                Environment(os.environ),
+                place_on_gpus,
+                is_compared=is_compared,
+            )
             return torch.device(self.device_type, index)
         if self.index >= visible:
             raise ConfigError(

@@ -1,67 +1,102 @@
-"""Waits that are meant to be long, and so are neither a stall nor bound by a timeout."""
+"""Waits that are meant to be long. While the awaited ranks live, no limit applies to them."""
 
 from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from typing import Literal
 
-from mlenv.runtime.messages import Arrived, Goodbye, Release
-from mlenv.runtime.monitor import Coordinator, Monitor
+from mlenv.errors import RendezvousError
+from mlenv.runtime.channels import TICK, Downlinks, Uplink
+from mlenv.runtime.messages import Alive, Arrived, Awaited, Ping, Release
+from mlenv.runtime.progress import task_state
 
-Awaited = Literal["master", "local masters", "all"]
+_PINGS_IN_PATIENCE = 4
 
 
 class Waiter:
-    def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
-        self._turn = self._released = 0
+    """A rank's side."""
+
+    def __init__(self, uplink: Uplink, masters_pid: int, timeout: float) -> None:
+        self.call = ""  # the user's, while it waits
+        self.arrived = Arrived(0, "all", 0)
+        self.heard_at = 0.0
+        self._uplink, self._masters_pid, self._timeout = uplink, masters_pid, timeout
+        self._release = Release(0, is_whole=True)
         self._news = threading.Event()
 
-    def wait(self, awaited: Awaited) -> None:
-        """Return once those ranks have called this too, or any rank has gone."""
-        self._turn += 1
-        self._monitor.send(Arrived(self._turn, awaited))
-        while self._released < self._turn and not self._monitor.leaders_goodbye:
-            self._news.wait(1)
-            self._news.clear()
+    def wait(self, call: str, awaited: Awaited, patience: float) -> bool:
+        """Return once those ranks have come or left, or any has failed. Tell if all are there."""
+        uplink = self._uplink
+        self.arrived = Arrived(self.arrived.turn + 1, awaited, min(patience, self._timeout))
+        self.heard_at, self.call = uplink.clock.now, call
+        try:
+            self.announce()
+            while self._release.turn < self.arrived.turn and uplink.coordinators:
+                if uplink.clock.now - self.heard_at > self._timeout:
+                    raise RendezvousError(
+                        f"Gave up in {call}: it waits for {awaited}, and has had no answer for "
+                        f"{self._timeout:g} s. A rank is stopped or cut off. See its output."
+                    )
+                self._news.wait(TICK)
+                self._news.clear()
+        finally:
+            self.call = ""
+        return self._release.turn >= self.arrived.turn and self._release.is_whole
 
-    def handle(self, rank: int, message: object) -> None:
-        if isinstance(message, Release):
-            self._released = max(self._released, message.turn)
-        if isinstance(message, Release | Goodbye):
+    def announce(self) -> None:
+        if self.call:
+            self._uplink.send(self.arrived)
+
+    def hear(self, message: Alive | Release) -> None:
+        self.heard_at = self._uplink.clock.now
+        if isinstance(message, Release) and message.turn > self._release.turn:
+            self._release = message
             self._news.set()
 
     def tick(self) -> None:
-        pass
+        # A rank 0 that holds the GIL is silent too. On its own host that can be told apart.
+        is_in_sight = self.call and self._masters_pid and self.arrived.awaited != "all"
+        if is_in_sight and task_state(str(self._masters_pid)) in ("R", "S", "D"):
+            self.hear(Alive())
 
 
 class Releases:
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
+    """The coordinator's side."""
+
+    def __init__(self, ranks: Downlinks) -> None:
+        self._ranks = ranks
         self._turns: dict[int, int] = defaultdict(int)  # each rank's latest
         self._released = 0
         self._open: Arrived | None = None
+        self._pinged: set[int] | None = None  # those that have yet to answer
+        self._next_ping = 0.0
 
-    def handle(self, rank: int, message: object) -> None:
-        if isinstance(message, Arrived):
-            self._turns[rank] = message.turn
-            if message.turn > self._released:
-                self._open = message
-            else:
-                self._coordinator.send(rank, Release(message.turn))
+    def hear(self, rank: int, message: Arrived | Ping) -> None:
+        if isinstance(message, Ping):
+            (self._pinged or set()).discard(rank)
+            return
+        self._turns[rank] = message.turn
+        is_less_patient = self._open is None or message.patience < self._open.patience
+        if message.turn > self._released and is_less_patient:
+            self._open, self._next_ping = message, 0.0
 
     def tick(self) -> None:
-        coordinator, wait = self._coordinator, self._open
+        ranks, wait = self._ranks, self._open
         if wait is None:
             return
-        ranks = {
-            "master": [0],
-            "local masters": [
-                r for r, hello in coordinator.hellos.items() if hello.is_local_master
-            ],
-        }.get(wait.awaited, range(coordinator.size))
-        are_known = len(coordinator.hellos) == coordinator.size
-        if coordinator.gone or (are_known and all(self._turns[r] >= wait.turn for r in ranks)):
-            self._released, self._open = wait.turn, None
-            coordinator.broadcast(Release(wait.turn))
+        if wait.awaited == "local masters":
+            awaited = [rank for rank, hello in ranks.hellos.items() if hello.is_local_master]
+        else:
+            awaited = [0] if wait.awaited == "rank 0" else list(ranks.hellos)
+        late = {rank for rank in awaited if self._turns[rank] < wait.turn} - ranks.gone.keys()
+        if not late or any(status.state == "failed" for status in ranks.gone.values()):
+            self._released, self._open, self._pinged = wait.turn, None, None
+            ranks.broadcast(Release(wait.turn, is_whole=not ranks.gone))
+        elif self._pinged is None and ranks.clock.now >= self._next_ping:
+            self._pinged = late
+            self._next_ping = ranks.clock.now + wait.patience / _PINGS_IN_PATIENCE
+            for rank in late:
+                ranks.send(rank, Ping())
+        elif self._pinged is not None and not self._pinged & late:
+            self._pinged = None
+            ranks.broadcast(Alive())

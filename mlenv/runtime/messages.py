@@ -1,115 +1,150 @@
-"""What a rank's `Monitor` and the leader's `Coordinator` tell each other."""
+"""What a rank's `Monitor`, a `Coordinator` and `mlenv status` tell each other."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal
 
-
-class Part(Protocol):
-    """One concern of a monitor or of the coordinator, run by its thread."""
-
-    def handle(self, rank: int, message: object) -> None: ...
-    def tick(self) -> None: ...
+from mlenv.rendezvous.protocol import Message
 
 
 @dataclass(frozen=True)
-class Hello:
-    nonce: str
+class Status(Message):
+    """Where a rank is. As its last message, with the state `left` or `failed`, how it went."""
+
     rank: int
-    is_local_master: bool
+    host: str
+    pid: int
+    state: Literal["runs", "waits", "silent", "left", "failed"] = "silent"
+    where: str = ""  # in the user's code
+    detail: str = ""  # what a rank that runs waits for, or what made it fail
+    share: float = 0.0  # of about the last minute, in which it waited
+    uptime: float = 0.0
+    job: str = ""
+    stop: str = ""  # how far its calls of `should_stop()` have come, once a stop is agreed
 
+    # What it waits in, as far as that is known:
+    operation: str = ""
+    waited: float = 0.0  # without going any further
+    is_certain: bool = False
+    peers: str = ""  # the ranks that it may be waiting for, between spaces; empty for any
+    group: str = ""  # torch's name
+    group_label: str = ""  # the user's; empty for the default group
+    backend: str = ""
+    number: int = 0
+    shape: str = ""
 
-@dataclass(frozen=True)
-class Goodbye:
-    """The last message. One with no words stands for a link that has broken."""
+    inquiry: int = 0  # the one that this answers
+    # What it has called as the collective that the inquiry names, if it has come that far:
+    called: str = ""
+    called_shape: str = ""
 
-    how: str = ""  # the rest of a sentence that begins with the rank
+    @property
+    def is_gone(self) -> bool:
+        return self.state in ("left", "failed")
 
 
 # Stalls
 
 
 @dataclass(frozen=True)
-class Alarm:
+class Alarm(Message):
+    backend: str
     group: str
-    number: int  # of the collective in that group
+    number: int
     has_failed: bool
     is_past_limit: bool
 
 
 @dataclass(frozen=True)
-class Inquiry:
-    id: int
-    group: str
-    number: int
+class Recovered(Message):
+    """A rank that has raised the alarm goes on."""
 
 
 @dataclass(frozen=True)
-class Status:
-    inquiry: int
-    where: str  # in the user's code
-    groups: str  # the names of those that it is in, between spaces
-    # What it called as the collective in question; empty if it has not come that far.
-    called: str = ""
-    shape: str = ""
-    # The oldest collective that it has not finished; empty if there is none.
-    pending: str = ""
-    pending_group: str = ""
-    pending_number: int = 0
-    milliseconds: int = 0
+class Inquiry(Message):
+    """Every rank answers with its `Status`."""
+
+    id: int  # a rank that `mlenv status` has asked; above the ranks, the number of a stall
+    backend: str = ""
+    group: str = ""
+    number: int = 0
+    has_failed: bool = False
 
 
 @dataclass(frozen=True)
-class Reported:
-    must_exit: bool = False
+class Survey(Message):
+    """Asks for every rank's `Status`, through the master or its deputy."""
+
+    through_deputy: bool = False
+
+
+@dataclass(frozen=True)
+class Verdict(Message):
+    fatal_cause: str = ""  # if the ranks must exit
 
 
 # Stopping
 
 
 @dataclass(frozen=True)
-class StopRequest:
+class StopRequest(Message):
     reason: str
 
 
 @dataclass(frozen=True)
-class Pause:
-    """Make no further call of `should_stop()` return, and send the count of those that have."""
+class Pause(Message):
+    """Answer `should_stop()` for no further step, and send the last one."""
 
     round: int
 
 
 @dataclass(frozen=True)
-class Count:
+class Reached(Message):
     round: int
-    calls: int
+    lap: int  # see `stop_requests.Position`
+    step: float
 
 
 @dataclass(frozen=True)
-class Resume:
+class Resume(Message):
     pass
 
 
 @dataclass(frozen=True)
-class StopAt:
-    call: int
+class StopAfter(Message):
+    lap: int
+    step: float
     reason: str
 
 
 # Long waits
 
-
-@dataclass(frozen=True)
-class Arrived:
-    turn: int
-    awaited: str  # "master", "local masters" or "all"
+Awaited = Literal["rank 0", "local masters", "all"]
 
 
 @dataclass(frozen=True)
-class Release:
+class Arrived(Message):
     turn: int
+    awaited: Awaited
+    patience: float  # how long it may go without hearing that those are alive
 
 
-FROM_RANKS = (Hello, Goodbye, Alarm, Status, StopRequest, Count, Arrived)
-FROM_LEADER = (Goodbye, Inquiry, Reported, Pause, Resume, StopAt, Release)
+@dataclass(frozen=True)
+class Ping(Message):
+    """To an awaited rank, and back."""
+
+
+@dataclass(frozen=True)
+class Alive(Message):
+    """All the awaited ranks have answered."""
+
+
+@dataclass(frozen=True)
+class Release(Message):
+    turn: int
+    is_whole: bool  # no rank has gone
+
+
+FromRank = Status | Alarm | Recovered | Survey | StopRequest | Reached | Arrived | Ping
+ToRank = Status | Inquiry | Verdict | Pause | Resume | StopAfter | Ping | Alive | Release

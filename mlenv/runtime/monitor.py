@@ -1,143 +1,140 @@
-"""The two threads of a running job. Both sleep on sockets, and neither calls torch's store."""
+"""Each rank's thread, which answers whatever the program is doing. It never calls torch's store."""
 
 from __future__ import annotations
 
 import contextlib
-import os
+import functools
+import random
 import selectors
 import socket
-import weakref
-from collections.abc import Sequence
 
 from mlenv.core.threads import start_thread
-from mlenv.rendezvous.links import Link, Meeting
-from mlenv.runtime.messages import FROM_LEADER, FROM_RANKS, Goodbye, Hello, Part
+from mlenv.core.torch_errors import is_failed_collective
+from mlenv.rendezvous.links import Link, Links, keep_from_children
+from mlenv.runtime import messages, status_socket
+from mlenv.runtime.channels import TICK, Uplink
+from mlenv.runtime.coordinator import Coordinator
+from mlenv.runtime.long_waits import Waiter
+from mlenv.runtime.messages import Status, Survey, ToRank
+from mlenv.runtime.options import StallTimes
+from mlenv.runtime.stop_agreement import Agreement
+from mlenv.runtime.stop_requests import requests
+from mlenv.runtime.watch import Watch, Watched
 
-_TICK = 0.25
 _TIME_TO_END = 2.0
-_LOSS = "the stall watch and stopping together are off"
-_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class Monitor:
-    """Each rank's: it answers the leader whatever the program is doing."""
-
-    def __init__(self, meeting: Meeting) -> None:
-        self.meeting, self.send = meeting, meeting.link.send
-        self.parts: Sequence[Part] = ()
-        self.leaders_goodbye: Goodbye | None = None
+    def __init__(self, watched: Watched, links: Links, times: StallTimes, timeout: float) -> None:
+        self.is_linked = bool(links.coordinators)
+        self._size = watched.world_size
+        self._uplink = uplink = Uplink(links)
+        self.waiter = Waiter(uplink, links.masters_pid, timeout)
+        self.agreement = Agreement(uplink)
+        self.watch = Watch(watched, times, uplink, self.waiter, self.agreement)
+        self._coordinator = Coordinator(links) if links.peers else None
+        self._listener = status_socket.listen(links.hello, watched.world_size, watched.job)
+        self._askers: list[Link[Status, Survey]] = []
+        self._bell, self._ringer = map(keep_from_children, socket.socketpair())
+        self._selector = selectors.DefaultSelector()
         self._is_ending = False
-        self._bell, self._ringer = socket.socketpair()
-        self._ringer.setblocking(False)
-        _sockets.update((meeting.link.socket, self._bell, self._ringer))
+        loss = "this rank is no longer watched, and no longer stops with the others"
+        self._thread = start_thread("monitor", self._run, loss, self._give_up)
 
-    def wake(self) -> None:
-        """Safe in a signal handler."""
-        with contextlib.suppress(OSError):
-            self._ringer.send(b".")
+    def close(self, error: BaseException | None) -> None:
+        try:
+            if error is not None and is_failed_collective(error) and self._thread.is_alive():
+                self.watch.report_failure(error)
+        finally:
+            self._is_ending = True
+            self._ringer.close()
+            self._thread.join(_TIME_TO_END)
+            self._leave(self.watch.last_status(error))
+            if self._coordinator:
+                self._coordinator.close()
 
-    def start(self) -> None:
-        self._thread = start_thread("monitor", self._run, _LOSS, self._give_up)
+    def _leave(self, status: Status) -> None:
+        for rank, link in self._uplink.links.items():
+            link.send(status)
+            self._uplink.gone.setdefault(rank, status)
 
     def _give_up(self) -> None:
-        self.send(Goodbye("has lost its monitor thread"))
-        self.leaders_goodbye = self.leaders_goodbye or Goodbye()
+        hello, detail = self._uplink.hello, "has lost its monitor thread"
+        self._leave(Status(hello.rank, hello.host, hello.pid, "failed", detail=detail))
 
     def _run(self) -> None:
-        link = self.meeting.link
-        with selectors.DefaultSelector() as selector, self._bell:
-            selector.register(link.socket, selectors.EVENT_READ)
-            selector.register(self._bell, selectors.EVENT_READ)
+        clock, selector, due = self._uplink.clock, self._selector, 0.0
+        jitter = random.Random()  # or the samples could keep time with the steps
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(selector)
+            selector.register(stack.enter_context(self._bell), selectors.EVENT_READ, bool)
+            if self._listener:
+                stack.enter_context(self._listener)
+                selector.register(self._listener, selectors.EVENT_READ, self._accept)
+            for rank, link in self._uplink.links.items():
+                read = functools.partial(self._read_coordinator, rank)
+                selector.register(link.socket, selectors.EVENT_READ, read)
             while not self._is_ending:
-                for key, _ in selector.select(_TICK):
-                    if key.fileobj is self._bell:
-                        self._bell.recv(4096)
-                    elif (messages := link.receive(*FROM_LEADER)) is not None:
-                        self._handle(messages)
-                    else:
-                        selector.unregister(link.socket)
-                        self._handle([] if self.leaders_goodbye else [Goodbye()])
-                for part in self.parts:
-                    part.tick()
+                ready = selector.select(max(0.0, due - clock.now))
+                clock.advance()
+                if clock.now >= due:
+                    due = clock.now + TICK * jitter.uniform(0.8, 1.2)
+                    self._tick()
+                for key, _ in ready:
+                    key.data()
+        for asker in self._askers:
+            asker.socket.close()
 
-    def _handle(self, messages: Sequence[object]) -> None:
-        for message in messages:
-            if isinstance(message, Goodbye):
-                self.leaders_goodbye = message
-            for part in self.parts:
-                part.handle(self.meeting.leader, message)
+    def _tick(self) -> None:
+        self.waiter.tick()
+        self.watch.tick()
+        if self.is_linked:
+            requests.check_time()
+            self.agreement.send_request()
 
-    def end(self, goodbye: Goodbye) -> None:
-        self._is_ending = True
-        self.wake()
-        self._thread.join(_TIME_TO_END)
-        self.send(goodbye)
-        self._ringer.close()
+    def _read_coordinator(self, rank: int) -> None:
+        link = self._uplink.links[rank]
+        received = link.receive()
+        if received is None:
+            received = [Status(rank, "", 0, "failed", inquiry=self._size)]
+        for message in received:
+            self._hear(rank, message)
+        if rank in self._uplink.gone:
+            self._selector.unregister(link.socket)
 
+    def _hear(self, coordinator: int, message: ToRank) -> None:
+        match message:
+            case Status() if message.inquiry < self._size:
+                for asker in self._askers:
+                    asker.send(message)
+            case Status():  # the coordinator's last
+                self._uplink.gone[coordinator] = message
+                self.waiter.announce()
+                self.watch.try_next_coordinator()
+            case messages.Inquiry():
+                self._uplink.send(self.watch.answer(message), coordinator)
+            case messages.Verdict():
+                self.watch.hear(message)
+            case messages.Ping():
+                self._uplink.send(message, coordinator)
+            case messages.Alive() | messages.Release():
+                self.waiter.hear(message)
+            case _:
+                self.agreement.hear(coordinator, message)
 
-class Coordinator:
-    """The leader's: it decides for all. It ends when the leader's own monitor does."""
+    def _accept(self) -> None:
+        if self._listener and (connection := status_socket.accept(self._listener)):
+            asker = Link[Status, Survey](connection, [Survey])
+            self._askers.append(asker)
+            read = functools.partial(self._read_asker, asker)
+            self._selector.register(connection, selectors.EVENT_READ, read)
+            asker.send(self.watch.status())
 
-    def __init__(self, meeting: Meeting) -> None:
-        self.meeting, self.size = meeting, len(meeting.places)
-        self.parts: Sequence[Part] = ()
-        self.hellos: dict[int, Hello] = {}
-        self.gone: dict[int, Goodbye] = {}
-        self._links: dict[int, Link] = {}
-        _sockets.update(link.socket for link in meeting.links)
-
-    def send(self, rank: int, message: object) -> None:
-        if rank in self._links and rank not in self.gone:
-            self._links[rank].send(message)
-
-    def broadcast(self, message: object) -> None:
-        # The leader comes last, since it may end the process on this message.
-        for rank in sorted(self._links, key=lambda rank: rank == self.meeting.leader):
-            self.send(rank, message)
-
-    def start(self) -> None:
-        self._thread = start_thread("coordinator", self._run, _LOSS, self._give_up)
-
-    def _give_up(self) -> None:
-        for link in self.meeting.links:
-            link.send(Goodbye("has lost its coordinator thread"))
-
-    def _run(self) -> None:
-        ranks: dict[Link, int] = {}
-        with selectors.DefaultSelector() as selector:
-            for link in self.meeting.links:
-                selector.register(link.socket, selectors.EVENT_READ, link)
-            while self.meeting.leader not in self.gone:
-                for key, _ in selector.select(_TICK):
-                    if (messages := key.data.receive(*FROM_RANKS)) is None:
-                        selector.unregister(key.fileobj)
-                    for message in [Goodbye()] if messages is None else messages:
-                        self._handle(key.data, ranks, message)
-                for part in self.parts:
-                    part.tick()
-        self.broadcast(self.gone[self.meeting.leader])
-
-    def _handle(self, link: Link, ranks: dict[Link, int], message: object) -> None:
-        is_new = isinstance(message, Hello) and message.rank not in self._links
-        if isinstance(message, Hello) and is_new and message.nonce == self.meeting.nonce:
-            ranks[link], self._links[message.rank] = message.rank, link
-            self.hellos[message.rank] = message
-        if link not in ranks or ranks[link] in self.gone:
-            return
-        if isinstance(message, Goodbye):
-            self.gone[ranks[link]] = message
-        for part in self.parts:
-            part.handle(ranks[link], message)
-
-    def end(self) -> None:
-        self._thread.join(_TIME_TO_END)
-
-
-def _close_in_child() -> None:
-    """A DataLoader worker that kept a link open would hide its rank's death."""
-    for inherited in list(_sockets):
-        inherited.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_in_child)
+    def _read_asker(self, asker: Link[Status, Survey]) -> None:
+        if (surveys := asker.receive()) is None:
+            self._askers.remove(asker)
+            self._selector.unregister(asker.socket)
+            asker.socket.close()
+        for survey in surveys or ():
+            for rank in self._uplink.coordinators[survey.through_deputy :][:1]:
+                self._uplink.send(survey, rank)

@@ -1,16 +1,19 @@
-"""Checks the arguments and settings of `init()`."""
+"""The arguments and settings of `init()`, checked."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from datetime import timedelta
+from typing import NamedTuple
 
-from mlenv.core.fields import RENDEZVOUS_TIMEOUT, ROLL_CALL
+from mlenv.core.fields import RENDEZVOUS_TIMEOUT, ROLL_CALL, STALL_LIMIT, STALL_WARNING, Field
 from mlenv.core.parsers import LONGEST_WAIT
 from mlenv.errors import ConfigError, call_site
 from mlenv.registry.current import current
 
 DEFAULT_RENDEZVOUS_TIMEOUT = 600.0
+TORCHS_TIMEOUT = 1800.0
 _REFUSED = {
     "rank": "set_rank()",
     "world_size": "set_world_size()",
@@ -19,13 +22,45 @@ _REFUSED = {
 }
 
 
-def refuse_topology_arguments(kwargs: Mapping[str, object]) -> None:
+class StallTimes(NamedTuple):
+    """Seconds until a report and until the exit; infinite for never."""
+
+    warning: float
+    limit: float
+
+
+class Options(NamedTuple):
+    backend: str | None
+    device: object
+    timeout: float | None
+    rendezvous_timeout: float | None
+    stall_warning: float | None
+    stall_limit: float | None
+    for_torch: Mapping[str, object]  # the other arguments of `init_process_group`
+
+    def stall_times(self, earlier: StallTimes | None = None) -> StallTimes:
+        """Where an argument is left out, the earlier time holds, or else the setting."""
+        warning, limit = self.stall_warning, self.stall_limit
+        if earlier:
+            return StallTimes(warning or earlier.warning, limit or earlier.limit)
+        return StallTimes(
+            warning or _stall_setting(STALL_WARNING, 120.0), limit or _stall_setting(STALL_LIMIT, 0)
+        )
+
+
+def _stall_setting(field: Field[float], default: float) -> float:
+    setting = current().setting(field)
+    return (setting.get() if setting else default) or math.inf
+
+
+def for_torch(kwargs: Mapping[str, object]) -> Mapping[str, object]:
     for name, replacement in _REFUSED.items():
         if name in kwargs:
             raise ConfigError(
                 f"init({name}={kwargs[name]!r}) at {call_site()} is refused: the getters would "
                 f"not know of it. Call {replacement} before init()."
             )
+    return kwargs
 
 
 def seconds(name: str, time: object) -> float | None:
@@ -33,16 +68,16 @@ def seconds(name: str, time: object) -> float | None:
     if time is None:
         return None
     count = time.total_seconds() if isinstance(time, timedelta) else time
-    if (
-        isinstance(count, bool)
-        or not isinstance(count, int | float)
-        or not 0 < count < float("inf")
-    ):
+    if isinstance(count, bool) or not isinstance(count, int | float) or not 0 < count < math.inf:
         raise ConfigError(
             f"{name}={time!r} (from {call_site()}) is not a time. "
             "Pass a positive number of seconds or a timedelta."
         )
     return min(float(count), LONGEST_WAIT)
+
+
+def seconds_or_never(name: str, time: object) -> float | None:
+    return math.inf if time is not False and time in (0, timedelta(0)) else seconds(name, time)
 
 
 def rendezvous_seconds(default: float = DEFAULT_RENDEZVOUS_TIMEOUT) -> float:

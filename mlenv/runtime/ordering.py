@@ -1,36 +1,27 @@
-"""Steps that some ranks take before the others: `master_first()` and `requeue()`."""
+"""`master_first()`, and the wait behind it."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import subprocess
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from mlenv.core.values import Environment
-from mlenv.errors import MlenvError, NotSetError
-from mlenv.launchers.slurm import job_reference
+from mlenv.errors import NotSetError
 from mlenv.registry.getters import get_local_rank_optional, is_master
-from mlenv.runtime.collectives import barrier, broadcast
+from mlenv.runtime.collectives import barrier
 from mlenv.runtime.helpers import has_peers
 from mlenv.runtime.session import open_session
-from mlenv.runtime.stopping import current_stop
 
 if TYPE_CHECKING:
-    from mlenv.runtime.long_waits import Awaited
-
-_TIME_TO_REQUEUE = 60.0
+    from mlenv.runtime.messages import Awaited
 
 
-def _long_barrier(awaited: Awaited) -> None:
-    from mlenv.runtime.companion import Companion
-
+def wait_long(call: str, awaited: Awaited) -> bool:
+    """Wait outside torch, where there are links for that. Tell if no rank is known to have gone."""
     session = open_session()
-    if session and session.is_live() and isinstance(session.companion, Companion):
-        session.companion.waiter.wait(awaited)
-    barrier()  # which fails if that wait has ended because a rank has gone
+    if monitor := session and session.linked_monitor:
+        return monitor.waiter.wait(call, awaited, min(monitor.watch.times))
+    return True
 
 
 @contextlib.contextmanager
@@ -41,48 +32,14 @@ def master_first(local: bool = False) -> Iterator[None]:
         return
     if local and get_local_rank_optional() is None:
         raise NotSetError("master_first(local=True) needs the local rank. Set LOCAL_RANK.")
-    first = get_local_rank_optional() == 0 if local else is_master()
-    if not first:
-        _long_barrier("local masters" if local else "master")
+
+    def meet() -> None:
+        wait_long("master_first()", "local masters" if local else "rank 0")
+        barrier()  # which fails if that wait has ended because a rank has gone
+
+    is_first = get_local_rank_optional() == 0 if local else is_master()
+    if not is_first:
+        meet()
     yield
-    # Skipped on an exception: the others must not go on with what the master left half done.
-    if first:
-        _long_barrier("local masters" if local else "master")
-
-
-def requeue() -> bool:
-    """Wait for every rank, then have Slurm run the job again. False if there is no Slurm job."""
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()  # Slurm may end this process at any moment from here
-    if has_peers("requeue()"):
-        _long_barrier("all")
-    stop = current_stop()
-    if not stop.is_requeued:
-        stop.is_requeued, refusal = broadcast(_ask_slurm() if is_master() else (False, ""))
-        if refusal:
-            raise MlenvError(refusal)
-    return stop.is_requeued
-
-
-def _ask_slurm() -> tuple[bool, str]:
-    if (job := job_reference(Environment(os.environ))) is None:
-        return False, ""
-    try:
-        answer = subprocess.run(
-            ["scontrol", "requeue", job],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TIME_TO_REQUEUE,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return False, f"Cannot ask Slurm to requeue job {job}: {error}. Submit it again by hand."
-    # Below 0, the requeue itself has ended scontrol, along with the job.
-    if answer.returncode <= 0:
-        return True, ""
-    return False, (
-        f"Slurm refuses to requeue job {job}: {(answer.stderr or answer.stdout).strip()}. Only a "
-        "batch job can be requeued, and on some sites it needs `#SBATCH --requeue`."
-    )
+    if is_first:  # but not after an exception: the others must not go on with half of the work
+        meet()

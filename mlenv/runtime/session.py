@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import atexit
 import sys
-import traceback
 from contextlib import ExitStack
 from dataclasses import dataclass
-from types import CodeType
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
-from mlenv.errors import call_site, calling_frame
+from mlenv.core.values import Values
+from mlenv.errors import call_site
+from mlenv.registry import setters
 from mlenv.registry.state import state
-from mlenv.registry.topology import Topology
-from mlenv.registry.torch_bridge import BaseSession, Group, traceable
-from mlenv.runtime.teardown import destroy_group
+from mlenv.registry.topology import Topology, to_topology
+from mlenv.registry.torch_bridge import BaseSession, default_group, traceable
+from mlenv.runtime.stop_requests import requests
 
 if TYPE_CHECKING:
     import torch
 
-    from mlenv.rendezvous.links import Meeting
+    from mlenv.rendezvous.roll_call import RollCall
+    from mlenv.runtime.monitor import Monitor
+    from mlenv.runtime.teardown import Teardown
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,74 +45,68 @@ class Context(Topology):
             session.close(error)
 
 
-def _is_failure(error: BaseException | None) -> bool:
-    return error is not None and not (isinstance(error, SystemExit) and not error.code)
-
-
-class Companion(Protocol):
-    def close(self, error: BaseException | None) -> None: ...
+def new_context(values: Values, launcher: str, device: torch.device, backend: str) -> Context:
+    topology = to_topology(values, launcher)
+    return Context(
+        **vars(topology),
+        device=device,
+        backend=backend,
+        is_master=topology.rank == 0,
+        is_distributed=topology.world_size != 1 or topology.init_method is not None,
+    )
 
 
 class Session(BaseSession):
-    """Owns what `init()` has opened, and closes it in reverse: threads, group, store, exports."""
+    """Owns what `init()` has opened. One that has adopted a group has only its exports."""
 
     def __init__(
         self,
         context: Context,
-        group: Group,
-        resources: ExitStack,
         *,
-        made_group: bool,
-        meeting: Meeting | None,
+        timeout: float | None = None,
+        roll_call: RollCall | None = None,
+        teardown: Teardown | None = None,
+        monitor: Monitor | None = None,
     ) -> None:
+        group = default_group()
+        assert group is not None
         super().__init__(group, call_site())
-        self.context = context
-        self.meeting = meeting
-        self.companion: Companion | None = None
-        self._resources = resources
-        self._made_group = made_group
+        self.context, self.timeout, self.monitor = context, timeout, monitor
+        self._roll_call, self._teardown = roll_call, teardown
         self._blocks: list[bool] = []  # for each open `with`: does leaving it close the session?
-        self._first_callers = _callers()
-        self._later_callers: dict[CodeType, int] | None = None  # of an `init()` with no `with` yet
+        self._later_inits = 0  # that have not had a `with`
+
+    @property
+    def linked_monitor(self) -> Monitor | None:
+        """The monitor, if it can reach the other ranks'."""
+        return self.monitor if self.monitor and self.monitor.is_linked and self.is_live() else None
 
     def note_later_init(self) -> None:
-        self._later_callers = _callers()
+        self._later_inits += 1
 
     def enter_block(self) -> None:
-        self._blocks.append(not self._blocks and not self._is_block_of_later_init())
-        self._later_callers = None
-
-    def _is_block_of_later_init(self) -> bool:
-        """Every `init()` returns the same context, so only a `with`'s place tells whose it is.
-
-        It is the first one's if it stands in a function that led to the first `init()`, and the
-        later one was called before its own line.
-        """
-        if self._later_callers is None:
-            return False
-        frame = calling_frame()
-        is_in_statement = self._later_callers.get(frame.f_code, -1) >= frame.f_lineno
-        return is_in_statement or frame.f_code not in self._first_callers
+        """Every `init()` returns the same context, so each later one gets the next `with`."""
+        self._blocks.append(not self._blocks and not self._later_inits)
+        self._later_inits = max(0, self._later_inits - 1)
 
     def leave_block(self) -> bool:
         return bool(self._blocks) and self._blocks.pop()
 
-    def close(self, error: BaseException | None = None) -> None:
+    def close(self, error: BaseException | None = None, *, is_at_exit: bool = False) -> None:
         if not state.end_session(self):
             return
-        failure = error if _is_failure(error) else None
-        with self._resources:
-            self._resources.callback(state.close_stop)
-            if self._made_group and self.is_live():
-                self._resources.callback(destroy_group, failed=failure is not None)
-            if self.companion is not None:
-                self.companion.close(failure)
-
-
-def _callers() -> dict[CodeType, int]:
-    """Return the line at which each function on the user's stack stands."""
-    frames = list(traceback.walk_stack(calling_frame()))
-    return {frame.f_code: line for frame, line in reversed(frames)}
+        failure = None if isinstance(error, SystemExit) and not error.code else error
+        with ExitStack() as parts:  # which are closed from the last to the first
+            parts.callback(state.take_back_exports)
+            if self._roll_call:
+                parts.callback(self._roll_call.close, keep_links=failure is None)
+            parts.callback(requests.stop_listening)
+            if self._teardown:
+                parts.callback(self._teardown.close)
+            if self._teardown and self.is_live():
+                parts.callback(self._teardown.run, failed=bool(failure), is_at_exit=is_at_exit)
+            if self.monitor:
+                parts.callback(self.monitor.close, failure)
 
 
 def open_session() -> Session | None:
@@ -133,10 +129,18 @@ def shutdown() -> None:
     """Destroy the group if `init()` made it, and take back what `init()` exported."""
     if session := open_session():
         session.close(sys.exc_info()[1])
-    state.close_stop()
+    requests.stop_listening()
+
+
+def reset() -> None:
+    """Forget assignments, requests to stop and `.env`; restore variables that mlenv wrote."""
+    with setters.before_init("reset()"):
+        state.reset()
+        requests.stop_listening()
+        requests.forget()
 
 
 @atexit.register
 def _shutdown_at_exit() -> None:
     if session := open_session():
-        session.close(getattr(sys, "last_value", None))
+        session.close(getattr(sys, "last_value", None), is_at_exit=True)

@@ -1,111 +1,153 @@
-"""Puts the ranks' answers into words. Pure."""
+"""Finds the ranks that hold up a job, and puts that into words."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
-from mlenv.core.wording import name_ranks
-from mlenv.runtime.messages import Alarm, Goodbye, Status
+from mlenv.core.wording import listed, name_ranks
+from mlenv.runtime.messages import Alarm, Status
 
-_MOST_LINES = 8
+_MOST_LINES = 4  # for the ranks at fault, and again for those that wait
 # In others, such as gather and all_to_all, ranks may pass different shapes.
 _SAME_SHAPE = ("all_reduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base")
-_DEFAULT_GROUP = "0"
 
 
-def report(
-    alarm: Alarm,
-    sender: int,
-    statuses: Mapping[int, Status],
-    absent: Mapping[int, Goodbye | None],
-    places: Mapping[int, str],
-) -> str:
-    """`statuses` has the sender's. `absent` has None for a rank that is there but silent."""
-    calls = {rank: _call(status) for rank, status in sorted(statuses.items()) if status.called}
-    usual = Counter(calls.values()).most_common(1)[0][0] if calls else ("", "")
-    there = [rank for rank, call in calls.items() if call == usual] or [sender]
+def grouped(statuses: Iterable[Status], key: Callable[[Status], Hashable]) -> list[list[Status]]:
+    groups = defaultdict(list)
+    for status in sorted(statuses, key=lambda status: status.rank):
+        groups[key(status)].append(status)
+    return list(groups.values())
 
-    by_finding: dict[str, list[int]] = defaultdict(list)
-    for rank, goodbye in absent.items():
-        by_finding[_absence(goodbye)].append(rank)
-    for rank in _concerned(alarm, statuses) - set(there):
-        by_finding[_finding(statuses[rank], alarm, usual)].append(rank)
 
-    lines = [_heading(alarm, sender, there, statuses, usual[0])]
+def ranks_of(statuses: Iterable[Status]) -> str:
+    return name_ranks(status.rank for status in statuses)
+
+
+def is_held_up(status: Status) -> bool:
+    return status.state == "waits" and status.waited > 0
+
+
+def report(alarm: Alarm, sender: int, statuses: Mapping[int, Status]) -> tuple[str, str]:
+    """Return a sentence or two on the rank at fault, and the whole report."""
+    wait = statuses[sender]
+    concerned = _concerned(wait, statuses)
+    waiting = [status for status in concerned if is_held_up(status)]
+    at_fault = [each for each in concerned if not (is_held_up(each) or _has_passed(each, wait))]
+    waits = sorted(grouped(waiting, _wait_key), key=lambda ranks: (-len(ranks), ranks[0].rank))
+    if not at_fault and len(waits) > 1:  # they wait for each other, so it is the fewest
+        waits.sort(key=lambda ranks: (-len(ranks), ranks[0].operation != "master_first()"))
+        at_fault = waits.pop()
+    at_fault = at_fault or [each for each in concerned if not is_held_up(each)]
+    usual = waits[0][0] if waits else wait
+
     # The absent and the few are the likeliest to be at fault.
-    findings = sorted(
-        by_finding.items(), key=lambda item: (item[1][0] not in absent, len(item[1]), min(item[1]))
-    )
-    for finding, ranks in findings[:_MOST_LINES]:
-        who = f"{name_ranks(ranks)} on {places[min(ranks)]}"
-        who += "" if len(ranks) == 1 else " and others: each"
-        lines.append(f"  {who} {finding}.")
-    if others := [rank for _, ranks in findings[_MOST_LINES:] for rank in ranks]:
-        lines.append(f"  {name_ranks(others)} are in yet other places.")
-    if not findings:
-        lines.append("  Every rank has reached it, so look at the network or at its size.")
+    findings = grouped(at_fault, lambda status: _finding(status, usual))
+    findings.sort(key=lambda ranks: (ranks[0].state in ("runs", "waits"), len(ranks)))
+    lines = [_blame(ranks, usual) for ranks in findings[:_MOST_LINES]]
+    if others := [status for ranks in findings[_MOST_LINES:] for status in ranks]:
+        lines.append(f"{ranks_of(others)} hold it up in yet other places.")
+    if not lines:
+        lines.append("the ranks wait for each other. Look at the calls' order, and the network.")
+    target = " for it" if len(at_fault) == 1 else " for them" if at_fault else ""
+    for ranks in grouped((s for each in waits for s in each), _shown_key)[:_MOST_LINES]:
+        lines.append(_waiting(ranks, target, alarm.has_failed and wait in ranks))
+    lines += _about_stopping(statuses.values())
     if alarm.is_past_limit:
-        lines.append("  That is past the stall limit, so the ranks exit.")
-    return "\n".join(lines) + "\n"
+        lines.append("That is past the stall limit, so the ranks exit.")
+    elif not wait.is_certain and not alarm.has_failed:
+        lines.append("The GPU may only be busy, so the stall limit does not apply.")
+    return lines[0], f"mlenv: {time.strftime('%H:%M:%S')}: " + "\n  ".join(lines)
 
 
-def _call(status: Status) -> tuple[str, str]:
-    return status.called, status.shape if status.called in _SAME_SHAPE else ""
+def _concerned(wait: Status, statuses: Mapping[int, Status]) -> list[Status]:
+    """Return the ranks that have waited about as long, those that they wait for, and so on."""
+    unread = [s for s in statuses.values() if is_held_up(s) and s.waited >= wait.waited / 2]
+    found = {wait.rank, *(status.rank for status in unread)}
+    while unread and len(found) < len(statuses):
+        peers = set(map(int, unread.pop().peers.split())) or statuses.keys()
+        new = (peers - found) & statuses.keys()
+        found |= new
+        unread += [statuses[rank] for rank in new if is_held_up(statuses[rank])]
+    return [statuses[rank] for rank in found]
 
 
-def _collective(name: str, group: str, number: int) -> str:
-    of_group = "" if group == _DEFAULT_GROUP else f" of group {group[:12]}"
-    return f"{name} (collective {number}{of_group})" if number else f"{name}{of_group}"
+def _compared(name: str, shape: str) -> tuple[str, str]:
+    return name, shape if name in _SAME_SHAPE else ""
 
 
-def _heading(
-    alarm: Alarm, sender: int, there: list[int], statuses: Mapping[int, Status], name: str
-) -> str:
-    collective = _collective(name or statuses[sender].pending, alarm.group, alarm.number)
-    if alarm.has_failed:
-        failure = f"mlenv: a collective has failed on rank {sender}, at {statuses[sender].where}."
-        return f"{failure} {name_ranks(there).capitalize()} got as far as {collective}."
-    waiting = [rank for rank in there if _is_waiting_in(statuses[rank], alarm)]
-    if not waiting:
-        return f"mlenv: {name_ranks(there)} passed {collective}, where others wait."
-    longest = max((statuses[rank] for rank in waiting), key=lambda status: status.milliseconds)
+def _wait_key(status: Status) -> Hashable:
+    return status.group, status.backend, status.number, _compared(status.operation, status.shape)
+
+
+def _shown_key(status: Status) -> Hashable:
+    return _operation(status), status.where
+
+
+def _has_passed(status: Status, wait: Status) -> bool:
+    called = _compared(status.called, status.called_shape)
+    return status.state == "runs" and called == _compared(wait.operation, wait.shape)
+
+
+def _operation(status: Status) -> str:
+    parts = [f"collective {status.number}" if status.number else "", status.group_label]
+    details = " of ".join(filter(None, parts))
+    return f"{status.operation} ({details})" if details else status.operation
+
+
+def absence(status: Status) -> str:
+    """Return the rest of a sentence about a rank that neither runs nor waits."""
+    if status.state == "silent":
+        return "does not answer: it is stopped or cut off, or holds the GIL"
+    if status.state == "left":
+        return "has left the job"
+    if status.where:
+        return f"has left the job at {status.where}, with {status.detail.rstrip('.')}"
+    return status.detail or "does not answer: its process has ended"
+
+
+def _finding(status: Status, usual: Status) -> str:
+    if status.state not in ("runs", "waits"):
+        return absence(status)
+    if status.called and status.called != usual.operation and usual.number:
+        return f"called {status.called} instead, and is at {status.where}"
+    if status.called in _SAME_SHAPE and status.called_shape != usual.shape and usual.number:
+        shapes = f"{status.called_shape}, against the others' {usual.shape}"
+        return f"passed {shapes}, and is at {status.where}"
+    if is_held_up(status):
+        return f"waits in {_operation(status)} instead, at {status.where}"
     return (
-        f"mlenv: {name_ranks(waiting)} {'has' if len(waiting) == 1 else 'have'} waited "
-        f"{longest.milliseconds / 1000:.0f} s in {collective}, at {longest.where}."
+        f"is waiting for {status.detail}, at {status.where}"
+        if status.detail
+        else f"is at {status.where}"
     )
 
 
-def _is_waiting_in(status: Status, alarm: Alarm) -> bool:
-    return (status.pending_group, status.pending_number) == (alarm.group, alarm.number)
+def _blame(ranks: Sequence[Status], usual: Status) -> str:
+    first, finding = ranks[0], _finding(ranks[0], usual)
+    place = f" on {first.host} (pid {first.pid})" if first.host else ""
+    if len(ranks) == 1:
+        return f"rank {first.rank}{place} holds up the job. It {finding}."
+    example = f"Like the rest, rank {first.rank}{place}"
+    return f"{ranks_of(ranks)} hold up the job. {example} {finding}."
 
 
-def _concerned(alarm: Alarm, statuses: Mapping[int, Status]) -> set[int]:
-    """Return the group's ranks, those of any group in which one of them waits, and so on."""
-    groups, ranks = {alarm.group}, set[int]()
-    while new := {rank for rank in _members(groups, statuses) if rank not in ranks}:
-        ranks |= new
-        groups |= {statuses[rank].pending_group for rank in new}
-    return ranks
+def _waiting(ranks: Sequence[Status], target: str, has_failed: bool) -> str:
+    who = f"{ranks_of(ranks)} {'has' if len(ranks) == 1 else 'have'} waited"
+    place = f"{target} in {_operation(ranks[0])}, at {ranks[0].where}"
+    if has_failed:
+        return f"{who}{place}, and that has failed."
+    return f"{who} {max(status.waited for status in ranks):.0f} s{place}."
 
 
-def _members(groups: set[str], statuses: Mapping[int, Status]) -> Iterator[int]:
-    return (rank for rank, status in statuses.items() if groups.intersection(status.groups.split()))
-
-
-def _absence(goodbye: Goodbye | None) -> str:
-    if goodbye is None:
-        return "does not answer: it is stopped or cut off, or holds the GIL"
-    return goodbye.how or "does not answer: its process has ended"
-
-
-def _finding(status: Status, alarm: Alarm, usual: tuple[str, str]) -> str:
-    if status.called and status.called != usual[0]:
-        return f"called {status.called} instead. It is at {status.where}"
-    if status.called:
-        return f"passed {status.shape}, against the others' {usual[1]}. It is at {status.where}"
-    lead = "has not reached it" if alarm.group in status.groups.split() else "is in another group"
-    if not status.pending:
-        return f"{lead}. It is at {status.where}"
-    pending = _collective(status.pending, status.pending_group, status.pending_number)
-    return f"{lead}. It waits in {pending}, at {status.where}"
+def _about_stopping(statuses: Iterable[Status]) -> list[str]:
+    stops = grouped((status for status in statuses if status.stop), lambda status: status.stop)
+    if len(stops) < 2 or not any(ranks[0].stop.startswith("stopped") for ranks in stops):
+        return []
+    parts = listed([f"{ranks_of(ranks)} {ranks[0].stop}" for ranks in stops], "; ", _MOST_LINES)
+    if "call" in stops[0][0].stop:
+        fix = "They call it unequally often: pass the job's step, as in should_stop(step)"
+    else:
+        fix = "Pass it only steps that every rank passes"
+    return [f"In should_stop(), {parts}. {fix}."]

@@ -1,7 +1,8 @@
-"""From the registry to a process group."""
+"""`init()`: from the registry to a session."""
 
 from __future__ import annotations
 
+import math
 import os
 from contextlib import ExitStack
 from datetime import timedelta
@@ -22,13 +23,16 @@ from mlenv.registry.torch_bridge import default_group
 from mlenv.registry.warnings import about_being_alone
 from mlenv.rendezvous.endpoint import find_endpoint
 from mlenv.runtime import device as devices
-from mlenv.runtime import options
-from mlenv.runtime.session import Context, Session, open_session, parents_context
+from mlenv.runtime import options as checked
+from mlenv.runtime.options import Options
+from mlenv.runtime.session import Context, Session, new_context, open_session, parents_context
+from mlenv.runtime.stop_requests import requests
 
 if TYPE_CHECKING:
     import torch
 
-    from mlenv.rendezvous.links import Meeting
+
+NEEDS_LINKS = "it needs a roll call, and a connection from every rank to the master's other ports"
 
 
 def init(
@@ -38,40 +42,53 @@ def init(
     timeout: float | timedelta | None = None,
     rendezvous_timeout: float | timedelta | None = None,
     require_distributed: bool = False,
+    stall_warning: float | timedelta | None = None,
+    stall_limit: float | timedelta | None = None,
     **kwargs: Any,
 ) -> Context:
-    """All of the public `init()` but the threads that accompany the job."""
-    options.refuse_topology_arguments(kwargs)
-    if collective_seconds := options.seconds("timeout", timeout):
-        kwargs["timeout"] = timedelta(seconds=collective_seconds)
-    meeting_seconds = options.seconds("rendezvous_timeout", rendezvous_timeout)
-    if device is None:
-        device = kwargs.get("device_id")
+    """Choose the device, meet the other ranks and make the default process group.
 
+    `timeout` bounds collectives and `rendezvous_timeout` the meeting. A wait for communication that
+    has lasted `stall_warning` is reported, and one that has lasted `stall_limit` ends the job.
+    `kwargs` go to `torch.distributed.init_process_group`.
+    """
+    options = Options(
+        backend=backend,
+        device=kwargs.get("device_id") if device is None else device,
+        timeout=checked.seconds("timeout", timeout),
+        rendezvous_timeout=checked.seconds("rendezvous_timeout", rendezvous_timeout),
+        stall_warning=checked.seconds_or_never("stall_warning", stall_warning),
+        stall_limit=checked.seconds_or_never("stall_limit", stall_limit),
+        for_torch=checked.for_torch(kwargs),
+    )
+    stall_limit = options.stall_times().limit
     state.close_dead_session()
     resolution, values = _settle(require_distributed)
     if session := open_session():
-        _refuse_change(session.context, backend, device, session.site)
-        session.note_later_init()
-        return session.context
+        _init_again(session, options)
+    else:
+        with ExitStack() as on_failure:
+            on_failure.callback(state.take_back_exports)
+            export_torch_settings(resolution)
+            requests.begin_session()
+            session = (_create if usable_group() is None else _adopt)(resolution, values, options)
+            on_failure.pop_all()
+        state.begin_session(session)
+    if stall_limit < math.inf and session.world_size > 1 and not session.linked_monitor:
+        state.warn_once(f"the stall limit has no effect: {NEEDS_LINKS}.")
+    return session.context
 
-    with ExitStack() as resources:
-        resources.callback(state.take_back_exports)
-        export_torch_settings(resolution)
-        is_adopted = usable_group() is not None
-        if is_adopted:
-            context, meeting = _adopt(resolution, values, backend, device), None
-        else:
-            _refuse_in_child(resolution, values)
-            context, meeting = _create(
-                resolution, values, backend, device, meeting_seconds, kwargs, resources
-            )
-        group = default_group()
-        assert group is not None
-        state.begin_session(
-            Session(context, group, resources.pop_all(), made_group=not is_adopted, meeting=meeting)
+
+def _init_again(session: Session, options: Options) -> None:
+    _refuse_change(session.context, options.backend, options.device, session.site)
+    session.note_later_init()
+    if session.monitor:
+        session.monitor.watch.times = options.stall_times(session.monitor.watch.times)
+    if options.timeout not in (None, session.timeout) and session.world_size > 1:
+        state.warn_once(
+            f"init(timeout=...) has no effect on the group that stands since {session.site}. "
+            "Pass it where the group is made, or use stall_limit."
         )
-    return context
 
 
 def _settle(require_distributed: bool) -> tuple[Resolution, Values]:
@@ -130,29 +147,20 @@ def _matches(wanted: torch.device, actual: torch.device) -> bool:
     return wanted.type == actual.type and wanted.index in (None, actual.index or 0)
 
 
-def _context(resolution: Resolution, values: Values, device: torch.device, backend: str) -> Context:
-    topology = to_topology(values, resolution.launcher()[0])
-    return Context(
-        **vars(topology),
-        device=device,
-        backend=backend,
-        is_master=topology.rank == 0,
-        is_distributed=topology.world_size != 1 or topology.init_method is not None,
-    )
-
-
-def _adopt(resolution: Resolution, values: Values, backend: str | None, wanted: object) -> Context:
+def _adopt(resolution: Resolution, values: Values, options: Options) -> Session:
     from mlenv.runtime.attempt import take_suspended
 
     take_suspended()
     device, backends = devices.of_existing_group()
-    if wanted is not None and not _matches(asked := devices.to_device(wanted), device):
+    if options.device is not None and not _matches(
+        asked := devices.to_device(options.device), device
+    ):
         device = asked
     name = backends.get(device.type) or next(iter(backends.values()))
-    context = _context(resolution, values, device, name)
-    _refuse_change(context, backend, None, "init_process_group")
+    context = new_context(values, resolution.launcher()[0], device, name)
+    _refuse_change(context, options.backend, None, "init_process_group")
     export_topology(values, resolution)
-    return context
+    return Session(context, timeout=options.timeout)
 
 
 def _warn_of_idle_gpus(resolution: Resolution, placement: devices.Placement) -> None:
@@ -168,17 +176,10 @@ def _warn_of_idle_gpus(resolution: Resolution, placement: devices.Placement) -> 
         )
 
 
-def _create(
-    resolution: Resolution,
-    values: Values,
-    backend: str | None,
-    device: object,
-    timeout: float | None,
-    kwargs: dict[str, Any],
-    resources: ExitStack,
-) -> tuple[Context, Meeting | None]:
-    timeout = timeout or options.rendezvous_seconds()
-    roll_call = options.roll_call_enabled()
+def _create(resolution: Resolution, values: Values, options: Options) -> Session:
+    _refuse_in_child(resolution, values)
+    timeout = options.rendezvous_timeout or checked.rendezvous_seconds()
+    roll_call = checked.roll_call_enabled()
     for message in about_being_alone(resolution):
         state.warn_once(message)
     values, endpoint = find_endpoint(resolution, values, timeout)
@@ -186,8 +187,7 @@ def _create(
     from mlenv.runtime.creation import Creation
 
     # Ranks that do not use mlenv would not take part in an extra CPU backend.
-    placement = devices.place(backend, device, add_cpu_backend=roll_call)
+    placement = devices.place(options.backend, options.device, add_cpu_backend=roll_call)
     _warn_of_idle_gpus(resolution, placement)
-    creation = Creation(resolution, values, placement, kwargs, resources)
-    meeting = creation.run(endpoint, timeout, roll_call=roll_call)
-    return _context(resolution, creation.values, creation.device, placement.backend), meeting
+    creation = Creation(resolution, values, placement, options)
+    return creation.run(endpoint, timeout, roll_call=roll_call)

@@ -1,8 +1,8 @@
-"""How ranks that may be many calls apart agree on the call of `should_stop()` that turns true.
+"""How ranks that may be many steps apart agree on the step at which `should_stop()` turns true.
 
-On a request the leader pauses every rank and collects their counts of calls. All stop at the
-highest plus one, which none has passed. A rank's monitor answers even during a collective. If one
-cannot, the others resume, and the leader tries again once it has caught up.
+On a request the coordinator pauses every rank, and collects the last step that each has asked
+about. All stop at the first step after the highest. A rank's monitor answers even during a
+collective. If one cannot, the others resume, and the coordinator tries again once it has caught up.
 """
 
 from __future__ import annotations
@@ -12,104 +12,110 @@ import threading
 import time
 
 from mlenv.errors import RendezvousError
-from mlenv.runtime.messages import Count, Goodbye, Pause, Resume, StopAt, StopRequest
-from mlenv.runtime.monitor import Coordinator, Monitor
+from mlenv.runtime.channels import Downlinks, Uplink
+from mlenv.runtime.messages import Pause, Reached, Resume, StopAfter, StopRequest
+from mlenv.runtime.stop_requests import START, Position, requests
 
 _TIME_TO_COUNT = 2.0
 _LONGEST_PAUSE = 1800.0  # as torch's for a collective
 
 
 class Agreement:
-    """A rank's side. Calls from number `gate` on go through `has_come`."""
+    """A rank's side."""
 
-    def __init__(self, monitor: Monitor) -> None:
-        self.calls, self.gate = 0, math.inf
-        self.decision: StopAt | None = None
-        self._monitor = monitor
-        self._unsent: list[str] = []
-        self._paused_after: int | None = None  # the count that the leader was given
+    def __init__(self, uplink: Uplink) -> None:
+        self._uplink = uplink
+        self._decision: StopAfter | None = None
+        self._paused: tuple[int, Position] | None = None  # by whom, and after which step
+        self._told: int | None = None  # the coordinator that has this rank's request
         self._expects_pause_until = 0.0
         self._news = threading.Event()
 
-    def request(self, reason: str) -> None:
-        """Takes no lock. The next call waits a moment for the leader, so that the stop is soon."""
-        self._unsent.append(reason)
-        self._expects_pause_until, self.gate = time.monotonic() + _TIME_TO_COUNT, 0
-        self._monitor.wake()
-
-    def has_come(self) -> bool:
+    def reason(self) -> str | None:
+        """Return why to stop, if the latest step is the one."""
+        if self._paused is None and self._decision is None and requests.requested is None:
+            return None
+        self.send_request()
         began = time.monotonic()
-        while self.decision is None and self._must_wait():
+        while self._decision is None and self._must_wait():
             if time.monotonic() > began + _LONGEST_PAUSE:
-                meeting = self._monitor.meeting
                 raise RendezvousError(
-                    f"Rank {meeting.leader} on {meeting.leader_place} has stopped answering while "
-                    "the ranks agree on where to stop. See its output."
+                    "The master has stopped answering while the ranks agree on where to stop. "
+                    "See its output."
                 )
             self._news.wait(0.05)
             self._news.clear()
-        return self.decision is not None and self.calls >= self.decision.call
+        if decision := self._decision:
+            return (
+                decision.reason if requests.steps.position > (decision.lap, decision.step) else None
+            )
+        if requests.requested is None or self._uplink.coordinators:
+            return None
+        return f"{requests.requested} on rank {self._uplink.hello.rank}"  # nobody is left to ask
 
     def _must_wait(self) -> bool:
-        if self._paused_after is not None:
-            return self.calls > self._paused_after
-        return time.monotonic() < self._expects_pause_until and not self._monitor.leaders_goodbye
+        coordinators = self._uplink.coordinators
+        if (paused := self._paused) and paused[0] in coordinators:
+            return requests.steps.position > paused[1]
+        return bool(coordinators) and time.monotonic() < self._expects_pause_until
 
-    def handle(self, rank: int, message: object) -> None:
+    def send_request(self) -> None:
+        """The next call then waits a moment for the coordinator, so that the stop is soon."""
+        coordinator = next(iter(self._uplink.coordinators), None)
+        if requests.requested is not None and coordinator != self._told and not self._decision:
+            self._expects_pause_until, self._told = time.monotonic() + _TIME_TO_COUNT, coordinator
+            self._uplink.send(StopRequest(requests.requested))
+
+    def hear(self, coordinator: int, message: Pause | Resume | StopAfter) -> None:
         if isinstance(message, Pause):
-            # The gate closes before the count is read, so no later call can slip through.
-            self._paused_after, self.gate = 0, 0
-            self._paused_after = calls = self.calls
-            self._monitor.send(Count(message.round, calls))
-        elif isinstance(message, StopAt):
-            self.decision = message
-        elif isinstance(message, Resume | Goodbye):
-            self._paused_after, self._expects_pause_until = None, 0.0
+            # Paused before the step is read, so that no later call can slip through.
+            self._paused = coordinator, (0, -math.inf)
+            self._paused = coordinator, (position := requests.steps.position)
+            self._uplink.send(Reached(message.round, *position), coordinator)
+        elif isinstance(message, StopAfter):
+            self._decision = self._decision or message
         else:
-            return
+            self._paused = None
+        self._expects_pause_until = 0.0
         self._news.set()
 
-    def tick(self) -> None:
-        while self._unsent:
-            self._monitor.send(StopRequest(self._unsent.pop(0)))
+    def describe(self) -> str:
+        lap, step = requests.steps.position
+        if self._decision is None:
+            return ""
+        progress = f"step {step}" if lap else f"call {step}"
+        return f"stopped at {progress}" if requests.reason else f"only reached {progress}"
 
 
 class Decisions:
-    """The leader's side."""
+    """The coordinator's side. Ranks that have gone do not count."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
+    def __init__(self, ranks: Downlinks) -> None:
+        self._ranks = ranks
         self._reason: str | None = None
-        self._round, self._counts = 0, dict[int, int]()
+        self._round, self._reached = 0, dict[int, Position]()
         self._closes_at: float | None = None  # of the round, while the ranks are paused
         self._is_decided = False
 
-    def handle(self, rank: int, message: object) -> None:
+    def hear(self, rank: int, message: StopRequest | Reached) -> None:
         if isinstance(message, StopRequest):
             self._reason = self._reason or f"{message.reason} on rank {rank}"
-        elif isinstance(message, Count) and message.round == self._round:
-            self._counts[rank] = message.calls
+        elif message.round == self._round:
+            self._reached[rank] = message.lap, message.step
 
     def tick(self) -> None:
-        coordinator = self._coordinator
+        ranks = self._ranks
         if self._reason is None or self._is_decided:
             return
-        have_all_answered = len(self._counts) == coordinator.size
-        if coordinator.gone:
-            # It has made all its calls, and each was false. So must the others' be.
-            self._is_decided = True
-            coordinator.broadcast(Resume())
-        elif self._closes_at is None:
-            is_ready = (
-                have_all_answered if self._round else len(coordinator.hellos) == coordinator.size
-            )
-            if is_ready:
-                self._round, self._counts = self._round + 1, {}
-                self._closes_at = time.monotonic() + _TIME_TO_COUNT * self._round
-                coordinator.broadcast(Pause(self._round))
+        have_all_answered = len(self._reached.keys() | ranks.gone.keys()) == ranks.size
+        if self._closes_at is None:
+            if have_all_answered or not self._round:
+                self._round, self._reached = self._round + 1, {}
+                self._closes_at = ranks.clock.now + _TIME_TO_COUNT * self._round
+                ranks.broadcast(Pause(self._round))
         elif have_all_answered:
             self._is_decided = True
-            coordinator.broadcast(StopAt(max(self._counts.values()) + 1, self._reason))
-        elif time.monotonic() >= self._closes_at:
+            ranks.broadcast(StopAfter(*max(self._reached.values(), default=START), self._reason))
+        elif ranks.clock.now >= self._closes_at:
             self._closes_at = None
-            coordinator.broadcast(Resume())
+            ranks.broadcast(Resume())

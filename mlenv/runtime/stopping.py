@@ -1,105 +1,104 @@
-"""Stopping together."""
+"""Stopping together, and having Slurm run the job again."""
 
 from __future__ import annotations
 
+import contextlib
+import operator
 import os
+import signal
+import sys
+import threading
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
-from mlenv.registry.job_clock import get_time_left
+from mlenv.core.threads import say
+from mlenv.errors import ConfigError, MlenvError, call_site
+from mlenv.registry import slurm_job
+from mlenv.registry.current import current
+from mlenv.registry.getters import is_master
 from mlenv.registry.state import state
 from mlenv.registry.torch_bridge import traceable
-from mlenv.runtime import handlers as signal_handling
-from mlenv.runtime.collectives import all_gather, any_rank
+from mlenv.runtime.collectives import all_gather, any_rank, barrier, broadcast
 from mlenv.runtime.helpers import has_peers
 from mlenv.runtime.options import seconds
-
-if TYPE_CHECKING:
-    from mlenv.runtime.companion import Companion
-    from mlenv.runtime.stop_agreement import Agreement
-
-
-class Stop:
-    """This process's requests. It outlasts `shutdown()`, so that the reason can still be read."""
-
-    def __init__(self) -> None:
-        self.handlers = signal_handling.Handlers(self.request)
-        self.time_left: float | None = None
-        self.agreement: Agreement | None = None
-        self.requested: str | None = None
-        self.reason: str | None = None  # once `should_stop()` has been true
-        self.is_requeued = False
-
-    def request(self, reason: str) -> None:
-        if self.requested is None:
-            self.requested = reason
-            if agreement := self.agreement:
-                agreement.request(reason)
-
-    def tick(self) -> None:
-        if self.time_left is not None and self.requested is None:
-            left = get_time_left()
-            if left is not None and left < self.time_left:
-                self.request(f"less than {self.time_left:g} s left")
-
-    def handle(self, rank: int, message: object) -> None:
-        pass
-
-    def close(self) -> None:
-        self.handlers.restore()
-        self.agreement = self.time_left = None
-
-
-def current_stop() -> Stop:
-    stop = state.stop
-    return stop if isinstance(stop, Stop) else state.begin_stop(Stop())
-
-
-def begin(companion: Companion | None) -> None:
-    """Start afresh for a new session, but keep a request that has not yet led to a stop."""
-    stop = current_stop()
-    if stop.reason is not None:
-        stop.requested, stop.reason, stop.is_requeued = None, None, False
-    if companion is not None:
-        stop.agreement = companion.agreement
-        companion.add(stop)
-        if stop.requested is not None:
-            stop.agreement.request(stop.requested)
+from mlenv.runtime.ordering import wait_long
+from mlenv.runtime.session import open_session, parents_context
+from mlenv.runtime.stop_requests import requests
 
 
 def stop_on(*signals: int, time_left: float | timedelta | None = None) -> None:
     """Make these signals, or less than `time_left` of the job's time, a request to stop."""
-    numbers, margin = signal_handling.checked(signals), seconds("time_left", time_left)
-    stop = current_stop()
-    for number in numbers:
-        stop.handlers.add(number)
+    usable = {each for each in signal.Signals if each.name not in ("SIGKILL", "SIGSTOP")}
+    for number in signals:
+        if not isinstance(number, int) or isinstance(number, bool) or number not in usable:
+            raise ConfigError(
+                f"stop_on() at {call_site()} got {number!r}, which is no signal that can be "
+                "handled. Pass one such as signal.SIGUSR1."
+            )
+    if signals and threading.current_thread() is not threading.main_thread():
+        raise ConfigError(
+            f"stop_on() at {call_site()} sets signal handlers. Call it in the main thread."
+        )
+    margin = seconds("time_left", time_left)
+    for number in signals:
+        requests.listen(signal.Signals(number))
     if margin is not None:
-        get_time_left()  # only the first call can wait for Slurm
-        stop.time_left = margin
+        slurm_job.get_time_left()  # only the first call can wait for Slurm
+        requests.time_left = margin
 
 
 def request_stop(reason: str = "requested") -> None:
     """Ask every rank to stop. Safe on any thread, and in a signal handler."""
-    current_stop().request(str(reason))
+    requests.request(str(reason))
+    if state.session is None and _is_in_child_of_rank():
+        state.warn_once(
+            "request_stop() in a rank's child, such as a DataLoader worker, cannot reach the rank. "
+            "Call it in the rank, or send the rank a signal that it has passed to stop_on()."
+        )
 
 
-def should_stop() -> bool:
-    """Turn true at the same call on every rank, soon after a request. All call it equally often."""
-    stop = current_stop()
-    if (agreement := stop.agreement) is not None:
-        agreement.calls += 1
-        if agreement.calls >= agreement.gate and agreement.has_come() and agreement.decision:
-            stop.reason = agreement.decision.reason
-    elif stop.reason is None:
-        stop.reason = _agree_by_all_reduce(stop)
-    return stop.reason is not None
+def _is_in_child_of_rank() -> bool:
+    loaders = sys.modules.get("torch.utils.data")
+    if parents_context() or (loaders and loaders.get_worker_info()):
+        return True
+    with contextlib.suppress(ConfigError):
+        return current().resolution.inheritance.initialised_pid not in (None, os.getpid())
+    return False
 
 
-def _agree_by_all_reduce(stop: Stop) -> str | None:
-    stop.tick()
-    requested = stop.requested
-    if not has_peers("should_stop()"):
-        return None if requested is None else f"{requested} on rank 0"
+def should_stop(step: int | None = None) -> bool:
+    """Turn true at the same step on every rank, soon after a request.
+
+    `step` is the job's own count. Without it, every rank must call this equally often.
+    """
+    if step is not None and (type(step) is not int or not -(2**63) < step < 2**63):
+        step = _as_step(step)
+    session = open_session()
+    is_new = requests.steps.advance(step)
+    if requests.reason is not None:
+        return True
+    if session and session.monitor and session.monitor.is_linked:
+        requests.reason = session.monitor.agreement.reason()
+    elif not has_peers("should_stop()"):
+        requests.check_time()
+        if requests.requested is not None:
+            requests.reason = f"{requests.requested} on rank 0"
+    elif is_new:
+        requests.reason = _agree_by_all_reduce()
+    return requests.reason is not None
+
+
+def _as_step(step: int) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(step, bool) and abs(number := operator.index(step)) < 2**63:
+            return number
+    raise ConfigError(
+        f"should_stop({step!r}) at {call_site()} got no step. Pass the job's count as an int."
+    )
+
+
+def _agree_by_all_reduce() -> str | None:
+    requests.check_time()
+    requested = requests.requested
     if not any_rank(requested is not None):
         return None
     rank, first = next(each for each in enumerate(all_gather(requested)) if each[1] is not None)
@@ -109,14 +108,34 @@ def _agree_by_all_reduce(stop: Stop) -> str | None:
 @traceable
 def get_stop_reason() -> str | None:
     """Return the first request's reason and rank; None until `should_stop()` has been true."""
-    return current_stop().reason
+    return requests.reason
 
 
-def _after_fork() -> None:
-    if isinstance(stop := state.stop, Stop):
-        stop.agreement = None
-        stop.handlers.after_fork()
+def requeue() -> bool:
+    """Wait for every rank, then have Slurm run the job again. Tell whether it will.
+
+    False where there is no Slurm job, or where somebody has cancelled it.
+    """
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()  # Slurm may end this process at any moment from here
+    # Where a rank has left, no collective can end. Then each of the others asks for itself.
+    is_whole = has_peers("requeue()") and wait_long("requeue()", "all")
+    if is_whole:
+        barrier()
+    if not requests.is_requeued:
+        answer = _ask_slurm() if is_master() or not is_whole else (False, "")
+        requests.is_requeued, refusal = broadcast(answer) if is_whole else answer
+        if refusal:
+            raise MlenvError(refusal)
+    return requests.is_requeued
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+def _ask_slurm() -> tuple[bool, str]:
+    try:
+        return slurm_job.requeue(), ""
+    except slurm_job.Cancelled as cancellation:
+        say(f"mlenv: {cancellation}")
+        return False, ""
+    except MlenvError as refusal:
+        return False, str(refusal)

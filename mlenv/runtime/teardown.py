@@ -4,66 +4,116 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
+import os
+import queue
 import threading
 import time
 import weakref
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from mlenv.registry.state import state
+import torch
+import torch.distributed as dist
 
+from mlenv.core.threads import say, start_thread
+from mlenv.runtime import torch_private
+
+TIME_TO_LEAVE = 30.0
 _TIME_TO_FREE_TENSORS = 0.1
 _TIME_TO_CLOSE = 0.3
 _TIME_TO_ABORT = 5.0
-_abandoned: weakref.WeakSet[Any] = weakref.WeakSet()
+
+_abandoned: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+# Destroyed groups that a model still holds. By process, since a forked child must not free them.
+_kept: dict[int, Sequence[dist.ProcessGroup | None]] = {}
 
 
-def destroy_group(*, failed: bool) -> None:
-    import torch
-    import torch.distributed as dist
+class Teardown:
+    """Its threads start early, since Python 3.12 starts none at exit."""
 
-    from mlenv.runtime.torch_private import all_groups
+    def __init__(self, *, has_peers: bool) -> None:
+        self._began = time.time()
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._spare = 2 * has_peers  # one to abort while the other is stuck
+        with contextlib.suppress(RuntimeError):  # it is made at exit
+            for _ in range(self._spare):
+                start_thread("teardown", self._serve, "the process group may be left standing")
 
-    if torch.__version__ < "2.7":
-        # There gloo's destructor keeps the GIL, and deadlocks with a thread of its own that
-        # still needs it to free the last collective's tensors.
-        time.sleep(_TIME_TO_FREE_TENSORS)
-    if not failed:
-        groups = [weakref.ref(group) for group in all_groups()]
-        dist.destroy_process_group()
-        # A DDP model that goes next would run that destructor with the GIL on any torch. Python's
-        # own reference releases the GIL, so it must be the last.
-        state.keep_groups([group() for group in groups])
-        return
+    def _serve(self) -> None:
+        if task := self._tasks.get():
+            task()
 
-    forgotten = threading.Event()
+    def close(self) -> None:
+        for _ in range(self._spare):
+            self._tasks.put(None)
 
-    def abandon() -> None:
-        groups = all_groups()
-        _abandoned.update(groups)
-        for group in groups:
-            with contextlib.suppress(AttributeError, RuntimeError):
-                group.abort()  # ends NCCL's pending work; older torch and some backends lack it
-        try:
-            dist.destroy_process_group()
-        finally:
-            forgotten.set()
-        # Gloo's destructor runs here, and waits for every collective that is still pending.
+    def run(self, *, failed: bool, is_at_exit: bool) -> None:
+        if torch.__version__ < "2.7":
+            # There gloo's destructor keeps the GIL, and deadlocks with a thread of its own that
+            # still needs it to free the last collective's tensors.
+            time.sleep(_TIME_TO_FREE_TENSORS)
+        if not self._spare or not (failed or is_at_exit):
+            _destroy()
+        elif failed:
+            self._abort()
+        elif not self._in_thread(self._leave).wait(TIME_TO_LEAVE):
+            # As after `sys.exit(1)`, which an exit handler cannot tell from success.
+            say(f"mlenv: exiting, although a collective has not ended in {TIME_TO_LEAVE:g} s.")
+            self._abort()
+        if is_at_exit:
+            _skip_destructors()
 
-    thread = threading.Thread(target=abandon, name="mlenv-teardown", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # from Python 3.12, no thread starts at exit
-        _abandoned.update(all_groups())
-        return
-    forgotten.wait(_TIME_TO_ABORT)
-    thread.join(_TIME_TO_CLOSE)
+    def _in_thread(self, task: Callable[[], None]) -> threading.Event:
+        done = threading.Event()
+
+        def run() -> None:
+            try:
+                task()
+            finally:
+                done.set()
+
+        self._tasks.put(run)
+        return done
+
+    def _leave(self) -> None:
+        _destroy()
+        # The destructor of a group that a model holds would wait for these with no deadline.
+        while any(_kept[os.getpid()]) and any(
+            each.backend == "gloo" and not each.is_finished
+            for each in torch_private.recorded_collectives(self._began)
+        ):
+            time.sleep(0.2)
+
+    def _abort(self) -> None:
+        forgotten = threading.Event()
+        _abandoned.update(filter(None, _kept.get(os.getpid(), ())))
+
+        def abort() -> None:
+            groups = torch_private.all_groups()
+            _abandoned.update(groups)
+            try:
+                if groups:
+                    torch_private.abort_groups()
+            finally:
+                forgotten.set()
+            # Gloo's destructor runs here, and waits for every collective that is still pending.
+
+        done = self._in_thread(abort)
+        forgotten.wait(_TIME_TO_ABORT)
+        done.wait(_TIME_TO_CLOSE)
+
+
+def _destroy() -> None:
+    groups = [weakref.ref(group) for group in torch_private.all_groups()]
+    dist.destroy_process_group()
+    # A DDP model that goes next would run gloo's destructor with the GIL on any torch. Python's own
+    # reference releases the GIL, so it must be the last.
+    _kept[os.getpid()] = [group() for group in groups]
 
 
 @atexit.register
 def _skip_destructors() -> None:
-    """A model may still hold an abandoned group, whose destructor would then hold up the exit."""
-    state.keep_groups([])
+    """At exit a model may still hold an abandoned group, whose destructor would never return."""
     for group in _abandoned:
-        import ctypes
-
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+    _kept.pop(os.getpid(), None)

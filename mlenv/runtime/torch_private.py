@@ -3,88 +3,99 @@
 from __future__ import annotations
 
 import json
-import os
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from types import FrameType
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_DUMPERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 
-def _world() -> Any:
+
+def _world() -> object:
     return getattr(dist.distributed_c10d, "_world", None)
 
 
-def all_groups() -> list[Any]:
-    """Return the groups, newest first. Without the record, that is only the default one."""
+def all_groups() -> list[dist.ProcessGroup]:
+    """Return the groups. Without torch's record of them, that is only the default one."""
     groups = list(getattr(_world(), "pg_map", None) or [dist.group.WORLD])
-    return [group for group in reversed(groups) if group is not None]
+    return [group for group in groups if group is not None]
 
 
 def forget_failed_groups() -> None:
     """Torch names a group by a count that a failure raises too, and peers must agree on it."""
-    if hasattr(_world(), "group_count") and not all_groups():
-        _world().group_count = 0
+    if hasattr(world := _world(), "group_count") and not all_groups():
+        world.group_count = 0
+
+
+def abort_groups() -> None:
+    """NCCL's communicators must be aborted as one batch, or they can wait for each other."""
+    try:
+        dist.distributed_c10d._abort_process_group()
+    except (AttributeError, RuntimeError):  # before torch 2.6, destroying aborts
+        dist.destroy_process_group()
+
+
+def shortest_timeout(device: torch.device) -> float:
+    """Return the seconds after which some group's backend gives up a collective on `device`."""
+    seconds = math.inf
+    for group in all_groups():
+        try:
+            seconds = min(seconds, group._get_backend(device).options._timeout.total_seconds())
+        except (AttributeError, RuntimeError):
+            continue
+    return seconds
+
+
+def awaited_worker(frame: FrameType) -> int | None:
+    """Return the pid of the worker whose batch is due, from a frame of a DataLoader's iterator."""
+    try:
+        batches = frame.f_locals["self"]
+        return int(batches._workers[batches._task_info[batches._rcvd_idx][0]].pid)
+    except (AttributeError, LookupError, TypeError):
+        return None
 
 
 class Collective(NamedTuple):
-    counter: str  # its group's key in `counters()`
+    """An entry of the flight recorder."""
+
+    backend: str  # gloo and NCCL count apart, also as the halves of one group
     group: str
-    number: int  # the same on all the group's ranks; 0 for a send or a receive
+    description: str
+    number: int  # the same on all the group's ranks
     name: str
     shape: str
+    thread: str  # the id of the one that began it, if torch tells
     began: float  # Unix time
     is_finished: bool
 
 
-def _dumpers() -> dict[str, Callable[[bool, bool], bytes]]:
+def recorded_collectives(since: float) -> list[Collective]:
+    """Return the latest ones, oldest first. This holds the GIL for about 50 ms.
+
+    Sends and receives are left out, since NCCL's batches of them never count as finished. Stack
+    traces are never asked for: that would import torch's compiler from our thread.
+    """
     library = getattr(torch._C, "_distributed_c10d", None)
-    names = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
-    return {kind: getattr(library, name) for kind, name in names.items() if hasattr(library, name)}
-
-
-def why_blind(backend: str) -> str | None:
-    """Return why torch cannot tell which collectives are pending, if so."""
-    if backend not in _dumpers():
-        return f"torch {torch.__version__} does not record the collectives of {backend}"
-    for variable in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"):
-        if variable in os.environ:
-            return (
-                f"{variable}=0 turns torch's recorder off" if os.environ[variable] == "0" else None
-            )
-    if torch.__version__ < "2.7":
-        return "this torch records collectives only with TORCH_NCCL_TRACE_BUFFER_SIZE=2000"
-    return None
-
-
-def _dumps(*, with_entries: bool) -> dict[str, Any]:
-    return {kind: json.loads(dump(with_entries, False)) for kind, dump in _dumpers().items()}
-
-
-def counters() -> dict[str, object]:
-    """Return, for each group, something that changes when a collective begins or ends. Quick."""
-    try:
-        dumps = _dumps(with_entries=False).items()
-        return {f"{kind} {key}": n for kind, dump in dumps for key, n in dump["pg_status"].items()}
-    except Exception:
-        return {}
-
-
-def collectives(since: float) -> list[Collective]:
-    """Return the latest ones, oldest first. This holds the GIL for about 50 ms."""
     try:
         found = [
             Collective(
-                f"{kind} {entry['pg_id']}",
+                backend,
                 entry["process_group"][0],
-                0 if entry.get("is_p2p") else entry["collective_seq_id"],
+                entry["process_group"][1],
+                entry["collective_seq_id"],
                 entry["profiling_name"].partition(":")[2].strip("_"),
                 ", ".join(map("{} {}".format, entry["input_dtypes"], entry["input_sizes"])),
+                str(entry.get("thread_id", "")),
                 entry["time_created_ns"] / 1e9,
                 entry["retired"] or entry["state"] == "completed",
             )
-            for kind, dump in _dumps(with_entries=True).items()
-            for entry in dump.get("entries", ())
+            for backend, name in _DUMPERS.items()
+            if hasattr(library, name)
+            for entry in json.loads(getattr(library, name)(True, False)).get("entries", ())
+            if not entry.get("is_p2p") and not entry["profiling_name"].endswith(":coalesced")
         ]
     except Exception:
         return []

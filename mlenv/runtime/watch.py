@@ -1,214 +1,288 @@
-"""A stall names its rank: each rank's watch, and the leader's inquiry when one raises the alarm."""
+"""A rank's watch: it knows where its thread is, and raises the alarm when that has stalled."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import math
 import os
 import sys
 import threading
 import time
+import traceback
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from mlenv.runtime import locations, torch_private
-from mlenv.runtime.messages import Alarm, Goodbye, Inquiry, Reported, Status
-from mlenv.runtime.monitor import Coordinator, Monitor
-from mlenv.runtime.session import Context
-from mlenv.runtime.stall_report import report
-from mlenv.runtime.torch_private import Collective, all_groups
+import torch
+import torch.distributed as dist
+
+from mlenv.core.threads import say
+from mlenv.runtime import stacks, stall_report, torch_private
+from mlenv.runtime.channels import Uplink
+from mlenv.runtime.long_waits import Waiter
+from mlenv.runtime.messages import Alarm, Inquiry, Recovered, Status, Verdict
+from mlenv.runtime.options import StallTimes
+from mlenv.runtime.progress import Progress
+from mlenv.runtime.stacks import Stack
+from mlenv.runtime.stop_agreement import Agreement
 
 EXIT_STATUS = 124  # as `timeout` has it
 _TIME_TO_FLUSH = 0.5
+_STILL_ENOUGH = 0.5  # to spend the time that reading the recorder takes
+_MOST_PEERS = 250  # that a message lists
+_OPERATIONS = {"communication": "Work.wait", "backward": "backward"}
 
 
-class Limits(NamedTuple):
-    warning: float  # infinite for none
-    limit: float
-
-
-def _time_to_answer(size: int) -> float:
+def time_to_answer(size: int) -> float:
     return 1.2 + size / 1000
 
 
-def _print(text: str) -> None:
-    with contextlib.suppress(OSError):  # not `sys.stderr`, whose lock a stuck thread may hold
-        os.write(2, text.encode(errors="replace"))
+class Watched(NamedTuple):
+    """The rank, beyond what its `Hello` says."""
+
+    world_size: int
+    local_rank: int
+    device: torch.device
+    backend: str
+    job: str
 
 
 class Watch:
-    def __init__(self, monitor: Monitor, context: Context, limits: Limits) -> None:
-        self._monitor, self._context, self._limits = monitor, context, limits
-        self._is_on = min(limits) < math.inf
-        self._began, self._thread = time.time(), threading.get_ident()
-        self._counters = torch_private.counters()  # an earlier `init()` has left some
-        self._due: dict[str, float] = {}  # when to look at a group whose counters stand still
-        self._alarm: Alarm | None = None  # that awaits the leader's answer
-        self._answer_by, self._is_answered = math.inf, threading.Event()
-        self._failed_at: str | None = None
+    def __init__(
+        self,
+        watched: Watched,
+        times: StallTimes,
+        uplink: Uplink,
+        waiter: Waiter,
+        agreement: Agreement,
+    ) -> None:
+        self.times = times
+        self._rank, self._began = watched, time.time()
+        self._uplink, self._waiter, self._agreement = uplink, waiter, agreement
+        self._on_gpu = watched.device.type != "cpu"
+        self._progress = Progress(on_gpu=self._on_gpu)
+        self._looked_at = 0.0  # how long the wait had lasted at the last alarm
+        self._timeout: float | None = None  # the backend's, if that would end the process
+        self._alarm: Alarm | None = None  # that awaits a verdict
+        self._untried: list[int] = []  # the coordinators that have not had it
+        self._answer_by, self._is_settled = math.inf, threading.Event()
+        self._failure: Status | None = None
+        self._is_failure_known = False
+
+    def _waited(self) -> float:
+        since = self._waiter.heard_at if self._waiter.call else self._progress.still_since
+        return self._uplink.clock.now - since
 
     def tick(self) -> None:
-        now = time.monotonic()
-        if self._alarm and (now >= self._answer_by or self._monitor.leaders_goodbye):
-            self._report_without_leader(self._alarm)
-        for key, counters in torch_private.counters().items() if self._is_on else ():
-            if self._counters.get(key) != counters:
-                self._counters[key], self._due[key] = counters, now + min(self._limits)
-        if still := [key for key, due in self._due.items() if now >= due]:
-            self._look_at(still)
+        now = self._uplink.clock.now
+        self._progress.sample(now, is_in_long_wait=bool(self._waiter.call))
+        if self._alarm and now >= self._answer_by:
+            self._pass_on(self._alarm)
+        waited = self._waited()
+        if waited < self._looked_at:
+            self._uplink.send(Recovered())
+        if waited < self._looked_at or not waited:
+            self._looked_at, self._timeout = 0.0, None
+        elif self._alarm is None and self._uplink.links and waited >= self._next_look():
+            self._looked_at, status = waited, self.status()
+            if status.state == "waits":
+                self._raise_alarm(status, status.is_certain and waited >= self.times.limit)
 
-    def _look_at(self, keys: list[str]) -> None:
-        """The counters alone mislead when collectives finish out of order."""
-        pending = [each for each in torch_private.collectives(self._began) if not each.is_finished]
-        for key in keys:
-            del self._due[key]
-            if oldest := next((each for each in pending if each.counter == key), None):
-                waited, (again, limit) = time.time() - oldest.began, self._limits
-                while again <= waited:
-                    again *= 2
-                self._due[key] = time.monotonic() + max(0.1, min(again, limit) - waited)
-                if waited >= min(self._limits):
-                    self._raise_alarm(oldest, is_past_limit=waited >= limit)
+    def _next_look(self) -> float:
+        if self._timeout is None:
+            ends_process = self._rank.backend != "gloo" and self.times.warning < math.inf
+            device = self._rank.device
+            self._timeout = torch_private.shortest_timeout(device) if ends_process else math.inf
+        due = min(self.times.warning, self._timeout / 2)
+        while due <= self._looked_at:
+            due *= 2
+        if self._looked_at < self.times.limit:
+            return min(due, self.times.limit)
+        return min(due, 2 * self._looked_at)  # it was in doubt, or the verdict was lost
 
-    def _raise_alarm(self, collective: Collective, *, is_past_limit: bool = False) -> None:
-        has_failed = self._failed_at is not None
-        if self._alarm is None:
-            self._answer_by = time.monotonic() + _time_to_answer(self._context.world_size)
-        self._is_answered.clear()
-        self._alarm = alarm = Alarm(collective.group, collective.number, has_failed, is_past_limit)
-        self._monitor.send(alarm)
+    def _raise_alarm(self, wait: Status, is_past_limit: bool) -> None:
+        self._is_settled.clear()
+        self._untried = self._uplink.coordinators
+        has_failed = self._failure is not None
+        self._pass_on(Alarm(wait.backend, wait.group, wait.number, has_failed, is_past_limit))
+
+    def try_next_coordinator(self) -> None:
+        self._answer_by = 0.0
+
+    def _pass_on(self, alarm: Alarm) -> None:
+        """Give the alarm to the next coordinator. Without one, each node speaks for itself."""
+        uplink, me = self._uplink, self._uplink.hello.rank
+        is_masters = self._untried == list(uplink.links) and not uplink.gone
+        if alarm.has_failed and self._is_failure_known and not is_masters:
+            return self.hear(Verdict())  # another coordinator would report it again
+        if untried := [rank for rank in self._untried if rank not in uplink.gone]:
+            self._answer_by = uplink.clock.now + time_to_answer(self._rank.world_size)
+            self._untried, self._alarm = untried[1:], alarm
+            uplink.send(alarm, untried[0])
+            return
+        absent = {rank: uplink.gone.get(rank) or Status(rank, "", 0) for rank in uplink.links}
+        statuses = absent | {me: self.status()}
+        cause, text = stall_report.report(alarm, me, statuses)
+        if self._rank.local_rank <= 1:
+            say(f"{text}\n  The other ranks cannot be asked.")
+        self.hear(Verdict(cause if alarm.is_past_limit else ""))
+
+    def hear(self, verdict: Verdict) -> None:
+        if verdict.fatal_cause:
+            _exit(verdict.fatal_cause)
+        self._alarm = None
+        self._is_settled.set()
+
+    def answer(self, inquiry: Inquiry) -> Status:
+        size = self._rank.world_size
+        status = dataclasses.replace(self.status(), inquiry=inquiry.id)
+        self._is_failure_known |= inquiry.has_failed
+        if inquiry.id >= size:
+            self._answer_by = self._uplink.clock.now + 2 * time_to_answer(size)
+        asked = inquiry.backend, inquiry.group, inquiry.number
+        for each in torch_private.recorded_collectives(self._began) if inquiry.number else ():
+            if (each.backend, each.group, each.number) == asked:
+                status = dataclasses.replace(status, called=each.name, called_shape=each.shape)
+        return status
 
     def report_failure(self, error: BaseException) -> None:
         """Have the rank at fault named, before this one's end breaks the links."""
-        if self._is_on and (collectives := torch_private.collectives(self._began)):
-            self._failed_at = locations.of_error(error)
-            self._raise_alarm(next((c for c in collectives if not c.is_finished), collectives[-1]))
-            self._monitor.wake()
-            self._is_answered.wait(3 * _time_to_answer(self._context.world_size))
+        if min(self.times) < math.inf and self._uplink.links:
+            stack = stacks.of_error(error)
+            status = self._in_wait(self._status_at(stack), stack, "a collective", has_failed=True)
+            self._failure = dataclasses.replace(status, waited=max(1.0, self._waited()))
+            self._raise_alarm(self._failure, is_past_limit=False)
+            self._is_settled.wait(4 * time_to_answer(self._rank.world_size))
 
-    def handle(self, rank: int, message: object) -> None:
-        if isinstance(message, Inquiry):
-            self._answer_by = time.monotonic() + 2 * _time_to_answer(self._context.world_size)
-            self._monitor.send(self._status(message))
-        elif isinstance(message, Reported):
-            self._settle(must_exit=message.must_exit)
+    def last_status(self, error: BaseException | None) -> Status:
+        if error is None:
+            return dataclasses.replace(self._status_at([]), state="left", where="")
+        cause = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
+        status = self._status_at(stacks.of_error(error))
+        return dataclasses.replace(status, state="failed", detail=cause[:300])
 
-    def _settle(self, *, must_exit: bool) -> None:
-        if must_exit:
-            _exit()
-        self._alarm = None
-        self._is_answered.set()
-
-    def _status(self, inquiry: Inquiry) -> Status:
-        collectives = torch_private.collectives(self._began)
-        asked = (inquiry.group, inquiry.number)
-        called = next((c for c in collectives if c.number and (c.group, c.number) == asked), None)
-        pending = next((each for each in collectives if not each.is_finished), None)
+    def _status_at(self, stack: Stack) -> Status:
+        hello = self._uplink.hello
         return Status(
-            inquiry.id,
-            self._failed_at or locations.of_thread(self._thread),
-            " ".join(str(group.group_name) for group in reversed(all_groups())),
-            called=called.name if called else "",
-            shape=called.shape if called else "",
-            pending=pending.name if pending else "",
-            pending_group=pending.group if pending else "",
-            pending_number=pending.number if pending else 0,
-            milliseconds=max(0, int(1000 * (time.time() - pending.began))) if pending else 0,
+            hello.rank,
+            hello.host,
+            hello.pid,
+            state="runs",
+            where=stacks.users_line(stack),
+            detail=_awaited_worker(stack),
+            share=self._progress.share,
+            uptime=time.time() - self._began,
+            job=self._rank.job,
+            stop=self._agreement.describe(),
         )
 
-    def _report_without_leader(self, alarm: Alarm) -> None:
-        """Nobody can agree on who speaks, so it is the group's second rank and the second node."""
-        context, meeting = self._context, self._monitor.meeting
-        position = next((g.rank() for g in all_groups() if g.group_name == alarm.group), 0)
-        if position <= 1 or (context.node_rank, context.local_rank) == (1, 0):
-            statuses = {context.rank: self._status(Inquiry(0, alarm.group, alarm.number))}
-            absent = {meeting.leader: self._monitor.leaders_goodbye}
-            text = report(
-                alarm, context.rank, statuses, absent, {meeting.leader: meeting.leader_place}
+    def status(self) -> Status:
+        if self._failure:
+            return self._failure
+        stack, call, waited = self._progress.stack(), self._progress.call, self._waited()
+        status = self._status_at(stack)
+        if operation := self._waiter.call:
+            peers = "0" if self._waiter.arrived.awaited == "rank 0" else ""
+            return dataclasses.replace(
+                status,
+                state="waits",
+                operation=operation,
+                waited=waited,
+                is_certain=True,
+                peers=peers,
             )
-            _print(f"{text}  Without rank {meeting.leader}, the other ranks cannot be asked.\n")
-        elif alarm.has_failed or alarm.is_past_limit:
-            time.sleep(0.5)  # this rank's end would make the launcher end the one that speaks
-        self._settle(must_exit=alarm.is_past_limit)
+        if call is None or not stack or stacks.kind_of_call(stack[0][0]) != call:
+            return status
+        wait = self._in_wait(status, stack, _OPERATIONS.get(call, "a wait for the GPU"))
+        if call == "other" and not wait.number:
+            return status
+        # The GPU may only be busy. That it is behind a collective, only the recorder can tell.
+        is_certain = call == "communication" or not self._on_gpu
+        is_certain |= call != "other" and wait.number > 0
+        return dataclasses.replace(wait, waited=waited, is_certain=is_certain)
+
+    def _in_wait(
+        self, status: Status, stack: Stack, operation: str, *, has_failed: bool = False
+    ) -> Status:
+        """Add what the frames of `torch.distributed` tell, and then what the recorder does."""
+        status = dataclasses.replace(status, state="waits", operation=operation)
+        calls = [frame for frame, _ in stack if stacks.module_of(frame) == stacks.C10D]
+        if frame := next((each for each in calls if "group" in each.f_code.co_varnames), None):
+            arguments, name = frame.f_locals, frame.f_code.co_name
+            group = arguments.get("group") or dist.group.WORLD
+            status = _in_group(dataclasses.replace(status, operation=name), group)
+            if name in ("send", "recv"):
+                peer = arguments.get("dst" if name == "send" else "src")
+                return dataclasses.replace(
+                    status, peers=status.peers if peer is None else str(peer)
+                )
+        if not has_failed and self._waited() < _STILL_ENOUGH:
+            return status
+        others = {
+            str(thread.ident) for thread in threading.enumerate() if "Dummy" not in thread.name
+        }
+        others.discard(str(self._progress.thread))
+        ours = [
+            each
+            for each in torch_private.recorded_collectives(self._began)
+            if each.thread not in others and status.group in ("", each.group)
+        ]
+        pending = [each for each in ours if not each.is_finished] or (
+            ours[-1:] if has_failed else []
+        )
+        if not pending:
+            return status
+        backend, name, _, number, operation, shape, *_ = pending[0]
+        group = next((g for g in torch_private.all_groups() if g.group_name == name), None)
+        return dataclasses.replace(
+            _in_group(status, group),
+            operation=operation,
+            backend=backend,
+            number=number,
+            shape=shape,
+        )
 
 
-def _exit() -> NoReturn:
+def _in_group(status: Status, group: object) -> Status:
+    if not isinstance(group, dist.ProcessGroup):
+        return status
+    name, label, peers = str(group.group_name), "", list[int]()
+    if group is not dist.group.WORLD:
+        description = str(getattr(group, "group_desc", ""))
+        is_mesh = description.startswith("mesh_")
+        label = f'mesh "{description.removeprefix("mesh_")}"' if is_mesh else f"group {name[:12]}"
+        with contextlib.suppress(KeyError):  # it has been destroyed
+            peers = dist.get_process_group_ranks(group) if group.size() <= _MOST_PEERS else []
+    return dataclasses.replace(
+        status, group=name, group_label=label, peers=" ".join(map(str, peers))
+    )
+
+
+def _awaited_worker(stack: Stack) -> str:
+    for frame, _ in stack:
+        is_loaders = stacks.module_of(frame) == "torch.utils.data.dataloader"
+        if is_loaders and frame.f_code.co_name == "_get_data":
+            pid = torch_private.awaited_worker(frame)
+            return "a DataLoader worker" + (f" (pid {pid})" if pid else "")
+    return ""
+
+
+def _exit(cause: str) -> NoReturn:
     """Nothing less interrupts a collective."""
 
-    def flush() -> None:
+    def leave_word() -> None:
+        # The launcher would otherwise blame the rank that exits first.
+        details = {"py_callstack": cause, "timestamp": str(int(time.time()))}
+        text = json.dumps({"message": {"message": cause, "extraInfo": details}})
+        with contextlib.suppress(KeyError, OSError):
+            Path(os.environ["TORCHELASTIC_ERROR_FILE"]).write_text(text)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
 
     with contextlib.suppress(RuntimeError):
-        flusher = threading.Thread(target=flush, daemon=True)
-        flusher.start()
-        flusher.join(_TIME_TO_FLUSH)
+        writer = threading.Thread(target=leave_word, daemon=True)
+        writer.start()
+        writer.join(_TIME_TO_FLUSH)
     os._exit(EXIT_STATUS)
-
-
-class Inquiries:
-    """Asks every rank where it is, and prints one report for all the alarms of a stall."""
-
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-        self._alarms: dict[int, Alarm] = {}  # by rank; these await the open inquiry
-        self._asked: tuple[int, Alarm]  # the first of them
-        self._statuses: dict[int, Status] = {}
-        self._id, self._closes_at = 0, math.inf
-        self._quiet_until: dict[tuple[str, int], float] = {}  # by collective
-        self._has_reported_failure = False
-
-    def handle(self, rank: int, message: object) -> None:
-        if isinstance(message, Status) and message.inquiry == self._id:
-            self._statuses[rank] = message
-        elif isinstance(message, Alarm) and not (self._alarms or self._is_news(message)):
-            self._coordinator.send(rank, Reported())
-        elif isinstance(message, Alarm):
-            if not self._alarms:
-                self._id, self._statuses = self._id + 1, {}
-                self._closes_at = time.monotonic() + _time_to_answer(self._coordinator.size)
-                self._coordinator.broadcast(Inquiry(self._id, message.group, message.number))
-                self._asked = rank, message
-            self._alarms[rank] = message
-        elif isinstance(message, Goodbye) and rank == self._coordinator.meeting.leader:
-            self._closes_at = 0  # the coordinator is about to end
-
-    def _is_news(self, alarm: Alarm) -> bool:
-        if alarm.has_failed:
-            return not self._has_reported_failure
-        quiet_until = self._quiet_until.get((alarm.group, alarm.number), 0)
-        return alarm.is_past_limit or time.monotonic() >= quiet_until
-
-    def tick(self) -> None:
-        coordinator = self._coordinator
-        if not self._alarms:
-            return
-        heard = len(self._statuses.keys() | coordinator.gone.keys())
-        if heard < coordinator.size and time.monotonic() < self._closes_at:
-            return
-        must_exit = self._report()
-        for rank in self._alarms:
-            if not must_exit:
-                coordinator.send(rank, Reported())
-        if must_exit:
-            coordinator.broadcast(Reported(must_exit=True))
-        self._alarms = {}
-
-    def _report(self) -> bool:
-        """Print the report, unless the stall has passed meanwhile. Return whether to exit."""
-        (sender, alarm), statuses = self._asked, self._statuses
-        waits = {(s.pending_group, s.pending_number): s for s in statuses.values() if s.pending}
-        if sender not in statuses or not (alarm.has_failed or (alarm.group, alarm.number) in waits):
-            return False
-        is_past_limit = any(each.is_past_limit for each in self._alarms.values())
-        alarm = dataclasses.replace(alarm, is_past_limit=is_past_limit)
-        places, gone = self._coordinator.meeting.places, self._coordinator.gone
-        absent = {rank: gone.get(rank) for rank in places if rank not in statuses}
-        _print(report(alarm, sender, statuses, absent, places))
-        self._has_reported_failure |= alarm.has_failed
-        # The rank that has waited longest is next heard when that time has doubled.
-        asked_at = self._closes_at - _time_to_answer(self._coordinator.size)
-        longest = max((status.milliseconds for status in statuses.values()), default=0) / 1000
-        self._quiet_until = dict.fromkeys(waits, asked_at + 0.6 * longest)
-        return is_past_limit

@@ -30,8 +30,8 @@ def isolated(variables: Mapping[str, str | None]) -> Iterator[None]:
     try:
         yield
     finally:
-        from mlenv.runtime.session import shutdown
+        from mlenv.runtime.session import reset, shutdown
 
         shutdown()
-        state.reset()
+        reset()
         state.restore(before, changes)

@@ -6,7 +6,7 @@ import pytest
 from support import PYTHON, eventually
 
 from mlenv import env
-from mlenv.registry import job_clock
+from mlenv.registry import slurm_job
 from mlenv.registry.state import state
 
 
@@ -60,14 +60,14 @@ def test_the_ranks_of_a_large_job_do_not_all_ask_at_once(squeue):
 )
 def test_squeue_is_asked_once(squeue, monkeypatch, body, end):
     if "sleep" in body:
-        monkeypatch.setattr(job_clock, "SQUEUE_TIME_LIMIT", 1)
+        monkeypatch.setattr(slurm_job, "SQUEUE_TIME_LIMIT", 1)
     squeue(body)
     assert [env.get_job_end_time() for _ in range(3)] == [end] * 3
     assert Path("calls").read_text() == "-h -j 7 -o %e %l\n"
 
 
 def test_an_extended_job_is_noticed_and_a_failure_keeps_the_last_answer(squeue, monkeypatch):
-    monkeypatch.setattr(job_clock, "CACHE_SECONDS", 0.3)
+    monkeypatch.setattr(slurm_job, "CACHE_SECONDS", 0.3)
     for body, end in (("echo 1000", 1000), ("echo 2000", 2000)):
         squeue(body)
         eventually(lambda end=end: env.get_job_end_time() == end)

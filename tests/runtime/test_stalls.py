@@ -1,181 +1,222 @@
-"""A stall names its rank, with plain processes and under each launcher."""
+"""A stall names its rank, and what is no stall draws no word."""
 
+import json
 import re
 import shlex
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from support import PYTHON, WARM_PYTHON, WARM_RUN, eventually, script
+import torch
+from support import PYTHON, WARM_PYTHON, eventually, line_of, output_of
 
 from mlenv import ConfigError, env
-from mlenv.runtime.messages import Alarm, Goodbye, Status
+from mlenv.runtime.messages import Alarm, Status
 from mlenv.runtime.stall_report import report
 
-PROGRAM = """
-    import ctypes, os, signal, time, torch, torch.distributed as dist
-    from mlenv import env
-
-    def read_shard():
-        time.sleep(600)
-
-    with env.init({options}) as ctx:
-        {before}
-        dist.all_reduce(torch.ones(1))
-        if ctx.rank == {culprit}:
-            {fault}
-        {collective}
-"""
-FAULT, COLLECTIVE = "program.py:12", "program.py:13"
-
-
-def program(
-    fault, culprit=2, collective="dist.all_reduce(torch.ones(1))", before="pass", **options
-):
-    options = ", ".join(f"{k}={v}" for k, v in ({"stall_warning": 1} | options).items())
-    return script(PROGRAM.format(**locals()))
+PROGRAMS = Path(__file__).with_name("programs")
+STALLING, HEALTHY = PROGRAMS / "stalling.py", PROGRAMS / "healthy.py"
+ASLEEP = f"{line_of(STALLING, '# asleep')} in read_shard"
+COLLECTIVE = line_of(STALLING, "# the collective")
+RECORDS_GLOO = torch.__version__ >= "2.8"
 
 
 @pytest.fixture
-def start(processes):
-    def start_ranks(path, size=3, **variables):
-        port = env.get_random_port()
-        return [processes.rank(path, rank, size, port, **variables) for rank in range(size)]
+def stall(processes):
+    def start(wait="all_reduce", fault="asleep", culprit=2, size=3, **variables):
+        variables = {"MLENV_STALL_WARNING": 1} | variables
+        return processes.ranks(STALLING, size, wait, fault, culprit, **variables)
 
-    return start_ranks
-
-
-def output_of(ranks):
-    return "".join(process.output for process in ranks)
+    return start
 
 
 def report_saying(words, ranks):
-    """On a busy machine a rank may answer too late for the first one."""
+    """On a busy machine a rank may still be on its way at the first one."""
 
     def find():
         reports = re.findall(r"(?m)^mlenv: .*\n(?:  .*\n)+", output_of(ranks))
-        return next((text for text in reports if words in text), None)
+        return next((text for text in reports if re.search(words, text, re.DOTALL)), None)
 
-    return eventually(find)
+    try:
+        return eventually(find, 40)
+    except AssertionError:
+        raise AssertionError(f"no report says {words!r}:\n{output_of(ranks)}") from None
 
 
-@pytest.mark.parametrize("culprit", [0, 2])
+def blames(rank, ranks, finding):
+    who = rf"rank {rank} on \S+ \(pid {eventually(lambda: pid_of(ranks[rank]))}\)"
+    return rf"^mlenv: \d\d:\d\d:\d\d: {who} holds up the job\. It {finding}"
+
+
+def pid_of(process):
+    try:
+        return process.pid
+    except (OSError, ValueError):
+        return None
+
+
 @pytest.mark.parametrize(
-    ("fault", "finding"),
+    ("fault", "culprit", "finding"),
     [
-        ("read_shard()", f"has not reached it. It is at program.py:6 in read_shard, from {FAULT}."),
-        ("os.kill(os.getpid(), signal.SIGSTOP)", "does not answer: it is stopped"),
-        ("ctypes.PyDLL(None).sleep(600)", "does not answer: it is stopped or cut off, or holds"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", "does not answer: its process has ended"),
-        ("raise KeyError", f"has left the job with KeyError at {FAULT}"),
-        ("dist.barrier()", f"called barrier instead. It is at {FAULT}"),
+        pytest.param("asleep", 2, rf"is at \S*{ASLEEP}", marks=pytest.mark.life),
+        ("stopped", 0, "does not answer: it is stopped"),
+        ("stopped", 2, "does not answer: it is stopped"),
+        ("gil", 0, "does not answer: it is stopped or cut off, or holds the GIL"),
+        ("killed", 0, "does not answer: its process has ended"),
+        ("forked", 1, "does not answer: its process has ended"),
+        ("raised", 0, r"has left the job at \S+ in raising.*, with KeyError: 'no such shard'"),
+        ("raised", 2, r"has left the job at \S+ in raising.*, with KeyError: 'no such shard'"),
+        ("barrier", 0, "(called|waits in) barrier instead"),
+        ("loader", 1, r"is waiting for a DataLoader worker \(pid \d+\), at \S+ in in_loader"),
+        ("thread", 1, rf"is at \S*{ASLEEP}"),
     ],
-    ids=["asleep", "stopped", "gil", "killed", "raised", "other-collective"],
 )
-def test_the_rank_at_fault_is_named(start, fault, finding, culprit):
-    ranks = start(program(fault, culprit))
-    text = report_saying(finding, ranks)
-    assert re.search(
-        rf"rank {culprit} on \S+ \(pid {ranks[culprit].pid}\) {re.escape(finding)}", text
+def test_the_rank_at_fault_comes_first(stall, fault, culprit, finding):
+    ranks = stall(fault=fault, culprit=culprit)
+    number = r" \(collective 3\)" * RECORDS_GLOO
+    report_saying(
+        rf"{blames(culprit, ranks, finding)}.* in all_reduce{number}, at \S*{COLLECTIVE}", ranks
     )
-    assert "all_reduce (collective 3)" in text and f"at {COLLECTIVE}" in text
     ranks[culprit].popen.kill()
 
 
-def test_another_shape_is_named(start):
-    """Gloo aborts on a message that is too long, and waits for one that never comes."""
-    ranks = start(program("dist.all_reduce(torch.ones(0)); time.sleep(600)"))
-    assert "rank 2 on" in report_saying("passed Float [0], against the others' Float [1]", ranks)
+@pytest.mark.parametrize(
+    ("wait", "operation", "mark", "variables"),
+    [
+        ("recv", "recv", "# the receive", {}),
+        ("send", "send", "# the send", {}),
+        ("work", "(Work.wait|all_reduce)", "# the handle", {}),
+        ("work", "Work.wait", "# the handle", {"TORCH_FR_BUFFER_SIZE": 0}),
+        ("functional", "(Work.wait|all_reduce)", "# the tensor", {}),
+        ("ddp", "(backward|all_reduce)", "# DDP's pass", {}),
+        ("fsdp", r"\w+", "# FSDP's pass", {}),
+        ("all_reduce", r"\w+", "# the collective", {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}),
+        ("all_reduce", "all_reduce", "# the collective", {"IN_THREAD": 1}),
+    ],
+)
+def test_each_kind_of_wait_ends_at_the_limit(stall, wait, operation, mark, variables):
+    if wait == "fsdp" and torch.__version__ < "2.6":
+        pytest.skip("this torch's FSDP2 needs a GPU")
+    ranks = stall(wait, culprit=1, size=2, MLENV_STALL_LIMIT=2, **variables)
+    place = rf"rank 0 has waited \d+ s for it in {operation}.*, at \S*{line_of(STALLING, mark)}"
+    report_saying(rf"{blames(1, ranks, 'is at')}.*{place}", ranks)
+    assert [process.wait(60) for process in ranks] == [124] * 2
 
 
-def test_one_report_at_doubling_intervals_and_then_the_limit(start):
-    ranks = start(program("read_shard()", stall_warning=1.5, stall_limit=5))
+@pytest.mark.skipif(not RECORDS_GLOO, reason="this torch does not record gloo's collectives")
+def test_another_shape_is_named(stall):
+    ranks = stall(fault="shape")
+    report_saying(blames(2, ranks, r"passed Float \[0\], against the others' Float \[1\]"), ranks)
+
+
+def test_one_report_at_doubling_intervals_and_then_the_limit(stall):
+    variables = {"MLENV_STALL_WARNING": 1.5, "MLENV_STALL_LIMIT": 5}
+    ranks = stall(**variables, TORCHELASTIC_ERROR_FILE="error.json")
     assert [process.wait(60) for process in ranks] == [124] * 3
-    waits = re.findall(r"mlenv: ranks 0-1 have waited (\d+) s in all_reduce", output_of(ranks))
+    waits = re.findall(r"ranks 0-1 have waited (\d+) s for it", output_of(ranks))
     assert len(waits) == output_of(ranks).count("mlenv:") <= 3 and int(waits[-1]) >= 5
     assert len(set(waits)) == len(waits) >= 2
+    assert json.loads(Path("error.json").read_text())["message"]["message"].startswith("rank 2 on")
 
 
-def test_the_limit_holds_when_rank_0_is_stopped(start):
-    stopped, *others = start(program("os.kill(os.getpid(), signal.SIGSTOP)", 0, stall_limit=1))
-    assert all(process.wait(60) for process in others)
+@pytest.mark.parametrize(("wait", "size"), [("all_reduce", 3), ("master_first", 2)])
+def test_the_limit_holds_when_rank_0_is_stopped(stall, wait, size):
+    stopped, *others = stall(wait, "stopped", 0, size, MLENV_STALL_WARNING=0, MLENV_STALL_LIMIT=1)
+    assert all(process.wait(60) == 124 for process in others)
     assert output_of(others).count("mlenv:") == 1 and "rank 0 on" in output_of(others)
     stopped.popen.kill()
 
 
+def test_the_timeout_holds_in_master_first_when_rank_0_is_stopped(stall):
+    stopped, other = stall("master_first", "stopped", 0, 2, TIMEOUT=3, MLENV_STALL_WARNING=0)
+    assert "Gave up in master_first(): it waits for rank 0" in other.fails()
+    stopped.popen.kill()
+
+
+def test_master_first_ends_when_rank_0_does(stall):
+    assert [process.wait(60) for process in stall("master_first", "killed", 0)] == [-9, 1, 1]
+
+
 @pytest.mark.usefixtures("finalising")
-def test_a_timeout_names_the_rank_at_fault_once(start):
-    ranks = start(program("read_shard()", stall_warning=600, timeout=4))
+def test_a_timeout_names_the_rank_at_fault_once(stall):
+    ranks = stall(MLENV_STALL_WARNING=600, TIMEOUT=4)
     assert all(process.fails() for process in ranks[:2])
     assert output_of(ranks).count("mlenv:") == 1
-    assert re.search("rank 2 on .* has not reached it. It is at program.py:6", output_of(ranks))
+    report_saying(rf"{blames(2, ranks, 'is at')} \S*{ASLEEP}.*and that has failed", ranks)
 
 
-def test_ddp(start):
-    before = "loss = (m := torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)))"
-    text = report_saying(
-        "in read_shard", start(program("read_shard()", 1, "loss(torch.ones(1)).backward()", before))
-    )
-    assert "ranks 0, 2 have waited" in text and "rank 1 on" in text and "in read_shard" in text
+def test_a_chain_of_groups_leads_to_its_cause(stall):
+    ranks = stall("chain", culprit=3, size=4)
+    text = report_saying(rf"{blames(3, ranks, 'is at')}.*rank 1 has waited.*group 1", ranks)
+    assert "rank 0" not in text
 
 
-def test_a_subgroup_and_the_chain_behind_it(start):
-    before = "groups = dist.new_group([1, 2]), dist.new_group([2, 3])"
-    collective = "dist.barrier(groups[ctx.rank - 1]) if ctx.rank else time.sleep(600)"
-    ranks = start(program("read_shard()", 3, collective, before), size=4)
-    text = report_saying("in read_shard", ranks)
-    assert re.search(r"rank 3 on .* It is at program.py:6 in read_shard", text)
-    assert re.search(r"barrier \(collective 1 of group [12]\)", text) and "rank 0" not in text
+def test_a_mesh_dimension_has_its_name(stall):
+    ranks = stall("mesh", culprit=3, size=4)
+    dp, tp = ('mesh "dp"', 'mesh "tp"') if torch.__version__ >= "2.5" else ("group",) * 2
+    report_saying(rf"{blames(3, ranks, 'is at')}(?=.*rank 1 has.*{dp}).*rank 2 has.*{tp}", ranks)
 
 
-HEALTHY = """
-    import os, time, torch, torch.distributed as dist
-    from mlenv import env
-
-    with env.init(stall_warning=3, timeout=5) as ctx:
-        for _ in range(10):
-            for work in [dist.all_reduce(torch.ones(n), async_op=True) for n in (300_000, 1)]:
-                work.wait()
-        if (pid := os.fork()) == 0:
-            raise SystemExit
-        os.waitpid(pid, 0)
-        time.sleep(3.5)
-        with env.master_first(local=LOCAL):
-            time.sleep(6 if ctx.is_master else 0)
-    time.sleep(0 if ctx.is_master else 0.5)
-"""
-
-
-@pytest.mark.parametrize("local", [False, True])
+@pytest.mark.parametrize(
+    ("phases", "variables"),
+    [
+        ("ddp one_call other_waits", {}),
+        ("async_save early_all_reduce control_thread", {}),
+        ("suspension", {}),
+        ("one_call", {"IN_THREAD": 1}),
+        ("evaluation local_evaluation evaluation_with_the_gil", {"TIMEOUT": 3}),
+    ],
+)
 @pytest.mark.usefixtures("finalising")
-def test_a_healthy_job_is_silent_and_master_first_outlasts_the_timeout(start, local):
-    source = HEALTHY.replace("LOCAL", str(local)).replace("raise SystemExit", "os._exit(0)")
-    assert [process.succeeds() for process in start(script(source))] == [""] * 3
+def test_a_healthy_job_is_silent(processes, phases, variables):
+    limit = {"MLENV_STALL_LIMIT": 3, "PYTHONWARNINGS": "ignore"}
+    ranks = processes.ranks(HEALTHY, 2, *phases.split(), **limit, **variables)
+    assert not re.search("mlenv:|Traceback", "".join(process.succeeds() for process in ranks))
 
 
-def test_master_first_ends_when_the_master_does(start):
-    ranks = start(program("pass", collective="with env.master_first(): os._exit(3)"))
-    assert [process.wait(60) for process in ranks] == [3, 1, 1]
+@pytest.mark.parametrize("case", ["collective", "timeout", "graph", "pipeline"])
+def test_on_a_stand_in_for_nccl(processes, case):
+    times = {"MLENV_STALL_WARNING": 600} if case == "timeout" else {"MLENV_STALL_LIMIT": 1.5}
+    ranks = processes.ranks(PROGRAMS / "pretend_gpu.py", 2, case, **times)
+    if case == "pipeline":
+        assert [process.succeeds() for process in ranks] == [""] * 2
+    elif case == "graph":  # which the recorder does not see
+        assert "the stall limit does not apply" in "".join(each.succeeds() for each in ranks)
+    else:
+        report_saying(rf"{blames(1, ranks, 'is at')}.* in all_reduce \(collective 3\)", ranks)
+        assert case == "timeout" or [process.wait(60) for process in ranks] == [124] * 2
 
 
-def test_a_forked_child_does_not_hide_its_ranks_death(start):
-    fault = "os.fork() and os.kill(os.getpid(), 9); time.sleep(5); os._exit(0)"
-    ranks = start(program(fault))
-    assert "have waited" in report_saying("its process has ended", ranks)
+def test_a_later_init_sets_the_times():
+    def work():
+        with pytest.warns(UserWarning, match=r"init\(timeout=...\) has no effect"):
+            env.init(stall_limit=1, timeout=5)
+        torch.distributed.recv(torch.ones(1), 1 - env.get_rank())
+
+    with pytest.raises(env.SpawnError, match=r"124|holds up|wait for each other"):
+        env.spawn(work, 2, time_limit=120)
 
 
-def test_zero_turns_the_watch_off(start):
-    ranks = start(program("time.sleep(1.5)", stall_warning=None), MLENV_STALL_WARNING=0)
-    assert [process.succeeds() for process in ranks] == [""] * 3
+@pytest.mark.breaks_a_thread
+@pytest.mark.parametrize(("part", "rank"), [("monitor", 0), ("monitor", 1), ("coordinator", 0)])
+def test_a_thread_that_fails_says_so_and_nothing_waits_for_it(processes, part, rank):
+    ranks = processes.ranks(PROGRAMS / "broken_thread.py", 3, part, rank)
+    lines = "".join(process.succeeds(60) for process in ranks).splitlines()
+    (line,) = set(lines) - {"done"}
+    assert len(lines) == 4 and f"the {part} thread has failed (ZeroDivisionError" in line
 
 
-@pytest.mark.parametrize("how", ["TORCH_FR_BUFFER_SIZE", "MLENV_ROLL_CALL"])
-def test_where_the_watch_is_blind_doctor_and_a_limit_say_so(processes, how):
-    doctor, port = Path(PYTHON).with_name("mlenv"), env.get_random_port()
-    variables = {how: 0, "MLENV_STALL_LIMIT": 60}
-    master, _ = (processes.rank(doctor, rank, 2, port, "doctor", **variables) for rank in (0, 1))
-    assert re.search("stall watch +off", master.succeeds())
-    assert "the stall limit has no effect" in master.output
+def test_zero_turns_the_watch_off(stall):
+    ranks = stall(MLENV_STALL_WARNING=0, TIMEOUT=2, size=2, culprit=1)
+    assert "mlenv:" not in ranks[0].fails()
+
+
+@pytest.mark.parametrize(("roll_call", "verdict"), [(1, "ok +has seen a wait"), (0, "off")])
+def test_doctor_tries_the_watch(processes, roll_call, verdict):
+    variables = {"MLENV_ROLL_CALL": roll_call, "MLENV_STALL_LIMIT": 60}
+    first, _ = processes.ranks(Path(PYTHON).with_name("mlenv"), 2, "doctor", **variables)
+    assert re.search(f"stall watch +{verdict}", first.succeeds())
+    assert ("the stall limit has no effect" in first.output) == (not roll_call)
 
 
 @pytest.mark.parametrize("name", ["stall_warning", "stall_limit"])
@@ -186,35 +227,44 @@ def test_bad_times(name):
     assert env.init(**{name: timedelta(0)}).world_size == 1
 
 
-LAUNCHERS = [
-    f"{WARM_PYTHON} {Path(PYTHON).with_name('torchrun')} --standalone --nproc-per-node=3 "
-    f"--no-python {WARM_PYTHON}",
-    f"{WARM_RUN} -n 3",
-]
+LAUNCHERS = {
+    "torchrun": f"{WARM_PYTHON} {Path(PYTHON).with_name('torchrun')} --standalone "
+    f"--nproc-per-node=3 --no-python {WARM_PYTHON}",
+    "mlenv": f"mlenv run -n 3 --no-python {WARM_PYTHON}",
+}
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS, ids=["torchrun", "mlenv"])
-def test_under_a_launcher(processes, launcher):
-    job = processes.start(*shlex.split(launcher), program("read_shard()", stall_limit=1))
-    assert re.search("rank 2 on .* in read_shard", job.fails())
+@pytest.mark.parametrize("name", LAUNCHERS)
+def test_the_launchers_last_words_name_the_rank_at_fault(processes, name):
+    command = (*shlex.split(LAUNCHERS[name]), STALLING, "all_reduce", "asleep", 2)
+    output = processes.start(*command, variables={"MLENV_STALL_LIMIT": 2}).fails()
+    assert re.search("rank 2 on .* in read_shard", output.partition("so the ranks exit")[2])
 
 
 @pytest.mark.cluster
-def test_under_srun(cluster):
-    job = cluster("login", "srun", "-N3", WARM_PYTHON, program("read_shard()", stall_limit=1))
-    assert re.search("rank 2 on node03 .* in read_shard", job.fails())
+@pytest.mark.parametrize(
+    ("wait", "fault", "rank"), [("all_reduce", "asleep", 2), ("master_first", "stopped", 0)]
+)
+def test_under_srun(cluster, wait, fault, rank):
+    command = ("srun", "-N3", "--kill-on-bad-exit", WARM_PYTHON, STALLING, wait, fault, rank)
+    job = cluster("login", *command, variables={"MLENV_STALL_LIMIT": 2})
+    assert re.search(f"rank {rank} on node0{rank + 1} .* holds up the job", job.fails())
 
 
 def test_the_report_of_a_thousand_ranks_is_a_few_lines():
-    waiting = Status(1, "train.py:88", "0", "all_reduce", "", "all_reduce", "0", 7, 120_000)
-    statuses = dict.fromkeys(range(800), waiting)
-    statuses |= {rank: Status(1, f"data.py:{rank % 40}", "0") for rank in range(800, 990)}
-    absent = dict.fromkeys(range(990, 999)) | {999: Goodbye()}
-    places = {rank: f"node{rank // 8} (pid {rank})" for rank in range(1000)}
-    lines = report(Alarm("0", 7, False, False), 0, statuses, absent, places).splitlines()
+    def status(rank):
+        who = rank, f"node{rank // 8}", rank
+        if rank < 800:
+            wait = {"operation": "all_reduce", "number": 7, "waited": 120, "is_certain": True}
+            return Status(*who, "waits", "train.py:88", **wait)
+        state = "runs" if rank < 990 else "silent" if rank < 999 else "failed"
+        return Status(*who, state, f"data.py:{rank % 40}" * (state == "runs"))
+
+    _, text = report(Alarm("", "0", 7, False, False), 0, {n: status(n) for n in range(1000)})
+    first, second, *_, last = lines = text.splitlines()
+    assert "rank 999 on node124" in first and "ranks 990-998" in second
     assert (
-        lines[0]
-        == "mlenv: ranks 0-799 have waited 120 s in all_reduce (collective 7), at train.py:88."
+        last
+        == "  ranks 0-799 have waited 120 s for them in all_reduce (collective 7), at train.py:88."
     )
-    assert "rank 999 on node124" in lines[1] and "ranks 990-998" in lines[2]
     assert len(lines) <= 10 and max(map(len, lines)) < 160

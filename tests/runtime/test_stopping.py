@@ -1,27 +1,21 @@
 import os
+import random
 import re
 import signal
 import threading
 import time
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
-from support import ROOT, TESTS, WARM_PYTHON, eventually, restart_requeued, script
+from support import WARM_PYTHON, eventually, output_of, script
 
 from mlenv import ConfigError, NotSetError, env
+from mlenv.runtime.stop_requests import Steps
 
-AGREEMENT = TESTS / "programs" / "stop_rounds.py"
-EXAMPLES = ROOT / "examples"
-# The first run is slowed down, or it could end before the signal comes.
-PACED = f"""
-    import runpy, time
-    from mlenv import env
-
-    if not env.get_restart_count():
-        env.should_stop = lambda real=env.should_stop: time.sleep(0.5) or real()
-    runpy.run_path("{EXAMPLES}/preemptible.py", run_name="__main__")
-"""
+PROGRAMS = Path(__file__).with_name("programs")
+AGREEMENT, STOPPING = PROGRAMS / "stop_rounds.py", PROGRAMS / "stopping.py"
 
 
 @pytest.mark.parametrize("with_group", [False, True])
@@ -104,28 +98,14 @@ def test_too_little_time_left_is_a_request():
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
 def test_a_signal_to_every_process_spares_the_loaders_workers(processes, name):
-    program = script(f"""
-        import multiprocessing, signal, time, torch
-        from mlenv import env
-
-        env.stop_on(signal.{name})
-        batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=2))
-        next(batches), next(batches), print("ready", flush=True)
-        while not env.should_stop():
-            next(batches)
-        print(env.get_stop_reason(), len([next(batches) for _ in range(100)]))
-        child = multiprocessing.Process(target=time.sleep, args=(600,), daemon=True)
-        child.start()
-        time.sleep(0.2)
-    """)
-    job = processes.start(WARM_PYTHON, program)
+    job = processes.start(WARM_PYTHON, PROGRAMS / "signalled_loader.py", name)
     eventually(lambda: "ready" in job.output)
     os.killpg(job.pid, getattr(signal, name))
     assert job.succeeds(60) == f"ready\n{name} on rank 0 100\n"
 
 
 def test_an_array_task_is_requeued_alone_and_once(tmp_path):
-    Path("scontrol").write_text('#!/bin/sh\necho "$@" $(ls saved) >>calls\n')
+    Path("scontrol").write_text('#!/bin/sh\n[ $1 = show ] || echo "$@" $(ls saved) >>calls\n')
     Path("scontrol").chmod(0o755)
     os.environ.update(SLURM_JOB_ID="7", SLURM_ARRAY_JOB_ID="7", SLURM_ARRAY_TASK_ID="3")
     os.environ["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
@@ -149,31 +129,75 @@ def test_slurms_refusal_is_told(cluster):
     assert "Only batch jobs" in job.output
 
 
-@pytest.mark.cluster
-@pytest.mark.parametrize("command", [WARM_PYTHON, "mlenv run -n 1"], ids=["python", "mlenv"])
-def test_the_example_is_preempted_and_ends_as_if_it_never_was(cluster, processes, command):
-    script(PACED, "preemptible.py")
-    batch = (EXAMPLES / "preemptible.sbatch").read_text()
-    Path("job").write_text(batch.replace("bad-exit python", f"bad-exit {command}"))
-    os.environ["STEPS"] = "60"
-    job = cluster("login", "sbatch", "--parsable", "-o", "out", "job").succeeds().strip()
+def stops(ranks):
+    """Return what each rank printed as its step and reason."""
+    return [process.succeeds().strip() for process in ranks]
 
-    def printed(words):
-        return Path("out").exists() and words in Path("out").read_text()
 
-    eventually(lambda: printed("step 1:"), 120)
-    cluster("login", "scancel", "--signal=USR1", job).succeeds()
-    restart_requeued(cluster, job)
-    eventually(lambda: printed("finished 60 steps"), 150)
-    output = Path("out").read_text()
-    first, second = re.findall(r"stopped at step (\d+): SIGUSR1 on rank", output)
-    assert first == second and f"resumed at step {first}" in output and "Traceback" not in output
+@pytest.mark.parametrize("roll_call", [pytest.param(1, marks=pytest.mark.life), 0])
+@pytest.mark.parametrize("case", ["evaluating", "laps", "joining"])
+def test_a_step_is_the_same_however_often_it_is_asked_about(processes, case, roll_call):
+    (stop,) = set(stops(processes.ranks(STOPPING, 3, case, MLENV_ROLL_CALL=roll_call)))
+    assert stop.endswith("SIGTERM on rank 1")
 
-    port = env.get_random_port()
-    for process in [
-        processes.rank(EXAMPLES / "preemptible.py", r, 2, port, CHECKPOINT="whole.pt")
-        for r in (0, 1)
-    ]:
-        process.succeeds()
-    resumed, whole = (torch.load(name)["network"] for name in ("checkpoint.pt", "whole.pt"))
-    assert all(torch.equal(resumed[name], whole[name]) for name in whole)
+
+def test_positions_only_grow_and_repeats_keep_them():
+    rng = random.Random(3)
+    for _ in range(100):
+        numbers = [rng.randint(-3, 6) for _ in range(20)]
+        once, often, last = Steps(), Steps(), None
+        for number in numbers:
+            before = once.position
+            assert once.advance(number) == (number != last) == (once.position > before)
+            for repeat in [number, *rng.choices([number, None], k=rng.randint(0, 3))]:
+                often.advance(repeat)
+            last = number
+            assert often.position == once.position
+
+
+def test_a_step_must_be_a_whole_number():
+    for step in (1.5, "3", True, 2**70):
+        with pytest.raises(ConfigError, match="got no step"):
+            env.should_stop(step)
+    assert not any(env.should_stop(step) for step in (numpy.int64(3), torch.tensor(4), -1))
+
+
+def test_the_report_names_unequal_counts_and_the_fix(processes):
+    ranks = processes.ranks(STOPPING, 2, "counting", MLENV_STALL_LIMIT=2)
+    assert [process.wait(60) for process in ranks] == [124] * 2
+    counts = r"rank 0 stopped at call \d+; rank 1 only reached call \d+\. .* should_stop\(step\)"
+    assert re.search(counts, output_of(ranks))
+
+
+@pytest.mark.parametrize("leaving", ["0", "1", "3", "03"])
+def test_the_ranks_that_remain_stop(processes, leaving):
+    found = stops(processes.ranks(STOPPING, 4, "leaving", leaving))
+    (stop,) = {text for rank, text in enumerate(found) if str(rank) not in leaving} - {""}
+    assert stop.endswith("SIGTERM on rank 2")
+
+
+def test_a_loaders_worker_says_that_it_cannot_ask(processes):
+    for process in processes.ranks(STOPPING, 2, "asking_in_worker"):
+        assert process.succeeds().count("cannot reach the rank") == 2
+
+
+def test_stop_on_imports_no_torch(processes):
+    source = "import sys, mlenv; mlenv.stop_on(15, time_left=1); print('torch' in sys.modules)"
+    assert processes.python(source).succeeds() == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("facts", "will_run", "is_asked"),
+    [
+        ("JobState=COMPLETING Reason=None Restarts=0 PreemptTime=None SuspendTime=None", 0, 0),
+        ("JobState=COMPLETING Reason=None Restarts=0 PreemptTime=2026 SuspendTime=None", 1, 1),
+        ("JobState=COMPLETING Reason=None Restarts=0 PreemptTime=2026 SuspendTime=2026", 0, 0),
+        ("JobState=PENDING Reason=BeginTime Restarts=1", 1, 0),
+    ],
+)
+def test_preemption_as_slurms_source_has_it(tmp_path, facts, will_run, is_asked):
+    show = f"echo JobName=JobState=RUNNING; echo {facts}"
+    Path("scontrol").write_text(f"#!/bin/sh\nif [ $1 = show ]; then {show}; else touch asked; fi")
+    Path("scontrol").chmod(0o755)
+    os.environ.update(SLURM_JOB_ID="7", PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert (env.requeue(), Path("asked").exists()) == (will_run, is_asked)

@@ -1,10 +1,11 @@
-"""When the scheduler will end the job."""
+"""What Slurm's commands tell of this job and do to it: its end time, and a requeue."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import random
+import re
 import subprocess
 import threading
 import time
@@ -13,7 +14,7 @@ from datetime import datetime
 from mlenv.core.fields import RANK, WORLD_SIZE
 from mlenv.core.parsers import is_digits
 from mlenv.core.values import Environment
-from mlenv.errors import ConfigError
+from mlenv.errors import ConfigError, MlenvError
 from mlenv.launchers.slurm import job_reference
 from mlenv.registry.current import current
 from mlenv.registry.state import state
@@ -22,6 +23,7 @@ SQUEUE_TIME_LIMIT = 5.0
 # A training loop may ask at every step on every rank, and a cluster has one controller.
 CACHE_SECONDS = 30.0
 _MOST_RANKS_AT_ONCE = 30  # in a larger job, the ranks but 0 ask that much less often
+_TIME_TO_REQUEUE = 60.0
 _UNLIMITED = 364 * 86400  # Slurm lets a job without a limit end in a year
 
 
@@ -102,3 +104,59 @@ def _parse_time(text: str) -> float | None:
         return datetime.fromisoformat(text).timestamp()
     except (ValueError, OverflowError, OSError):
         return None
+
+
+class Cancelled(Exception):
+    """The job must stay as it is."""
+
+
+def requeue() -> bool:
+    """Tell whether there is a job, which then runs again. Raise `MlenvError` if Slurm refuses."""
+    environ = Environment(os.environ)
+    if (job := job_reference(environ)) is None:
+        return False
+    restarts = environ.text("SLURM_RESTART_COUNT") or "0"
+    facts = _facts(job)
+    if facts.get("Restarts", restarts) != restarts:
+        return True
+    if _is_cancelled(facts):
+        raise Cancelled(f"Slurm job {job} was cancelled, so it is not requeued.")
+    answer = _scontrol(job, "requeue", job)
+    # Below 0, the requeue itself has ended scontrol, along with the job.
+    if answer.returncode <= 0 or _facts(job).get("Restarts", restarts) != restarts:
+        return True
+    raise MlenvError(
+        f"Slurm refuses to requeue job {job}: {(answer.stderr or answer.stdout).strip()}. Only a "
+        "batch job can be requeued, and on some sites it needs `#SBATCH --requeue`."
+    )
+
+
+def _facts(job: str) -> dict[str, str]:
+    """Return those of the first record, as a heterogeneous job has several."""
+    listing = _scontrol(job, "show", "job", job).stdout.partition("\n")[2]  # the name is any text
+    return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", listing)))
+
+
+def _is_cancelled(facts: dict[str, str]) -> bool:
+    """While its processes run, a job that Slurm has ended is COMPLETING, whatever the cause."""
+    if facts.get("JobState") not in ("COMPLETING", "CANCELLED"):
+        return False
+    # A job that was only suspended for another keeps that PreemptTime.
+    is_preempted = facts.get("PreemptTime", "None") != "None" and facts.get("SuspendTime") == "None"
+    return not (is_preempted or facts.get("Reason") == "TimeLimit")
+
+
+def _scontrol(job: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            ["scontrol", *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIME_TO_REQUEUE,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise MlenvError(
+            f"Cannot ask Slurm to requeue job {job}: {error}. Submit it again by hand."
+        ) from None

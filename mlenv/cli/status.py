@@ -1,0 +1,228 @@
+"""`mlenv status`. Run as a module, it is the part that srun starts on each node of a job."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Sequence
+
+from mlenv.core.parsers import is_digits
+from mlenv.core.wording import format_table, name_ranks
+from mlenv.errors import MlenvError
+from mlenv.rendezvous import protocol
+from mlenv.runtime import status_socket
+from mlenv.runtime.messages import Status
+from mlenv.runtime.stall_report import absence, grouped, ranks_of
+from mlenv.runtime.status_socket import Address, World
+
+_MOST_ROWS = 12
+_STANDS_OUT = 0.3  # by this much less of its time spent waiting
+_TIME_FOR_SQUEUE = 5.0
+_TIME_FOR_SRUN = 9.0
+
+
+def main(options: Namespace) -> int:
+    try:
+        worlds = _find(options.job)
+    except MlenvError as error:
+        print(f"mlenv status: {error}", file=sys.stderr)
+        return 1
+    jobs = [_completed(world) for world in worlds]
+    if options.json:
+        print(json.dumps([_as_data(statuses, options.job) for statuses in jobs]))
+    else:
+        print("\n\n".join(render(statuses, options.job) for statuses in jobs))
+    return 0
+
+
+def _of_job(job: str | None) -> list[Address]:
+    wanted = None if job is None else status_socket.shortened(job)
+    return [address for address in status_socket.local_ranks() if wanted in (None, address.job)]
+
+
+def _find(job: str | None) -> list[World]:
+    here, host = _of_job(job), socket.gethostname()
+    if own := [address for address in here if address.user == os.geteuid()]:
+        return list(status_socket.ask(own).values())
+    if here and job:
+        raise MlenvError(f"job {job} is another user's. Only its own user can ask.")
+    if job and is_digits(job) and (worlds := _ask_through_slurm(job)):
+        return worlds
+    what = f"job {job} has" if job else "no job of yours has"
+    raise MlenvError(
+        f"{what} {'no' if job else 'a'} rank on {host}. A job shows from init() to shutdown(), "
+        "if it has several ranks and a roll call. From a login node, give its Slurm id."
+    )
+
+
+def _ask_through_slurm(job: str) -> list[World]:
+    # An allocation's variables, or the user's filters, would change what these commands do.
+    prefixes = ("SLURM_", "SQUEUE_", "SRUN_")
+    environ = {n: v for n, v in os.environ.items() if not n.startswith(prefixes) or "_CONF" in n}
+    try:
+        listing = _output(
+            ["squeue", "-h", "-j", job, "-o", "%A %T %U %D"], environ, _TIME_FOR_SQUEUE
+        )
+    except OSError:
+        return []
+    rows = [line.split() for line in listing[0].splitlines()]
+    if (row := next((row for row in rows if len(row) == 4 and row[0] == job), None)) is None:
+        reason = listing[1].strip() or "it is not in the queue"
+        raise MlenvError(f"job {job} has no rank here, and Slurm says: {reason}.")
+    _, state, user, nodes = row
+    if user != str(os.geteuid()):
+        raise MlenvError(f"job {job} is another user's. Only its own user can ask.")
+    if state != "RUNNING":
+        raise MlenvError(f"Slurm job {job} is {state}, not running.")
+    step = ["--overlap", f"--jobid={job}", f"--nodes={nodes}", f"--ntasks={nodes}", "--quiet"]
+    step += ["--ntasks-per-node=1", "--cpus-per-task=1", "--gres=none", "--job-name=mlenv-status"]
+    command = ["srun", *step, "--mpi=none", sys.executable, "-m", __name__, job]
+    lines, complaint = _output(command, environ, _TIME_FOR_SRUN)
+    worlds: dict[str, World] = defaultdict(World)
+    for words in (line.split(" ", 2) for line in lines.splitlines()):
+        if len(words) == 3 and (status := protocol.decode(words[2].encode(), Status)):
+            worlds[words[0]].size = int(words[1])
+            worlds[words[0]].add(status)
+    if not worlds:
+        raise MlenvError(
+            f"no rank of Slurm job {job} is between an init() with a roll call and its shutdown(). "
+            f"{complaint}".strip()
+        )
+    return list(worlds.values())
+
+
+def _output(command: list[str], environ: dict[str, str], seconds: float) -> tuple[str, str]:
+    """Return what has come by the deadline."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        command, env=environ, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe
+    ) as process:
+        try:
+            streams = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired as late:
+            process.kill()
+            streams = late.stdout or b"", f"{command[0]} did not end in {seconds:g} s".encode()
+    return streams[0].decode(errors="replace"), streams[1].decode(errors="replace")
+
+
+def _print_own_ranks(job: str) -> None:
+    own = [address for address in _of_job(job) if address.user == os.geteuid()]
+    for name, world in status_socket.ask(own, whole=False).items():
+        for status in world.statuses.values():
+            print(name, world.size, protocol.encode(status), flush=True)
+
+
+def _completed(world: World) -> list[Status]:
+    return [world.statuses.get(rank) or Status(rank, "", 0) for rank in range(world.size)]
+
+
+def _job_id(statuses: Sequence[Status], asked: str | None) -> str | None:
+    return next((status.job for status in statuses if status.job), asked)
+
+
+def _is_live(status: Status) -> bool:
+    return status.state in ("runs", "waits")
+
+
+def _now(status: Status) -> str:
+    if status.state == "waits":
+        group = f" of {status.group_label}" if status.group_label else ""
+        return f"waits in {status.operation}{group}, at {status.where}"
+    if status.state == "runs" and status.detail:
+        return f"waits for {status.detail}, at {status.where}"
+    return f"runs at {status.where}" if status.state == "runs" else absence(status)
+
+
+def _awaited(statuses: Sequence[Status]) -> str | None:
+    """Name the one rank, or the one node, that the others spend their time waiting for."""
+
+    def share(status: Status) -> float:
+        return status.share if _is_live(status) else 0.0
+
+    def stands_out(few: Sequence[Status]) -> bool:
+        others = [share(status) for status in statuses if status not in few]
+        highest = max(map(share, few))
+        is_apart = bool(others) and highest + _STANDS_OUT / 2 <= min(others)
+        return is_apart and highest + _STANDS_OUT <= statistics.median(others)
+
+    least = min(statuses, key=share)
+    waiting = [status for status in statuses if status.waited > 1]
+    if len(waiting) == len(statuses) - 1:  # a stall, which the last minute may not show yet
+        return name_ranks(status.rank for status in statuses if status.waited <= 1)
+    if stands_out([least]):
+        return f"rank {least.rank}"
+    node = [status for status in statuses if status.host == least.host]
+    return f"{least.host} ({ranks_of(node)})" if least.host and stands_out(node) else None
+
+
+def _as_data(statuses: Sequence[Status], asked: str | None) -> dict[str, object]:
+    ranks = [
+        {
+            "rank": status.rank,
+            "host": status.host or None,
+            "pid": status.pid or None,
+            "state": status.state,
+            "waiting": status.share if _is_live(status) else None,
+            "now": _now(status),
+        }
+        for status in statuses
+    ]
+    return {
+        "job": _job_id(statuses, asked),
+        "uptime": max(status.uptime for status in statuses),
+        "ranks": ranks,
+        "awaited": _awaited(statuses),
+    }
+
+
+def _count(number: int, thing: str) -> str:
+    return f"{number} {thing}{'s' * (number != 1)}"
+
+
+def _duration(seconds: float) -> str:
+    minutes = int(seconds // 60)
+    if not minutes:
+        return f"{seconds:.0f} s"
+    return f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min"
+
+
+def _row(ranks: Sequence[Status], now: str) -> list[str]:
+    hosts = {status.host for status in ranks if status.host}
+    shares = [status.share for status in ranks if _is_live(status)]
+    return [
+        name_ranks((status.rank for status in ranks), most=3).partition(" ")[2],
+        _count(len(hosts), "node") if len(hosts) > 1 else next(iter(hosts), "?"),
+        f"{statistics.mean(shares):.0%}" if shares else "-",
+        now,
+    ]
+
+
+def render(statuses: Sequence[Status], asked: str | None = None) -> str:
+    nodes = _count(len({status.host for status in statuses if status.host}), "node")
+    title = f"job {_job_id(statuses, asked) or 'without an id'}: {len(statuses)} ranks on {nodes}"
+    if uptime := max(status.uptime for status in statuses):
+        title += f", up {_duration(uptime)}"
+    # A rank that waits much less than most gets a row of its own, wherever it is just now.
+    usual = statistics.median(status.share for status in statuses)
+    groups = grouped(statuses, lambda each: (_now(each), each.share + _STANDS_OUT <= usual))
+    groups.sort(
+        key=lambda ranks: (_is_live(ranks[0]), ranks[0].share + _STANDS_OUT > usual, -len(ranks))
+    )
+    shown = sorted(groups[:_MOST_ROWS], key=lambda ranks: (-len(ranks), ranks[0].rank))
+    rows = [_row(ranks, _now(ranks[0])) for ranks in shown]
+    if rest := [status for ranks in groups[_MOST_ROWS:] for status in ranks]:
+        rows.append(_row(rest, f"in {_count(len(groups) - _MOST_ROWS, 'other place')}"))
+    lines = [title, format_table([["ranks", "host", "waiting", "now"], *rows])]
+    if awaited := _awaited(statuses):
+        lines.append(f"The others wait for {awaited}.")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    _print_own_ranks(sys.argv[1])
