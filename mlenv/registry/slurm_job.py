@@ -110,7 +110,7 @@ class Cancelled(Exception):
     """The job must stay as it is."""
 
 
-def requeue() -> bool:
+def ask_for_requeue() -> bool:
     """Tell whether there is a job, which then runs again. Raise `MlenvError` if Slurm refuses."""
     environ = Environment(os.environ)
     if (job := job_reference(environ)) is None:

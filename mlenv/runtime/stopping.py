@@ -133,7 +133,7 @@ def requeue() -> bool:
 
 def _ask_slurm() -> tuple[bool, str]:
     try:
-        return slurm_job.requeue(), ""
+        return slurm_job.ask_for_requeue(), ""
     except slurm_job.Cancelled as cancellation:
         say(f"mlenv: {cancellation}")
         return False, ""

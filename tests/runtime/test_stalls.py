@@ -154,7 +154,7 @@ def test_a_chain_of_groups_leads_to_its_cause(stall):
 def test_a_mesh_dimension_has_its_name(stall):
     ranks = stall("mesh", culprit=3, size=4)
     dp, tp = ('mesh "dp"', 'mesh "tp"') if torch.__version__ >= "2.5" else ("group",) * 2
-    report_saying(rf"{blames(3, ranks, 'is at')}(?=.*rank 1 has.*{dp}).*rank 2 has.*{tp}", ranks)
+    report_saying(rf"{blames(3, ranks, 'is at')}(?=.*ranks 0-1 have.*{dp}).*rank 2 has.*{tp}", ranks)
 
 
 @pytest.mark.parametrize(
