@@ -1,7 +1,8 @@
 """The arithmetic of `all_reduce()`.
 
-Every rank first gets every rank's description. That shows a mismatch to all, and carries the
-single numbers, which Python combines exactly. Other tensors take at most three more collectives.
+The ranks first compare a digest of their values' form. While it is the same, torch combines
+everything, and a rank's work does not grow with the world. Otherwise every rank gets every rank's
+description, which shows a mismatch to all, and lets Python combine the single numbers exactly.
 """
 
 from __future__ import annotations
@@ -9,35 +10,76 @@ from __future__ import annotations
 import copy
 import functools
 import numbers
+import pickle
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from mlenv.core.wording import listed, name_ranks
-from mlenv.runtime import transport
+from mlenv.runtime import dtensors
+from mlenv.runtime.transport import Peers
 
 if TYPE_CHECKING:
     import torch
-    from torch.distributed import ProcessGroup
 
 _OPS = ("sum", "mean", "min", "max")
+_EXTREMES = ("min", "max")
+_EXACT_IN_A_FLOAT = 2**53
+_LOW_HALF, _SIGN = 2**32 - 1, -(2**63)
 Path = tuple[Hashable, ...]  # the keys and indices that lead to a leaf
 
 
 class Leaf(NamedTuple):
-    number: Any  # None for a tensor with dimensions
-    shape: tuple[int, ...]
-    dtype: torch.dtype | None  # None for a Python number
+    number: float  # 0 for a tensor with dimensions, and for a DTensor
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None  # None for a Python number
 
 
 class Description(NamedTuple):
     op: str
-    leaves: dict[Path, tuple[Any, ...]]  # as plain tuples, which pickle several times faster
-    problem: str
+    leaves: dict[Path, Leaf]
+    has_dtensors: bool = False
+    problem: str = ""
 
 
-def _mapped(value: object, change: Callable[[Path, Any], object], path: Path = ()) -> object:
+def reduce(value: object, op: str, peers: Peers) -> object:
+    mine, tensors = _describe(value, op)
+    form = _form(mine, peers.size)
+    is_alike = peers.tally(form).is_unanimous and form != ""
+    everyones = [mine] if is_alike else _exchange(mine, peers)
+    if any(each.has_dtensors for each in everyones):
+        named = [dtensors.Named(_name(p), t) for p, t in tensors.items() if dtensors.is_dtensor(t)]
+        full = dtensors.full_values(named, peers)
+        return reduce(_mapped(value, lambda _, item: full.get(id(item), item)), op, peers)
+
+    # In one order on every rank.
+    leaves = {path: [each.leaves[path] for each in everyones] for path in everyones[0].leaves}
+    singles = {path: column for path, column in leaves.items() if not column[0].shape}
+    dtypes = {path: _result_type(path, column, op, peers) for path, column in leaves.items()}
+    try:
+        if is_alike:
+            totals = _combine_by_torch([column[0].number for column in singles.values()], op, peers)
+        else:
+            totals = [_combine([leaf.number for leaf in column], op) for column in singles.values()]
+        results: dict[Path, object] = {
+            path: _as_result(total, dtypes[path], tensors.get(path))
+            for path, total in zip(singles, totals, strict=True)
+        }
+        larger = {path: dtype for path, dtype in dtypes.items() if dtype and path not in singles}
+        results |= _reduce_tensors(tensors, larger, op, peers)
+    except OverflowError as error:  # all ranks have the same totals, so all get here
+        raise peers.error(
+            f"the {op} is too large for its type ({error}). Pass Python ints on all ranks, "
+            "which stay exact, or floats"
+        ) from None
+    return _mapped(value, lambda path, _: results[path])
+
+
+# What each rank has
+
+
+def _mapped(value: object, change: Callable[[Path, object], object], path: Path = ()) -> object:
     """Return a value of the same form, with each leaf changed."""
     if isinstance(value, Mapping):
         result = copy.copy(value) if isinstance(value, dict) else {}
@@ -54,38 +96,86 @@ def _name(path: Path) -> str:
     return "value" + "".join(f"[{key!r}]" for key in path)
 
 
-def describe(value: object, op: str) -> tuple[Description, dict[Path, torch.Tensor]]:
+def _describe(value: object, op: str) -> tuple[Description, dict[Path, torch.Tensor]]:
     """Never raises, since the other ranks would then wait."""
-    leaves: dict[Path, tuple[Any, ...]] = {}
+    leaves: dict[Path, Leaf] = {}
     tensors: dict[Path, torch.Tensor] = {}
-    problems = [] if op in _OPS else [f"op={op!r} is none of {', '.join(_OPS)}"]
-    tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
+    torch_module, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
 
-    def note(path: Path, item: Any) -> None:
-        is_tensor = isinstance(item, tensor_type)
-        if is_tensor and not item.is_complex() and not item.is_sparse:
+    def note(path: Path, item: object) -> None:
+        if numpy and isinstance(item, numpy.number | numpy.bool_):
+            item = item.item()
+        if isinstance(item, numbers.Real):
+            leaves[path] = Leaf(cast(float, item))
+        elif torch_module and isinstance(item, torch_module.Tensor):
+            is_dense = item.layout == torch_module.strided and not item.is_nested
+            if not is_dense or item.is_complex() or item.is_quantized or item.is_meta:
+                raise TypeError(f"{_name(path)} is a complex, sparse, quantized or meta tensor")
             tensors[path] = item
-            leaves[path] = (None if item.dim() else item.item(), tuple(item.shape), item.dtype)
-        elif isinstance(item, numbers.Real):
-            leaves[path] = (item.item() if hasattr(item, "item") else item, (), None)  # NumPy's
+            number = 0 if item.dim() or dtensors.is_dtensor(item) else item.item()
+            leaves[path] = Leaf(number, tuple(item.shape), item.dtype)
         else:
-            kind = "complex or sparse tensor" if is_tensor else type(item).__name__
-            problems.append(f"{_name(path)} is a {kind}. Pass real numbers or dense tensors")
+            raise TypeError(f"{_name(path)} is a {type(item).__name__}")
 
-    _mapped(value, note)
-    return Description(str(op), leaves, problems[0] if problems else ""), tensors
+    if not isinstance(op, str) or op not in _OPS:
+        return Description("", {}, problem=f"op={op!r} is none of {', '.join(_OPS)}"), {}
+    try:
+        _mapped(value, note)
+        ordered = {path: leaves[path] for path in sorted(leaves, key=repr)}
+    except Exception as error:
+        return Description(op, {}, problem=f"{error}. Pass real numbers or dense tensors"), {}
+    return Description(op, ordered, any(map(dtensors.is_dtensor, tensors.values()))), tensors
 
 
-def mismatch(by_rank: Mapping[int, Description]) -> str | None:
+def _form(mine: Description, size: int) -> str:
+    """Return what must be equal for torch to combine the values; empty if Python has to."""
+    limit = _EXACT_IN_A_FLOAT // (1 if mine.op in _EXTREMES else size)
+    is_exact = all(
+        type(number) is float or (type(number) in (int, bool) and abs(number) <= limit)
+        for number, _, _ in mine.leaves.values()
+    )
+    forms = {repr(path): (type(number), *rest) for path, (number, *rest) in mine.leaves.items()}
+    if mine.problem or size == 1 or not is_exact or len(forms) < len(mine.leaves):
+        return ""
+    return repr((mine.op, mine.has_dtensors, forms))
+
+
+def _exchange(mine: Description, peers: Peers) -> list[Description]:
+    if peers.size == 1:
+        by_rank = {peers.ranks()[0]: mine}
+    else:
+        by_rank = {rank: _loaded(data) for rank, data in peers.gather(_pickled(mine)).items()}
+    if problem := _mismatch(by_rank):
+        raise peers.error(problem)
+    return list(by_rank.values())
+
+
+def _pickled(mine: Description) -> bytes:
+    try:
+        return pickle.dumps(mine)
+    except Exception as error:
+        return pickle.dumps(_with_bad_key("pickled", error))
+
+
+def _loaded(data: bytes) -> Description:
+    try:
+        return cast(Description, pickle.loads(data))
+    except Exception as error:
+        return _with_bad_key("unpickled", error)
+
+
+def _with_bad_key(step: str, error: Exception) -> Description:
+    problem = f"a key cannot be {step}: {error!r}. Use plain keys, such as strings"
+    return Description("", {}, problem=problem)
+
+
+def _mismatch(by_rank: Mapping[int, Description]) -> str | None:
     for rank, description in by_rank.items():
         if description.problem:
             return f"on rank {rank}, {description.problem}"
-    everyones = list(by_rank.values())
-    forms = [{path: leaf[1] for path, leaf in each.leaves.items()} for each in everyones]
-    if all(
-        (each.op, form) == (everyones[0].op, forms[0])
-        for each, form in zip(everyones, forms, strict=True)
-    ):
+    ops = [each.op for each in by_rank.values()]
+    shapes = [{path: leaf.shape for path, leaf in d.leaves.items()} for d in by_rank.values()]
+    if len(set(ops)) == 1 and all(each == shapes[0] for each in shapes):
         return None
 
     def differing(what: str, texts: Sequence[str]) -> list[str]:
@@ -98,82 +188,122 @@ def mismatch(by_rank: Mapping[int, Description]) -> str | None:
     def shown(shape: tuple[int, ...] | None) -> str:
         return "missing" if shape is None else f"of shape {list(shape)}" if shape else "a number"
 
-    differences = differing("op", [each.op for each in everyones])
-    for path in dict.fromkeys(path for form in forms for path in form):
-        differences += differing(_name(path), [shown(form.get(path)) for form in forms])
+    differences = differing("op", ops)
+    for path in dict.fromkeys(path for each in shapes for path in each):
+        differences += differing(_name(path), [shown(each.get(path)) for each in shapes])
     return f"{listed(differences, '; ', 6)}. Give every rank the same keys and shapes"
 
 
-def reduce(
-    value: object,
-    tensors: Mapping[Path, torch.Tensor],
-    everyones: Sequence[Description],
-    group: ProcessGroup | None,
-) -> object:
-    op, results = everyones[0].op, dict[Path, object]()
-    batches: dict[torch.dtype, dict[Path, torch.dtype]] = defaultdict(dict)
-    for path in everyones[0].leaves:  # in one order on every rank
-        leaves = [Leaf(*each.leaves[path]) for each in everyones]
-        if leaves[0].shape:
-            dtype = _result_type(leaves, op)
-            batches[_working_type(dtype)][path] = dtype
-        else:
-            results[path] = number = _combine([leaf.number for leaf in leaves], op)
-            if path in tensors:
-                results[path] = tensors[path].new_tensor(number, dtype=_result_type(leaves, op))
-    for working, batch in batches.items():
-        parts = _reduce_tensors(
-            [tensors[path] for path in batch], working, op, len(everyones), group
-        )
-        for (path, dtype), part in zip(batch.items(), parts, strict=True):
-            results[path] = part.to(tensors[path].device, dtype).view(tensors[path].shape)
-    return _mapped(value, lambda path, _: results[path])
+def _result_type(path: Path, leaves: Sequence[Leaf], op: str, peers: Peers) -> torch.dtype | None:
+    """Return None if no rank has a tensor here."""
+    if not (dtypes := sorted({leaf.dtype for leaf in leaves if leaf.dtype}, key=str)):
+        return None
+    import torch
+
+    if not all(leaf.dtype for leaf in leaves):  # as wide as the Python numbers beside it
+        is_whole = all(isinstance(leaf.number, int) for leaf in leaves) and op != "mean"
+        return torch.int64 if is_whole else torch.float64
+    try:
+        dtype = functools.reduce(torch.promote_types, dtypes)
+    except RuntimeError:
+        kinds = " and ".join(map(str, dtypes))
+        raise peers.error(f"{_name(path)} mixes {kinds}. Give every rank one dtype") from None
+    if dtype.is_floating_point or op in _EXTREMES:
+        return dtype
+    return torch.float64 if op == "mean" else torch.int64
+
+
+# Single numbers
 
 
 def _combine(terms: Sequence[float], op: str) -> float:
-    if op in ("sum", "mean"):
-        return sum(terms) if op == "sum" else sum(terms) / len(terms)
-    # Python's own would drop a NaN or not, depending on its rank.
-    return next((term for term in terms if term != term), (min if op == "min" else max)(terms))
+    if nans := [term for term in terms if term != term]:
+        return nans[0]  # Python's own min and max would drop it or not, depending on its rank
+    if op in _EXTREMES:
+        return min(terms) if op == "min" else max(terms)
+    return sum(terms) if op == "sum" else sum(terms) / len(terms)
 
 
-def _result_type(leaves: Sequence[Leaf], op: str) -> torch.dtype:
+def _combine_by_torch(own: Sequence[float], op: str, peers: Peers) -> list[float]:
+    """Every rank has numbers of the same types, whose results a float holds exactly."""
     import torch
 
-    dtype = functools.reduce(torch.promote_types, {leaf.dtype for leaf in leaves if leaf.dtype})
-    if dtype.is_floating_point:
-        return dtype
-    if op == "mean" or any(isinstance(leaf.number, float) for leaf in leaves):
-        return torch.float64
-    is_all_tensors = all(leaf.dtype for leaf in leaves)
-    return dtype if op != "sum" and is_all_tensors else torch.int64
+    flat = torch.tensor(own, dtype=torch.float64, device=peers.device())
+    totals: list[float] = _reduce_floats(flat, op, peers).tolist()
+    if op == "mean":
+        return totals
+    kinds = [int if op == "sum" and type(number) is bool else type(number) for number in own]
+    return [kind(total) for kind, total in zip(kinds, totals, strict=True)]
 
 
-def _working_type(dtype: torch.dtype) -> torch.dtype:
+def _as_result(total: float, dtype: torch.dtype | None, own: torch.Tensor | None) -> object:
+    """`dtype` is that of the ranks with a tensor. The others get an equal Python number."""
+    if dtype is None:
+        return total
     import torch
 
-    if not dtype.is_floating_point:
-        return torch.int64
-    return torch.float64 if dtype == torch.float64 else torch.float32
+    if dtype == torch.int64 and not _SIGN <= total < -_SIGN:
+        raise OverflowError(f"{total} in int64")
+    total = float(total) if dtype.is_floating_point else total
+    return total if own is None else own.new_tensor(total, dtype=dtype)
+
+
+# Tensors with dimensions
 
 
 def _reduce_tensors(
-    tensors: Sequence[torch.Tensor],
-    working: torch.dtype,
-    op: str,
-    count: int,
-    group: ProcessGroup | None,
-) -> Sequence[torch.Tensor]:
+    tensors: Mapping[Path, torch.Tensor], dtypes: Mapping[Path, torch.dtype], op: str, peers: Peers
+) -> dict[Path, torch.Tensor]:
+    """Take one collective for each of three wide types, in which half precision does not round."""
+    if not dtypes:
+        return {}
     import torch
-    import torch.distributed as dist
 
-    if count == 1:
-        return [tensor.detach().to(working, copy=True).flatten() for tensor in tensors]
+    batches = defaultdict(list)
+    for path, dtype in dtypes.items():
+        wide = torch.float64 if dtype == torch.float64 else torch.float32
+        batches[wide if dtype.is_floating_point else torch.int64].append(path)
     # Ranks may hold theirs on different kinds of device, so where they are cannot decide.
-    device = transport.device_for(group, prefer_own=True)
-    flat = torch.cat([tensor.detach().to(device, working).flatten() for tensor in tensors])
-    if flat.numel():
-        how = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}.get(op, dist.ReduceOp.SUM)
-        dist.all_reduce(flat, how, group=group)
-    flat = flat / count if op == "mean" else flat
-    return torch.split(flat, [tensor.numel() for tensor in tensors])
+    device = peers.device(prefer_own=True) if peers.size > 1 else tensors[next(iter(dtypes))].device
+    results = {}
+    for wide, paths in batches.items():
+        own = [tensors[path].detach() for path in paths]
+        flat = torch.cat([tensor.to(device, wide).flatten() for tensor in own])
+        if wide.is_floating_point:
+            flat = _reduce_floats(flat, op, peers)
+        else:
+            is_uint64 = [torch.full([t.numel()], t.dtype == torch.uint64) for t in own]
+            flat = _reduce_integers(flat, torch.cat(is_uint64).to(device), op, peers)
+        parts = torch.split(flat, [tensor.numel() for tensor in own])
+        for path, tensor, part in zip(paths, own, parts, strict=True):
+            results[path] = part.to(tensor.device, dtypes[path]).view(tensor.shape)
+    return results
+
+
+def _reduce_floats(flat: torch.Tensor, op: str, peers: Peers) -> torch.Tensor:
+    import torch
+
+    if op not in _EXTREMES:
+        return peers.reduce(flat, op) / peers.size if op == "mean" else peers.reduce(flat, op)
+    # A backend may drop a NaN, so a second row says where there is one.
+    nans = flat.isnan().to(flat.dtype) * (1 if op == "max" else -1)
+    flat, nans = peers.reduce(torch.stack([flat, nans]), op)
+    return flat.masked_fill(nans != 0, float("nan"))
+
+
+def _reduce_integers(
+    flat: torch.Tensor, is_uint64: torch.Tensor, op: str, peers: Peers
+) -> torch.Tensor:
+    """`flat` is int64, in which the upper half of uint64's range has become negative."""
+    import torch
+
+    if op in _EXTREMES:
+        flip = is_uint64.long() << 63  # which restores the order
+        return peers.reduce(flat ^ flip, op) ^ flip
+    # In halves, so that an overflow shows.
+    high = torch.where(is_uint64, (flat >> 32) & _LOW_HALF, flat >> 32)
+    high, low = peers.reduce(torch.stack([high, flat & _LOW_HALF]), op)
+    high = high + (low >> 32)
+    if ((high < -(2**31)) | (high >= 2**31)).any():
+        raise OverflowError("an element in int64")
+    return torch.bitwise_or(high << 32, low & _LOW_HALF)

@@ -2,62 +2,150 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import hashlib
+import zlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
+from mlenv.errors import ConfigError, call_site
+from mlenv.registry.getters import get_rank
 from mlenv.runtime.device import parse_backends
-from mlenv.runtime.helpers import get_device
+from mlenv.runtime.helpers import get_device, has_peers
 
 if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+_MARKS = 2**24  # the low bits of a word, which name the call
 
 
-def device_for(group: ProcessGroup | None, *, prefer_own: bool = False) -> torch.device:
-    import torch
-    import torch.distributed as dist
-
-    served = parse_backends(dist.get_backend_config(group))
-    if "cpu" in served and not prefer_own:
-        return torch.device("cpu")
-    if (own := get_device()).type in served:
-        return own
-    kind = "cpu" if "cpu" in served else next(iter(served))
-    return torch.device(kind)  # that kind's current device
+class Tally(NamedTuple):
+    is_unanimous: bool
+    total: int
 
 
-def _tensor(data: bytearray) -> torch.Tensor:
+class Peers:
+    """The ranks that make one call together. A group of one exchanges nothing."""
+
+    def __init__(self, call: str, group: ProcessGroup | DeviceMesh | None) -> None:
+        self._call = call
+        self.group = self._process_group(group) if has_peers(call) else None
+        self.size = 1 if self.group is None else self.group.size()
+
+    def _process_group(self, group: ProcessGroup | DeviceMesh | None) -> ProcessGroup | None:
+        import torch.distributed as dist
+        from torch.distributed.device_mesh import DeviceMesh
+
+        if group is None:
+            return dist.group.WORLD
+        if isinstance(group, dist.ProcessGroup):
+            return group
+        if isinstance(group, DeviceMesh) and group.ndim != 1:
+            name = (group.mesh_dim_names or ["dp"])[0]
+            raise self.error(
+                f"group is a mesh of {group.ndim} dimensions. Pass one of them, as in "
+                f"mesh[{name!r}] or mesh.get_group(0), or leave group out for all ranks"
+            )
+        if isinstance(group, DeviceMesh) and group.get_coordinate() is not None:
+            return group.get_group()
+        raise self.error(
+            f"group={group!r} is no group that rank {get_rank()} is in. Pass a process group or "
+            "a one-dimensional DeviceMesh, and call this only on its ranks"
+        )
+
+    def error(self, problem: str) -> ConfigError:
+        return ConfigError(f"{self._call} at {call_site()}: {problem}.")
+
+    def ranks(self) -> Sequence[int]:
+        """Return the global ranks, in the group's order."""
+        if self.group is None:
+            return [0]
+        import torch.distributed as dist
+
+        return dist.get_process_group_ranks(self.group)
+
+    def device(self, *, prefer_own: bool = False) -> torch.device:
+        """Return the CPU if the backend serves it, else this rank's device."""
+        import torch
+        import torch.distributed as dist
+
+        served = parse_backends(dist.get_backend_config(self.group))
+        if "cpu" in served and not prefer_own:
+            return torch.device("cpu")
+        if (own := get_device()).type in served:
+            return own
+        kind = "cpu" if "cpu" in served else next(iter(served))
+        return torch.device(kind)  # that kind's current device
+
+    def tally(self, text: str, amount: int = 0) -> Tally:
+        """Tell whether all ranks hold the same `text`, and add up their `amount`.
+
+        Every call begins with this. It has one size for any value and any world, and it shows
+        whether all ranks are in the same call, before a length is taken on trust.
+        """
+        if self.size == 1:
+            return Tally(True, amount)
+        import torch
+
+        # Two words, since gloo aborts the process if a peer's message is longer than expected.
+        hashed = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=5)
+        digest = int.from_bytes(hashed.digest(), "little")  # millions of these fit in 64 bits
+        mark = zlib.crc32(self._call.encode()) % _MARKS
+        words = torch.tensor([digest, amount * _MARKS + mark], device=self.device())
+        digests, marked = self.reduce(words, "sum").tolist()
+        total, stray = divmod(marked - mark * self.size, _MARKS)
+        if stray:
+            raise self.error(
+                f"the ranks are in different collectives: rank {get_rank()} is here, and another "
+                "is not. Make every rank run the same collectives in the same order; a rank that "
+                "skips backward() leaves out those of DDP or FSDP"
+            )
+        return Tally(digests == digest * self.size, total)
+
+    def reduce(self, tensor: torch.Tensor, op: str) -> torch.Tensor:
+        """Combine `tensor` in place: by `min`, by `max`, or else as a sum."""
+        import torch.distributed as dist
+
+        if self.size > 1 and tensor.numel():
+            how = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}.get(op, dist.ReduceOp.SUM)
+            dist.all_reduce(tensor, how, group=self.group)
+        return tensor
+
+    def gather(self, data: bytes) -> dict[int, bytes]:
+        """Return every rank's data, by global rank."""
+        if self.size == 1:
+            return {get_rank(): data}
+        import torch
+        import torch.distributed as dist
+
+        device = self.device()
+        size_of_each = torch.zeros(self.size, dtype=torch.int64, device=device)
+        size_of_each[dist.get_rank(self.group)] = len(data)
+        sizes: list[int] = self.reduce(size_of_each, "sum").tolist()
+        width = max(sizes)
+        received = bytearray(self.size * width)
+        slots = _as_tensor(received).to(device)
+        mine = _as_tensor(bytearray(data.ljust(width))).to(device)
+        dist.all_gather(list(slots.chunk(self.size)), mine, group=self.group)
+        _as_tensor(received).copy_(slots)
+        parts = (bytes(received[n * width : n * width + size]) for n, size in enumerate(sizes))
+        return dict(zip(self.ranks(), parts, strict=True))
+
+    def broadcast(self, data: bytes, size: int, source: int) -> bytes:
+        """Return the data of `source`, whose size every rank knows. The others pass none."""
+        if self.size == 1:
+            return data
+        import torch.distributed as dist
+
+        received = bytearray(data or size)
+        slot = _as_tensor(received).to(self.device())
+        dist.broadcast(slot, source, group=self.group)
+        _as_tensor(received).copy_(slot)
+        return bytes(received)
+
+
+def _as_tensor(data: bytearray) -> torch.Tensor:
     import torch
 
     return torch.frombuffer(data, dtype=torch.uint8)
-
-
-def gather_bytes(data: bytes, group: ProcessGroup | None) -> list[bytes]:
-    import torch
-    import torch.distributed as dist
-
-    device, count = device_for(group), dist.get_world_size(group)
-    size_of_each = torch.zeros(count, dtype=torch.int64, device=device)
-    size_of_each[dist.get_rank(group)] = len(data)
-    dist.all_reduce(size_of_each, group=group)
-    sizes: list[int] = size_of_each.tolist()
-    width = max(sizes)
-    received = bytearray(count * width)
-    slots = _tensor(received).to(device)
-    mine = _tensor(bytearray(data.ljust(width))).to(device)
-    dist.all_gather(list(slots.chunk(count)), mine, group=group)
-    _tensor(received).copy_(slots)
-    return [bytes(received[n * width : n * width + size]) for n, size in enumerate(sizes)]
-
-
-def broadcast_bytes(data: bytes | None, source: int, group: ProcessGroup | None) -> bytes:
-    import torch
-    import torch.distributed as dist
-
-    device = device_for(group)
-    size = torch.tensor([len(data or b"")], device=device)
-    dist.broadcast(size, source, group=group)
-    received = bytearray(data or int(size.item()))
-    slot = _tensor(received).to(device)
-    dist.broadcast(slot, source, group=group)
-    _tensor(received).copy_(slot)
-    return bytes(received)

@@ -1,12 +1,17 @@
 import collections
+import contextlib
+import cProfile
+import fractions
 import math
 import random
 import threading
+from unittest import mock
 
 import numpy
 import pytest
 import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from mlenv import ConfigError, MlenvError, NotSetError, env
 
@@ -18,7 +23,10 @@ def random_values(rng, count, depth=2):
     """Return a value for each of `count` ranks, all of one form."""
     kind = rng.choice(["number", "number", "tensor", *["dict", "list", "pair"] * bool(depth)])
     if kind == "number":
-        makers = [lambda: rng.randint(-(10**30), 10**30), rng.random, lambda: 0, lambda: True]
+        makers = [lambda: rng.randint(-(10**30), 10**30), lambda: 0, lambda: True]
+        makers += [lambda: rng.randint(0, 2**40) / 2**40]  # whose sum does not depend on the order
+        makers += [lambda: rng.randint(-(2**53), 2**53), lambda: rng.randint(-9, 9)]
+        makers = rng.choice([makers, [rng.choice(makers)]])  # which takes the other path
         return [rng.choice(makers)() for _ in range(count)]
     if kind == "tensor":
         size, types = rng.randint(0, 3), [torch.int8, torch.int64, torch.float64, torch.bfloat16]
@@ -64,9 +72,66 @@ def test_alone_with_no_group():
             call()
 
 
+@pytest.mark.life
 @pytest.mark.distributed(world_size=[1, 3])
 def test_reductions_match_plain_python():
     check_against_plain_python()
+
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+FLOATS += [torch.float8_e5m2, torch.float8_e4m3fn]
+INTEGERS = [getattr(torch, f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)]
+
+
+def edge_values(dtype, op):
+    if dtype == torch.bool:
+        return [False, True]
+    if dtype.is_floating_point:
+        return [0.0, 1.5, -6.0, 12.0, math.nan, math.inf, -math.inf]
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    limit = {"sum": 2**61, "mean": 2**50}.get(op, 2**64)
+    return [max(low, -limit), min(high, limit), min(high, limit) // 2 + 1, 0, 3]
+
+
+def plainly(terms, op):
+    return math.nan if any(term != term for term in terms) else PLAIN[op](terms)
+
+
+@pytest.mark.distributed(world_size=3)
+def test_every_dtype_at_its_edges():
+    rng, rank = random.Random(5), env.get_rank()
+    for op in PLAIN:
+        cases = {}
+        for dtype in (*FLOATS, *INTEGERS, torch.bool):
+            rows = [rng.choices(edge_values(dtype, op), k=40) for _ in range(3)]
+            cases[dtype] = [torch.tensor(row, dtype=dtype) for row in rows]
+        vectors = env.all_reduce({dtype: rows[rank] for dtype, rows in cases.items()}, op)
+        for dtype, rows in cases.items():
+            columns = zip(*(row.tolist() for row in rows), strict=True)
+            keeps_type = dtype.is_floating_point or op in ("min", "max")
+            kind = dtype if keeps_type else torch.float64 if op == "mean" else torch.int64
+            expected = torch.tensor([plainly(column, op) for column in columns], dtype=kind)
+            singles = env.all_reduce(list(rows[rank]), op)
+            assert {vectors[dtype].dtype, *(single.dtype for single in singles)} == {kind}
+            for found in (vectors[dtype].tolist(), [single.item() for single in singles]):
+                assert repr(found) == repr(expected.tolist()), (op, dtype)
+        for owner in range(3):
+            for others in (1.0, 1):
+                assert math.isnan(env.all_reduce(math.nan if rank == owner else others, op))
+
+    # Half precision is widened first: these sums would overflow, or round at each step.
+    assert env.all_reduce(torch.full([2], 60_000.0).half(), "mean").tolist() == [60_000] * 2
+    for dtype, big in ((torch.float16, 2048), (torch.bfloat16, 256)):
+        ones = torch.ones(3, dtype=dtype).index_fill(0, torch.tensor(rank), big)
+        assert env.all_reduce(ones).tolist() == [big + 2] * 3
+
+    for large in (
+        torch.tensor([1, 2**62]),
+        torch.tensor(-(2**62)),
+        torch.tensor([-1]).to(INTEGERS[-1]),
+    ):
+        with pytest.raises(ConfigError, match="the sum is too large for its type"):
+            env.all_reduce(large)
 
 
 def test_a_larger_world_needs_a_group():
@@ -84,6 +149,12 @@ def test_numbers_beside_scalar_tensors():
     assert env.all_reduce([torch.tensor(1), 0.25, 0][rank]) == 1.25
     assert env.all_reduce(torch.tensor(2**60 + rank)).item() == 3 * 2**60 + 3
     assert math.isnan(env.all_reduce([1, math.nan, 2][rank], "max"))
+    beside = env.all_reduce([torch.tensor(1, dtype=torch.float16), 100_000, 100_000][rank])
+    assert env.all_gather(float(beside)) == [200_001] * 3
+    assert len(set(env.all_gather(float(env.all_reduce([torch.tensor(0.1), 0, 0.2][rank]))))) == 1
+    flags = [env.all_reduce(numpy.bool_(rank > 0), op) for op in ("sum", "min", "max")]
+    assert repr(flags) == "[2, False, True]"
+    assert env.all_reduce(fractions.Fraction(1, 3)) == 1
     mixed = torch.ones(2, dtype=[torch.int32, torch.float32, torch.bool][rank])
     assert env.all_reduce(mixed).tolist() == [3, 3]
 
@@ -100,6 +171,9 @@ def test_a_mismatch_is_named_on_every_rank_and_the_job_goes_on():
         (torch.ones(2), torch.ones(3), r"shape \[2\] on ranks 0-1 but of shape \[3\] on rank 2"),
         ([1, 2], [1], r"value\[1\] is a number on ranks 0-1 but missing on rank 2"),
         ({"loss": 1}, {"loss": None}, r"on rank 2, value\['loss'\] is a NoneType"),
+        ({"a": 1}, {threading.Lock(): 1}, "on rank 2, a key cannot be pickled"),
+        (torch.ones(2), torch.ones(2, device="meta"), "on rank 2, value is a .* meta tensor"),
+        (torch.ones(2).int(), torch.ones(2).to(torch.uint64), "mixes torch.int32 and torch.uint64"),
     ]:
         with pytest.raises(MlenvError, match=words):
             env.all_reduce(odd if is_odd else usual)
@@ -108,7 +182,22 @@ def test_a_mismatch_is_named_on_every_rank_and_the_job_goes_on():
     for call in (env.all_gather, lambda obj: env.broadcast(obj, 2)):
         with pytest.raises(MlenvError, match="rank 2's object cannot be pickled"):
             call(threading.Lock() if is_odd else 1)
+    with pytest.raises(MlenvError, match=r"src is . on rank ., but not on all"):
+        env.broadcast(1, int(is_odd))
+    for other in (env.all_gather, env.broadcast):
+        with pytest.raises(MlenvError, match="the ranks are in different collectives"):
+            (other if is_odd else env.all_reduce)(1)
     assert env.all_reduce(1) == 3
+
+
+@pytest.mark.distributed(world_size=2)
+def test_meeting_a_collective_of_ddp_is_named():
+    if env.get_rank() == 0:
+        with contextlib.suppress(RuntimeError):  # once the other rank has gone
+            dist.all_reduce(torch.ones(5))  # as in the backward() of a Linear(4, 1)
+    else:
+        with pytest.raises(MlenvError, match="the ranks are in different collectives"):
+            env.all_reduce({"loss": 0.5})
 
 
 @pytest.mark.distributed(world_size=3)
@@ -122,25 +211,95 @@ def test_objects_and_subgroups():
     ]
     assert env.broadcast(None if rank == 1 else rank, src=1) is None
     if rank == 0:
-        with pytest.raises(ConfigError, match="no group that rank 0 is in"):
-            env.all_reduce(1, group=group)
+        for call in (env.barrier, lambda group: env.all_reduce(1, group=group)):
+            with pytest.raises(ConfigError, match="no group that rank 0 is in"):
+                call(group=group)
         return
+    env.barrier(group=group)
     assert env.all_reduce([rank, torch.ones(1)], group=group) == [3, 2]
     assert (env.all_gather(rank, group=group), env.broadcast(rank, 2, group=group)) == ([1, 2], 2)
     with pytest.raises(ConfigError, match="which has ranks 1-2"):
         env.broadcast(rank, group=group)
 
 
+@contextlib.contextmanager
+def collectives():
+    """Note the bytes that this rank puts into each of torch's collectives."""
+    sizes = []
+
+    def noting(name, position):
+        real = getattr(dist, name)
+        return lambda *args, **kwargs: sizes.append(args[position].nbytes) or real(*args, **kwargs)
+
+    positions = {"all_reduce": 0, "all_gather": 1, "broadcast": 0}
+    with mock.patch.multiple(dist, **{name: noting(name, n) for name, n in positions.items()}):
+        yield sizes
+
+
 @pytest.mark.distributed(world_size=2)
-def test_twenty_metrics_take_few_collectives():
-    from mlenv.runtime import torch_private
+def test_little_is_sent():
+    for size in (1, 20):
+        with collectives() as sizes:
+            env.all_reduce({n: [n / 2, n, torch.tensor(n)] for n in range(size)})
+            assert len(sizes) == 2
+            env.all_reduce({n: [n / 2, torch.ones(2)] for n in range(size)})
+            assert len(sizes) == 5
 
-    def count(size):
-        before = torch_private.collectives(0)[-1].number
-        env.all_reduce({n: [n / 2, torch.tensor(n), torch.ones(2)] for n in range(size)})
-        return torch_private.collectives(0)[-1].number - before
+    big = torch.arange(1e6).view(1000, 1000)
+    row = torch.nn.Parameter(big[1])
+    row.note = "kept"
+    with collectives() as sizes:
+        gathered = env.all_gather([big[0], (row, big[:, 2]), row])
+        assert torch.equal(env.broadcast(big[3], 1), big[3])
+    assert sum(sizes) < 50_000 and row.data_ptr() == big[1].data_ptr()
+    for first, (second, column), again in gathered:
+        assert all(map(torch.equal, (first, second, column), (big[0], big[1], big[:, 2])))
+        assert (type(second), second.note, second is again) == (torch.nn.Parameter, "kept", True)
+    whole, tied = env.broadcast([big, big[0]])
+    assert whole.data_ptr() == tied.data_ptr()
 
-    assert count(20) == count(1) == 3
+
+@contextlib.contextmanager
+def one_of(world_size):
+    dist.init_process_group("fake", store=FakeStore(), rank=3, world_size=world_size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_ranks_work_does_not_grow_with_the_world():
+    metrics = {
+        f"metric {n}": [n / 4, n, torch.tensor(1.0), torch.ones(2)][n % 4] for n in range(20)
+    }
+
+    def work(size):
+        """The other ranks are made up, and hold the same values."""
+        sent = []
+        adding = lambda tensor, *_, **__: sent.append(tensor.mul_(size).nbytes)  # noqa: E731
+        with one_of(size), mock.patch.object(dist, "all_reduce", adding):
+            assert env.all_reduce(metrics)["metric 5"] == 5 * size
+            with cProfile.Profile() as profile:
+                env.all_reduce(metrics)
+        return sum(entry.callcount for entry in profile.getstats()), sent
+
+    (few_calls, few_bytes), (many_calls, many_bytes) = work(8), work(8192)
+    assert many_calls < 1.1 * few_calls and many_bytes == few_bytes
+
+
+def test_a_barrier_on_nccl_uses_the_ranks_device_in_any_thread(monkeypatch):
+    """Stands in for a machine on which a new thread's current GPU is 0."""
+    calls = []
+    with one_of(4), env.init(device="cuda:3"):
+        monkeypatch.setattr(dist, "get_backend_config", lambda group=None: "cuda:nccl")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+        monkeypatch.setattr(dist, "barrier", lambda *_, device_ids: calls.append(device_ids))
+        thread = threading.Thread(target=env.barrier)
+        thread.start()
+        thread.join(60)
+        monkeypatch.undo()
+    assert calls == [[3]]
 
 
 @pytest.mark.parametrize(("rank", "local_rank", "ran"), [(0, 0, "mlp"), (2, 0, "l"), (3, 1, "")])
@@ -154,9 +313,9 @@ def test_only_on_a_master(capsys, rank, local_rank, ran):
 
 @pytest.mark.gpu
 def test_on_a_group_that_is_nccl_only():
-    from mlenv.runtime import transport
+    from mlenv.runtime.transport import Peers
 
     with env.init("nccl") as ctx:
-        assert transport.gather_bytes(b"text", None) == [b"text"]
-        assert transport.broadcast_bytes(b"text", 0, None) == b"text"
+        peers = Peers("test", None)
+        assert peers.device() == ctx.device
         assert env.all_reduce(torch.ones(2, device=ctx.device)).device == ctx.device
