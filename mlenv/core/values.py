@@ -14,6 +14,16 @@ from mlenv.errors import ConfigError
 HIDDEN = "***"
 
 
+def without_other_keys(text: str) -> str:
+    """Hide what may be another key's value, and so a secret.
+
+    A lost line break or an unclosed quote in `.env` makes the keys after it a part of this text.
+    """
+    start, line_break, _ = text.partition("\n")
+    start, equals, rest = start.partition("=")
+    return f"{start}{equals}{HIDDEN}" if line_break or rest.strip("=") else text
+
+
 class Value(Generic[T]):
     """A variable's text, parsed only on demand, so that a bad one breaks only its readers."""
 
@@ -48,7 +58,8 @@ class Value(Generic[T]):
     def shown(self) -> str:
         if self.field.secret:
             return HIDDEN
-        text = self.text if len(self.text) <= 200 else self.text[:200] + "..."
+        text = without_other_keys(self.text)
+        text = text if len(text) <= 200 else text[:200] + "..."
         return text if text.isprintable() and text and " " not in text else repr(text)
 
     @property

@@ -6,32 +6,26 @@ from collections.abc import Sequence
 
 from mlenv.core.fields import LOCAL_RANK, RANK, WORLD, WORLD_SIZE
 from mlenv.core.values import Environment
+from mlenv.launchers import clouds, frameworks, mpi, slurm, torchrun
 from mlenv.launchers.base import Launcher, NodeLauncher, Source
-from mlenv.launchers.clouds import (
-    AwsBatch,
-    AzureML,
-    Kubeflow,
-    Kubernetes,
-    SageMaker,
-    SkyPilot,
-    Vertex,
-)
-from mlenv.launchers.frameworks import DeepSpeed, Lightning, Submitit
-from mlenv.launchers.mpi import Flux, Hydra, Jsrun, Lsf, Mvapich, OpenMPI, Pals, Pbs
-from mlenv.launchers.slurm import Slurm
-from mlenv.launchers.torchrun import MlenvRun, Plain, Torchrun
 
-_STANDARD_VARIABLES = (MlenvRun(), Torchrun(), DeepSpeed(), Lightning(), Plain())
-_MPI = (Submitit(), Jsrun(), OpenMPI(), Mvapich(), Hydra(), Flux(), Pals())
-_SCHEDULERS = (Slurm(), Pbs(), Lsf())
-_PLATFORMS = (Kubeflow(), SkyPilot(), Kubernetes(), SageMaker(), Vertex(), AwsBatch(), AzureML())
+_STANDARD_VARIABLES = (
+    *(torchrun.MlenvRun(), torchrun.Torchrun()),
+    *(frameworks.DeepSpeed(), frameworks.Lightning(), torchrun.Plain()),
+)
+_MPI = (mpi.Jsrun(), mpi.OpenMPI(), mpi.Mvapich(), mpi.Hydra(), mpi.Flux(), mpi.Pals())
+_MPI_AND_SCHEDULERS = (frameworks.Submitit(), *_MPI, slurm.Slurm(), mpi.Pbs(), mpi.Lsf())
+_PLATFORMS = (
+    *(clouds.Kubeflow(), clouds.SkyPilot(), clouds.Kubernetes(), clouds.SageMaker()),
+    *(clouds.Vertex(), clouds.AwsBatch(), clouds.AzureML()),
+)
 
 
 def in_order(registered: Sequence[Launcher] = ()) -> tuple[Launcher, ...]:
     """Return all launchers, innermost first: each can be started by those after it."""
     of_nodes = [launcher for launcher in registered if isinstance(launcher, NodeLauncher)]
     of_ranks = [launcher for launcher in registered if launcher not in of_nodes]
-    return (*_STANDARD_VARIABLES, *of_ranks, *_MPI, *_SCHEDULERS, *of_nodes, *_PLATFORMS)
+    return (*_STANDARD_VARIABLES, *of_ranks, *_MPI_AND_SCHEDULERS, *of_nodes, *_PLATFORMS)
 
 
 def detect(
@@ -40,9 +34,7 @@ def detect(
     """Return what the launchers that are present say, innermost first."""
     present = [each for each in launchers if each.is_plain or any(map(environ.text, each.markers))]
     found = [source for launcher in present if (source := launcher.detect(environ))]
-    found = [
-        source for index, source in enumerate(found) if not _echoes(source, found[index + 1 :])
-    ]
+    found = [each for n, each in enumerate(found) if not _repeats_outer(each, found[n + 1 :])]
     explained = {variable for source in found for variable in source.explains}
 
     def unexplained(plain: Source) -> Source:
@@ -52,9 +44,9 @@ def detect(
     return [unexplained(s) if s.launcher.is_plain and not plain_wins else s for s in found]
 
 
-def _echoes(source: Source, outer: Sequence[Source]) -> bool:
-    """Tell whether a source that rests on common variables only repeats an outer launcher."""
-    for other in outer if source.may_be_echo else ():
+def _repeats_outer(source: Source, outer: Sequence[Source]) -> bool:
+    """Tell whether a source that rests on shared variables only repeats an outer launcher."""
+    for other in outer if source.has_shared_variables else ():
         same = {
             value.field: value.text == other.values[value.field].text
             for value in source.values

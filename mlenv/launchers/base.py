@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from mlenv.core.fields import (
-    JOB_ID,
-    LOCAL_RANK,
-    LOCAL_WORLD_SIZE,
-    MASTER_PORT,
-    NODE,
-    NODE_RANK,
-    NUM_NODES,
-    RANK,
-    WORLD_SIZE,
-    AnyField,
-)
+from mlenv.core import fields
+from mlenv.core.fields import AnyField
+from mlenv.core.parsers import parse_host
 from mlenv.core.values import Environment, Value, Values, known
 from mlenv.errors import ConfigError
 
@@ -26,6 +17,7 @@ if TYPE_CHECKING:
 # Above most services; below torch's own 29400 and 29500, Kubernetes' node ports (from 30000)
 # and the ephemeral range (from 32768), in which any outgoing connection might hold our port.
 _FIRST_PORT, _PORT_COUNT = 15000, 14000
+LEAVE_IT = "Leave it as the platform set it"
 _GPU_VISIBILITY = (
     "CUDA_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
@@ -106,7 +98,7 @@ class Source(NamedTuple):
     process_id: str = ""  # tells this start of this rank from another by the same launcher
 
     # Other launchers set the same variables, and win if they describe the same world.
-    may_be_echo: bool = False
+    has_shared_variables: bool = False
     # Standard variables that this launcher set, so that they do not point to another inside it.
     explains: tuple[str, ...] = ()
     protocol: Literal["pmi", "pmix", None] = None  # in which it tells rank 0's host when asked
@@ -120,6 +112,9 @@ class Source(NamedTuple):
     promised_ranks: Value[int] | None = None
     gpus: str | None = None
 
+    def where(self, counts: Callable[[Value[Any]], bool]) -> Source:
+        return self._replace(values=self.values.where(counts))
+
 
 class RankLauncher(Launcher):
     """Starts each rank."""
@@ -129,14 +124,14 @@ class RankLauncher(Launcher):
 
     def source(self, values: Values, *derived: Value[str] | Value[int] | None) -> Source:
         """`values` holds a rank. Unless `derived` has a port, that follows from the job."""
-        job = values.get(JOB_ID)
+        job = values.get(fields.JOB_ID)
         return Source(
             values,
             self,
-            why=f"{values[RANK].variable} is set",
+            why=f"{values[fields.RANK].variable} is set",
             defines_world=True,
-            derived=Values(port_from(job or values.get(WORLD_SIZE)), *derived),
-            process_id=f"{job and job.text} {values[RANK].text}",
+            derived=Values(port_from(job or values.get(fields.WORLD_SIZE)), *derived),
+            process_id=f"{job and job.text} {values[fields.RANK].text}",
         )
 
 
@@ -154,23 +149,23 @@ class NodeLauncher(Launcher):
         promised_ranks: Value[int] | None = None,
         gpus: str | None = None,
     ) -> Source | None:
-        if not values.has(*NODE):
+        if not values.has(*fields.NODE):
             return None  # a node rank without a count only hints at a job
-        node, nodes = values[NODE_RANK], values[NUM_NODES]
+        node, nodes = values[fields.NODE_RANK], values[fields.NUM_NODES]
         alone = f"derived: {self.name} starts one process a node"
         counts_nodes = _standard_variables_count_nodes(environ, node, nodes, promised_ranks)
         return Source(
             Values(
-                node.as_field(RANK),
-                nodes.as_field(WORLD_SIZE),
-                known(LOCAL_RANK, 0, alone),
-                known(LOCAL_WORLD_SIZE, 1, alone),
+                node.as_field(fields.RANK),
+                nodes.as_field(fields.WORLD_SIZE),
+                known(fields.LOCAL_RANK, 0, alone),
+                known(fields.LOCAL_WORLD_SIZE, 1, alone),
                 *values,
             ),
             self,
             why=f"{node.variable} is set",
             defines_world=True,
-            derived=Values(port_from(values.get(JOB_ID) or nodes), *derived),
+            derived=Values(port_from(values.get(fields.JOB_ID) or nodes), *derived),
             explains=("RANK", "WORLD_SIZE") if counts_nodes else (),
             per_node=True,
             promised_ranks=promised_ranks,
@@ -198,9 +193,16 @@ class Allocator(Launcher):
 
     def detect(self, environ: Environment) -> Source:
         values = environ.read_table(self.table)
-        job = values[JOB_ID]
+        job = values[fields.JOB_ID]
         why = f"{job.variable} is set, but no launcher has started ranks in the job"
         return Source(values, self, why=why, derived=Values(port_from(job)))
+
+
+def listed_host(text: str) -> str:
+    try:
+        return parse_host(text)
+    except ValueError:
+        raise ValueError(f"lists {text[:80]!r}, which is no host. {LEAVE_IT}") from None
 
 
 def derive_port(job: str, step: int = 0) -> int:
@@ -215,4 +217,4 @@ def port_from(value: Value[str] | Value[int] | None) -> Value[int] | None:
     if value is None:
         return None
     source = f"derived from {value.variable}"
-    return Value(MASTER_PORT, value.variable, value.text, source, derive_port)
+    return Value(fields.MASTER_PORT, value.variable, value.text, source, derive_port)

@@ -4,35 +4,38 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeGuard
 
-from mlenv.core.fields import (
-    JOB_ID,
-    LOCAL_RANK,
-    LOCAL_WORLD_SIZE,
-    MASTER_ADDR,
-    MASTER_PORT,
-    NODE_RANK,
-    NUM_NODES,
-    RANK,
-    RESTART_COUNT,
-    WORLD_SIZE,
-    Field,
-)
+from mlenv.core import fields
+from mlenv.core.fields import Field
 from mlenv.core.parsers import parse_count, parse_host, parse_index, split_tcp_url
 from mlenv.core.values import Environment, Values, known
 from mlenv.errors import ConfigError
 from mlenv.launchers.base import (
+    LEAVE_IT,
     Launcher,
     NodeLauncher,
     Source,
     derive_port,
+    listed_host,
     port_from,
 )
-from mlenv.launchers.formats import LEAVE_IT, listed_host, parse_json
 
 if TYPE_CHECKING:
     from mlenv.launchers.fake_rank import FakeRank
+
+
+def _parse_json(text: str) -> Any:
+    import json
+
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"is not JSON ({error}). {LEAVE_IT}") from None
+
+
+def _is_list_of_text(items: object) -> TypeGuard[list[str]]:
+    return isinstance(items, list) and all(isinstance(item, str) for item in items)
 
 
 class Kubeflow(NodeLauncher):
@@ -41,10 +44,10 @@ class Kubeflow(NodeLauncher):
     name = "kubeflow"
     markers = ("PET_NNODES",)
     table = {
-        NODE_RANK: "PET_NODE_RANK",
-        NUM_NODES: "PET_NNODES",
-        MASTER_ADDR: "PET_MASTER_ADDR",
-        MASTER_PORT: "PET_MASTER_PORT",
+        fields.NODE_RANK: "PET_NODE_RANK",
+        fields.NUM_NODES: "PET_NNODES",
+        fields.MASTER_ADDR: "PET_MASTER_ADDR",
+        fields.MASTER_PORT: "PET_MASTER_PORT",
     }
     also_reads = ("PET_NPROC_PER_NODE", "RANK", "WORLD_SIZE", "LOCAL_RANK")
     prefixes = ("PET_",)
@@ -52,16 +55,16 @@ class Kubeflow(NodeLauncher):
     def detect(self, environ: Environment) -> Source | None:
         values = environ.read_table(self.table)
         if not environ.text("LOCAL_RANK"):
-            values = Values(environ.read(NODE_RANK, "RANK"), *values)
-        nodes = values[NUM_NODES]
-        if ":" in nodes.text or NODE_RANK not in values:
+            values = Values(environ.read(fields.NODE_RANK, "RANK"), *values)
+        nodes = values[fields.NUM_NODES]
+        if ":" in nodes.text or fields.NODE_RANK not in values:
             advice = (
                 f"{nodes} describes an elastic Kubeflow job, in which torchrun numbers "
                 "the nodes, so this process runs alone. Start it with torchrun."
             )
             advice = "" if nodes.text == "1" else advice
             return Source(Values(), self, advice=advice, has_idle_nodes=True)
-        promised = environ.read(LOCAL_WORLD_SIZE, "PET_NPROC_PER_NODE")
+        promised = environ.read(fields.LOCAL_WORLD_SIZE, "PET_NPROC_PER_NODE")
         if promised and promised.text in ("auto", "cpu", "gpu", "xpu"):
             promised = None
         return self.source(environ, values, promised_ranks=promised)
@@ -75,7 +78,7 @@ class Kubernetes(NodeLauncher):
 
     name = "kubernetes"
     markers = ("JOB_COMPLETION_INDEX",)
-    table = {NODE_RANK: "JOB_COMPLETION_INDEX", NUM_NODES: "WORLD_SIZE"}
+    table = {fields.NODE_RANK: "JOB_COMPLETION_INDEX", fields.NUM_NODES: "WORLD_SIZE"}
     also_reads = ("RANK", "LOCAL_RANK")
 
     def detect(self, environ: Environment) -> Source | None:
@@ -90,27 +93,22 @@ class Kubernetes(NodeLauncher):
 
 
 class SkyPilot(NodeLauncher):
-    """SkyPilot."""
-
     name = "skypilot"
     markers = ("SKYPILOT_NODE_RANK",)
     table = {
-        NODE_RANK: "SKYPILOT_NODE_RANK",
-        NUM_NODES: "SKYPILOT_NUM_NODES",
-        JOB_ID: "SKYPILOT_TASK_ID",
+        fields.NODE_RANK: "SKYPILOT_NODE_RANK",
+        fields.NUM_NODES: "SKYPILOT_NUM_NODES",
+        fields.JOB_ID: "SKYPILOT_TASK_ID",
     }
     also_reads = ("SKYPILOT_NODE_IPS", "SKYPILOT_NUM_GPUS_PER_NODE")
     prefixes = ("SKYPILOT_",)
 
     def detect(self, environ: Environment) -> Source | None:
-        addresses = "SKYPILOT_NODE_IPS"
-        counted = environ.derive(NUM_NODES, addresses, lambda lines: len(lines.split()))
-        return self.source(
-            environ,
-            Values(counted, *environ.read_table(self.table)),
-            environ.derive(MASTER_ADDR, addresses, lambda lines: listed_host(lines.split()[0])),
-            gpus=environ.text("SKYPILOT_NUM_GPUS_PER_NODE"),
-        )
+        listing = "SKYPILOT_NODE_IPS"
+        counted = environ.derive(fields.NUM_NODES, listing, lambda ips: len(ips.split()))
+        first = environ.derive(fields.MASTER_ADDR, listing, lambda ips: listed_host(ips.split()[0]))
+        values = Values(counted, *environ.read_table(self.table))
+        return self.source(environ, values, first, gpus=environ.text("SKYPILOT_NUM_GPUS_PER_NODE"))
 
     def fake(self, rank: FakeRank) -> Mapping[str, object]:
         return {"SKYPILOT_NODE_IPS": "\n".join(rank.hosts)}
@@ -118,8 +116,8 @@ class SkyPilot(NodeLauncher):
 
 def _parse_hosts(text: str) -> list[str]:
     """Keep the order, which all nodes share: the master is first, and algo-10 before algo-2."""
-    hosts = parse_json(text)
-    if not (isinstance(hosts, list) and hosts and all(isinstance(host, str) for host in hosts)):
+    hosts = _parse_json(text)
+    if not (hosts and _is_list_of_text(hosts)):
         raise ValueError(f"is not a list of hosts. {LEAVE_IT}")
     return hosts
 
@@ -131,8 +129,8 @@ _TRAINING_GROUPS, _GROUPS = "SM_DISTRIBUTION_INSTANCE_GROUPS", "SM_INSTANCE_GROU
 def _other_hosts(environ: Environment) -> set[str]:
     """Return the hosts of a heterogeneous cluster that take no part, such as those for data."""
     try:
-        training = parse_json(environ.text(_TRAINING_GROUPS) or "[]")
-        groups = parse_json(environ.text(_GROUPS) or "{}") if training else {}
+        training = _parse_json(environ.text(_TRAINING_GROUPS) or "[]")
+        groups = _parse_json(environ.text(_GROUPS) or "{}") if training else {}
         return {host for name in groups.keys() - training for host in groups[name]["hosts"]}
     except (ValueError, TypeError, KeyError, AttributeError):
         raise ConfigError(
@@ -142,19 +140,14 @@ def _other_hosts(environ: Environment) -> set[str]:
 
 
 class SageMaker(NodeLauncher):
-    """Amazon SageMaker training jobs."""
-
     name = "sagemaker"
     markers = ("SM_HOSTS",)
-    table = {MASTER_ADDR: "SM_MASTER_ADDR", MASTER_PORT: "SM_MASTER_PORT"}
+    table = {fields.MASTER_ADDR: "SM_MASTER_ADDR", fields.MASTER_PORT: "SM_MASTER_PORT"}
     also_reads = ("SM_CURRENT_HOST", "SM_NUM_GPUS", _TRAINING_GROUPS, _GROUPS, "MASTER_ADDR")
     prefixes = ("SM_",)
 
     def detect(self, environ: Environment) -> Source | None:
-        hosts = environ.read(_HOSTS)
-        if hosts is None:
-            return None
-
+        hosts = environ.read_table({_HOSTS: "SM_HOSTS"})[_HOSTS]
         with contextlib.suppress(ConfigError):  # the getter that needs the bad value reports it
             if environ.text("SM_CURRENT_HOST") in _other_hosts(environ):
                 return Source(Values(), self, why="this SageMaker host's group does not train")
@@ -166,6 +159,9 @@ class SageMaker(NodeLauncher):
             training = [host for host in hosts.get() if host not in others]
             return sorted(training, key=lambda host: [host != master for master in masters])
 
+        def first(_: str) -> str:
+            return listed_host(next(iter(ordered()), ""))
+
         def position(host: str) -> int:
             if host not in ordered():
                 raise ValueError(f"is not among {hosts}. {LEAVE_IT}")
@@ -173,10 +169,10 @@ class SageMaker(NodeLauncher):
 
         values = Values(
             *environ.read_table(self.table),
-            environ.derive(NODE_RANK, "SM_CURRENT_HOST", position),
-            environ.derive(NUM_NODES, "SM_HOSTS", lambda _: len(ordered())),
+            environ.derive(fields.NODE_RANK, "SM_CURRENT_HOST", position),
+            environ.derive(fields.NUM_NODES, "SM_HOSTS", lambda _: len(ordered())),
         )
-        master = environ.derive(MASTER_ADDR, "SM_HOSTS", lambda _: listed_host((*ordered(), "")[0]))
+        master = environ.derive(fields.MASTER_ADDR, "SM_HOSTS", first)
         return self.source(environ, values, master, gpus=environ.text("SM_NUM_GPUS"))
 
     def fake(self, rank: FakeRank) -> Mapping[str, object]:
@@ -192,26 +188,18 @@ _WORKER_POOLS = ("workerpool0", "chief", "master", "workerpool1", "worker")
 
 
 def _parse_spec(text: str) -> tuple[int | None, list[str]]:
-    """Return this node's place among the workers, if it is one, and their addresses."""
-    spec = parse_json(text)
+    """Return this node's position among the workers, if it is one, and their addresses."""
+    spec = _parse_json(text)
     try:
         pool, index = spec["task"]["type"], spec["task"]["index"]
-        workers = [
-            (name, place, address)
-            for name in _WORKER_POOLS
-            for place, address in enumerate(_strings(spec["cluster"].get(name, [])))
-        ]
-        places = [worker[:2] for worker in workers]
-        position = places.index((pool, index)) if pool in _WORKER_POOLS else None
+        pools = {name: spec["cluster"].get(name, []) for name in _WORKER_POOLS}
+        if not all(map(_is_list_of_text, pools.values())):
+            raise TypeError
+        workers = [(name, number) for name in pools for number in range(len(pools[name]))]
+        position = workers.index((pool, index)) if pool in _WORKER_POOLS else None
     except (KeyError, TypeError, AttributeError, ValueError):
         raise ValueError(f"does not place this task in a cluster. {LEAVE_IT}") from None
-    return position, [address for _, _, address in workers]
-
-
-def _strings(items: object) -> list[str]:
-    if not (isinstance(items, list) and all(isinstance(item, str) for item in items)):
-        raise TypeError
-    return items
+    return position, [pools[name][number] for name, number in workers]
 
 
 def _vertex_master(text: str) -> tuple[str, int]:
@@ -222,35 +210,21 @@ def _vertex_master(text: str) -> tuple[str, int]:
         raise ValueError(f"lists {address[:80]!r}, which is no HOST:PORT. {LEAVE_IT}") from None
 
 
-def _node_rank(text: str) -> int:
-    return _parse_spec(text)[0] or 0
-
-
 class Vertex(NodeLauncher):
-    """Vertex AI custom jobs."""
-
     name = "vertex"
     markers = ("CLUSTER_SPEC",)
-    table = {JOB_ID: "CLOUD_ML_JOB_ID"}
+    table = {fields.JOB_ID: "CLOUD_ML_JOB_ID"}
 
     def detect(self, environ: Environment) -> Source | None:
-        job = environ.read_table(self.table)
-        try:
-            if _parse_spec(environ.text("CLUSTER_SPEC") or "")[0] is None:
+        job, spec = environ.read_table(self.table), self.markers[0]
+        with contextlib.suppress(ValueError):  # the getter that needs the bad value reports it
+            if _parse_spec(environ.text(spec) or "")[0] is None:
                 return Source(job, self, why="this Vertex task is no worker")
-        except ValueError:
-            pass  # the getter that needs the bad value reports it
-        values = Values(
-            *job,
-            environ.derive(NODE_RANK, "CLUSTER_SPEC", _node_rank),
-            environ.derive(NUM_NODES, "CLUSTER_SPEC", lambda text: len(_parse_spec(text)[1])),
-        )
-        return self.source(
-            environ,
-            values,
-            environ.derive(MASTER_ADDR, "CLUSTER_SPEC", lambda text: _vertex_master(text)[0]),
-            environ.derive(MASTER_PORT, "CLUSTER_SPEC", lambda text: _vertex_master(text)[1]),
-        )
+        node = environ.derive(fields.NODE_RANK, spec, lambda text: _parse_spec(text)[0] or 0)
+        nodes = environ.derive(fields.NUM_NODES, spec, lambda text: len(_parse_spec(text)[1]))
+        host = environ.derive(fields.MASTER_ADDR, spec, lambda text: _vertex_master(text)[0])
+        port = environ.derive(fields.MASTER_PORT, spec, lambda text: _vertex_master(text)[1])
+        return self.source(environ, Values(*job, node, nodes), host, port)
 
     def fake(self, rank: FakeRank) -> Mapping[str, object]:
         first, *others = (f"{host}:{rank.master_port}" for host in rank.hosts)
@@ -268,21 +242,20 @@ def _without_node(job_id: str) -> str:
 
 
 class AwsBatch(NodeLauncher):
-    """AWS Batch multi-node parallel jobs."""
-
     name = "awsbatch"
     markers = ("AWS_BATCH_JOB_NODE_INDEX",)
     table = {
-        NODE_RANK: "AWS_BATCH_JOB_NODE_INDEX",
-        NUM_NODES: "AWS_BATCH_JOB_NUM_NODES",
-        JOB_ID: "AWS_BATCH_JOB_ID",
-        RESTART_COUNT: "AWS_BATCH_JOB_ATTEMPT",
+        fields.NODE_RANK: "AWS_BATCH_JOB_NODE_INDEX",
+        fields.NUM_NODES: "AWS_BATCH_JOB_NUM_NODES",
+        fields.JOB_ID: "AWS_BATCH_JOB_ID",
+        fields.RESTART_COUNT: "AWS_BATCH_JOB_ATTEMPT",
     }
     also_reads = (_MAIN_INDEX, _MAIN_ADDRESS)
     prefixes = ("AWS_BATCH_",)
 
     def detect(self, environ: Environment) -> Source | None:
-        table, main = self.table, environ.read(NODE_RANK, _MAIN_INDEX)
+        node, _, job, attempt = self.table.values()
+        main = environ.read(fields.NODE_RANK, _MAIN_INDEX)
 
         def main_first(text: str) -> int:
             """Only the main node has an address that the others know, so it must hold rank 0."""
@@ -290,16 +263,16 @@ class AwsBatch(NodeLauncher):
             return 0 if index == main_index else index + (index < main_index)
 
         values = Values(
-            *environ.read_table(table),
-            environ.derive(NODE_RANK, table[NODE_RANK], main_first),
-            environ.read(JOB_ID, table[JOB_ID], _without_node),
-            environ.derive(RESTART_COUNT, table[RESTART_COUNT], lambda n: parse_count(n) - 1),
+            *environ.read_table(self.table),
+            environ.derive(fields.NODE_RANK, node, main_first),
+            environ.read(fields.JOB_ID, job, _without_node),
+            environ.derive(fields.RESTART_COUNT, attempt, lambda n: parse_count(n) - 1),
         )
-        master = environ.derive(MASTER_ADDR, _MAIN_ADDRESS, parse_host)
-        is_main = environ.text(table[NODE_RANK]) == (main.text if main else "0")
+        master = environ.derive(fields.MASTER_ADDR, _MAIN_ADDRESS, parse_host)
+        is_main = environ.text(node) == (main.text if main else "0")
         if master is None and is_main and environ.hostname:
-            master = known(MASTER_ADDR, environ.hostname, "derived: this is the main node")
-        port = environ.derive(MASTER_PORT, table[JOB_ID], lambda id: derive_port(_without_node(id)))
+            master = known(fields.MASTER_ADDR, environ.hostname, "derived: this is the main node")
+        port = environ.derive(fields.MASTER_PORT, job, lambda id: derive_port(_without_node(id)))
         return self.source(environ, values, master, port)
 
     def fake(self, rank: FakeRank) -> Mapping[str, object]:
@@ -311,31 +284,36 @@ class AwsBatch(NodeLauncher):
         }
 
 
+_AZURE_MPI_MASTER = "AZ_BATCHAI_MPI_MASTER_NODE"
+
+
+def _without_port(address: str) -> str:
+    return listed_host(address.partition(":")[0])  # the port is Azure Batch's own
+
+
 class AzureML(Launcher):
     """Azure Machine Learning: the standard variables, or MPI's with a master of its own."""
 
     name = "azureml"
-    markers = ("AZUREML_RUN_ID", "AZ_BATCH_MASTER_NODE", "AZ_BATCHAI_MPI_MASTER_NODE")
+    markers = ("AZUREML_RUN_ID", "AZ_BATCH_MASTER_NODE", _AZURE_MPI_MASTER)
     table = {
-        RANK: "RANK",
-        LOCAL_RANK: "LOCAL_RANK",
-        WORLD_SIZE: "WORLD_SIZE",
-        NODE_RANK: "NODE_RANK",
-        MASTER_ADDR: "MASTER_ADDR",
-        MASTER_PORT: "MASTER_PORT",
-        JOB_ID: "AZUREML_RUN_ID",
+        fields.RANK: "RANK",
+        fields.LOCAL_RANK: "LOCAL_RANK",
+        fields.WORLD_SIZE: "WORLD_SIZE",
+        fields.NODE_RANK: "NODE_RANK",
+        fields.MASTER_ADDR: "MASTER_ADDR",
+        fields.MASTER_PORT: "MASTER_PORT",
+        fields.JOB_ID: "AZUREML_RUN_ID",
     }
     prefixes = ("AZ_BATCH",)
 
     def detect(self, environ: Environment) -> Source:
         values = environ.read_table(self.table)
-        # The port in this variable is Azure Batch's own.
-        master = environ.derive(
-            MASTER_ADDR, "AZ_BATCH_MASTER_NODE", lambda text: listed_host(text.partition(":")[0])
-        ) or environ.derive(MASTER_ADDR, "AZ_BATCHAI_MPI_MASTER_NODE", listed_host)
-        derived = Values(master, port_from(values.get(JOB_ID)))
-        if not values.has(RANK, WORLD_SIZE, NODE_RANK, JOB_ID):
-            return Source(values.only([JOB_ID]), self, derived=derived)
+        master = environ.derive(fields.MASTER_ADDR, "AZ_BATCH_MASTER_NODE", _without_port)
+        master = master or environ.derive(fields.MASTER_ADDR, _AZURE_MPI_MASTER, listed_host)
+        derived = Values(master, port_from(values.get(fields.JOB_ID)))
+        if not values.has(fields.RANK, fields.WORLD_SIZE, fields.NODE_RANK, fields.JOB_ID):
+            return Source(values.only([fields.JOB_ID]), self, derived=derived)
         return Source(
             values,
             self,

@@ -7,17 +7,8 @@ import struct
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from mlenv.core.fields import (
-    JOB_ID,
-    LOCAL_RANK,
-    LOCAL_WORLD_SIZE,
-    MASTER_ADDR,
-    MASTER_PORT,
-    NODE_RANK,
-    NUM_NODES,
-    RANK,
-    WORLD_SIZE,
-)
+from mlenv.core import fields
+from mlenv.core.parsers import parse_host
 from mlenv.core.values import Environment, Value, Values
 from mlenv.launchers import hostlist
 from mlenv.launchers.base import (
@@ -26,12 +17,29 @@ from mlenv.launchers.base import (
     RankLauncher,
     Source,
     derive_port,
+    listed_host,
     port_from,
 )
-from mlenv.launchers.formats import first_hosts_in_file, listed_host
 
 if TYPE_CHECKING:
     from mlenv.launchers.fake_rank import FakeRank
+
+
+def _top_hosts(path: str) -> list[str]:
+    """Return the first two hosts of a file with one on each line."""
+    fix = "Make it readable on every node, or name the master in MASTER_ADDR"
+    if not os.path.isfile(path):  # opening a pipe would block
+        raise ValueError(f"names no file. {fix}")
+    try:
+        with open(path, errors="replace") as file:
+            lines = file.read(4096).splitlines()
+    except OSError as error:
+        raise ValueError(f"cannot be read: {error.strerror}. {fix}") from None
+    names = [line.split()[0] for line in lines if line.strip()][:2]
+    try:
+        return [parse_host(name) for name in names or [""]]
+    except ValueError:
+        raise ValueError("does not list hosts. Name the master in MASTER_ADDR") from None
 
 
 class OpenMPI(Launcher):
@@ -41,12 +49,12 @@ class OpenMPI(Launcher):
     markers = ("OMPI_COMM_WORLD_RANK",)
     # OMPI_COMM_WORLD_NODE_RANK is left out: it numbers the processes of a node, not the nodes.
     table = {
-        RANK: "OMPI_COMM_WORLD_RANK",
-        LOCAL_RANK: "OMPI_COMM_WORLD_LOCAL_RANK",
-        WORLD_SIZE: "OMPI_COMM_WORLD_SIZE",
-        LOCAL_WORLD_SIZE: "OMPI_COMM_WORLD_LOCAL_SIZE",
-        NUM_NODES: "OMPI_MCA_orte_num_nodes",
-        JOB_ID: "PMIX_NAMESPACE",
+        fields.RANK: "OMPI_COMM_WORLD_RANK",
+        fields.LOCAL_RANK: "OMPI_COMM_WORLD_LOCAL_RANK",
+        fields.WORLD_SIZE: "OMPI_COMM_WORLD_SIZE",
+        fields.LOCAL_WORLD_SIZE: "OMPI_COMM_WORLD_LOCAL_SIZE",
+        fields.NUM_NODES: "OMPI_MCA_orte_num_nodes",
+        fields.JOB_ID: "PMIX_NAMESPACE",
     }
     also_reads = ("OMPI_MCA_ess_base_jobid", "SLURM_JOB_NODELIST")
     prefixes = ("OMPI_", "PMIX_")
@@ -54,20 +62,20 @@ class OpenMPI(Launcher):
 
     def detect(self, environ: Environment) -> Source:
         values = environ.read_table(self.table)
-        job = values.get(JOB_ID) or environ.read(JOB_ID, "OMPI_MCA_ess_base_jobid")
+        job = values.get(fields.JOB_ID) or environ.read(fields.JOB_ID, "OMPI_MCA_ess_base_jobid")
         master = None
         if environ.text("OMPI_COMM_WORLD_LOCAL_SIZE") != environ.text("OMPI_COMM_WORLD_SIZE"):
             # Slurm's step holds only mpirun's remote daemons, so ranks disagree on its hosts.
-            master = environ.derive(MASTER_ADDR, "SLURM_JOB_NODELIST", hostlist.first_host)
+            master = environ.derive(fields.MASTER_ADDR, "SLURM_JOB_NODELIST", hostlist.first_host)
         namespace = environ.text("PMIX_NAMESPACE") or ""
         return Source(
             values,
             self,
             why="OMPI_COMM_WORLD_RANK is set",
             defines_world=True,
-            derived=Values(master, port_from(job or values.get(WORLD_SIZE))),
+            derived=Values(master, port_from(job or values.get(fields.WORLD_SIZE))),
             launch_id=namespace and f"Open MPI job {namespace}",
-            process_id=f"{namespace} {values[RANK].text}",
+            process_id=f"{namespace} {values[fields.RANK].text}",
             protocol="pmix",
         )
 
@@ -78,10 +86,10 @@ class Hydra(Launcher):
     name = "hydra"
     markers = ("PMI_RANK", "PMI_ID")
     table = {
-        RANK: "PMI_RANK",
-        LOCAL_RANK: "MPI_LOCALRANKID",
-        WORLD_SIZE: "PMI_SIZE",
-        LOCAL_WORLD_SIZE: "MPI_LOCALNRANKS",
+        fields.RANK: "PMI_RANK",
+        fields.LOCAL_RANK: "MPI_LOCALRANKID",
+        fields.WORLD_SIZE: "PMI_SIZE",
+        fields.LOCAL_WORLD_SIZE: "MPI_LOCALNRANKS",
     }
     also_reads = ("PMI_FD", "PMI_PORT")
     prefixes = ("PMI_",)
@@ -89,21 +97,22 @@ class Hydra(Launcher):
 
     def detect(self, environ: Environment) -> Source | None:
         values = environ.read_table(self.table)
-        if LOCAL_RANK in values:
-            values = Values(environ.read(RANK, "PMI_ID"), *values)  # -pmi-port, which gives no size
+        if fields.LOCAL_RANK in values:
+            # With -pmi-port the rank is in PMI_ID, and there is no size.
+            values = Values(environ.read(fields.RANK, "PMI_ID"), *values)
         elif environ.text("SLURM_PROCID"):
             return None  # `srun --mpi=pmi2` sets PMI_RANK too
-        if RANK not in values:
+        if fields.RANK not in values:
             return None
         channel = environ.text("PMI_FD") or environ.text("PMI_PORT")
         return Source(
             values,
             self,
-            why=f"{values[RANK].variable} is set",
+            why=f"{values[fields.RANK].variable} is set",
             defines_world=True,
             derived=Values(_port_on_one_host(environ)),
-            process_id=f"{values[RANK].text} {environ.text('PMI_SIZE')} {channel}",
-            may_be_echo=LOCAL_RANK not in values,  # Flux and others speak PMI too
+            process_id=f"{values[fields.RANK].text} {environ.text('PMI_SIZE')} {channel}",
+            has_shared_variables=fields.LOCAL_RANK not in values,  # Flux and others speak PMI too
             protocol="pmi",
         )
 
@@ -117,7 +126,7 @@ def _port_on_one_host(environ: Environment) -> Value[int] | None:
     def port(size: str) -> int:
         return derive_port(f"hydra {size}", environ.peer_pid(environ.text("PMI_FD") or "") or 0)
 
-    return Value(MASTER_PORT, "PMI_SIZE", size, "derived from Hydra's job", port)
+    return Value(fields.MASTER_PORT, "PMI_SIZE", size, "derived from Hydra's job", port)
 
 
 class Mvapich(RankLauncher):
@@ -126,11 +135,11 @@ class Mvapich(RankLauncher):
     name = "mvapich"
     markers = ("MV2_COMM_WORLD_RANK", "MVP_COMM_WORLD_RANK")
     table = {
-        RANK: "MV2_COMM_WORLD_RANK",
-        LOCAL_RANK: "MV2_COMM_WORLD_LOCAL_RANK",
-        WORLD_SIZE: "MV2_COMM_WORLD_SIZE",
-        LOCAL_WORLD_SIZE: "MV2_COMM_WORLD_LOCAL_SIZE",
-        JOB_ID: "MPIRUN_ID",
+        fields.RANK: "MV2_COMM_WORLD_RANK",
+        fields.LOCAL_RANK: "MV2_COMM_WORLD_LOCAL_RANK",
+        fields.WORLD_SIZE: "MV2_COMM_WORLD_SIZE",
+        fields.LOCAL_WORLD_SIZE: "MV2_COMM_WORLD_LOCAL_SIZE",
+        fields.JOB_ID: "MPIRUN_ID",
     }
     _newer_table = {field: name.replace("MV2_", "MVP_") for field, name in table.items()}
     also_reads = (*_newer_table.values(), "PMI_FD", "MPI_LOCALRANKID")
@@ -138,7 +147,7 @@ class Mvapich(RankLauncher):
     master_option = "MASTER_ADDR=<first host>"
 
     def detect(self, environ: Environment) -> Source | None:
-        is_newer = not environ.text(self.table[RANK])
+        is_newer = not environ.text(self.table[fields.RANK])
         if is_newer and environ.text("MPI_LOCALRANKID"):
             return None  # its mpiexec is Hydra
         source = self.source(environ.read_table(self._newer_table if is_newer else self.table))
@@ -159,12 +168,12 @@ class Pals(RankLauncher):
     markers = ("PALS_RANKID",)
     # Without PMI_SIZE the user gives the size: the node file lists the job's slots, not its ranks.
     table = {
-        RANK: "PALS_RANKID",
-        LOCAL_RANK: "PALS_LOCAL_RANKID",
-        WORLD_SIZE: "PMI_SIZE",
-        LOCAL_WORLD_SIZE: "PALS_LOCAL_SIZE",
-        NODE_RANK: "PALS_NODEID",
-        JOB_ID: "PBS_JOBID",
+        fields.RANK: "PALS_RANKID",
+        fields.LOCAL_RANK: "PALS_LOCAL_RANKID",
+        fields.WORLD_SIZE: "PMI_SIZE",
+        fields.LOCAL_WORLD_SIZE: "PALS_LOCAL_SIZE",
+        fields.NODE_RANK: "PALS_NODEID",
+        fields.JOB_ID: "PBS_JOBID",
     }
     also_reads = ("PALS_APID", "PALS_APINFO", "PBS_NODEFILE", "WORLD_SIZE")
     prefixes = ("PALS_",)
@@ -172,14 +181,11 @@ class Pals(RankLauncher):
 
     def detect(self, environ: Environment) -> Source:
         values = environ.read_table(self.table)
-        source = self.source(
-            values,
-            _pals_master(environ),
-            environ.derive(MASTER_PORT, "PALS_APID", derive_port),
-        )
+        port = environ.derive(fields.MASTER_PORT, "PALS_APID", derive_port)
+        source = self.source(values, _pals_master(environ), port)
         return source._replace(
             process_id=f"{source.process_id} {environ.text('PALS_APID')}",
-            may_be_echo=JOB_ID not in values,  # on Cray machines srun and Flux set PALS_* too
+            has_shared_variables=fields.JOB_ID not in values,  # srun and Flux set PALS_* too
         )
 
     def fake(self, rank: FakeRank) -> Mapping[str, object]:
@@ -191,9 +197,9 @@ def _pals_master(environ: Environment) -> Value[str] | None:
     if size and size == environ.text("PALS_LOCAL_SIZE"):
         return None  # on one node, whichever it is
     if os.path.isfile(environ.text("PALS_APINFO") or ""):
-        return environ.derive(MASTER_ADDR, "PALS_APINFO", _host_of_rank_0)
+        return environ.derive(fields.MASTER_ADDR, "PALS_APINFO", _host_of_rank_0)
     # Only a guess: this lists the job's hosts, of which a launch may use any.
-    return environ.derive(MASTER_ADDR, "PBS_NODEFILE", lambda path: first_hosts_in_file(path)[0])
+    return environ.derive(fields.MASTER_ADDR, "PBS_NODEFILE", lambda path: _top_hosts(path)[0])
 
 
 def _host_of_rank_0(path: str) -> str:
@@ -212,16 +218,14 @@ def _host_of_rank_0(path: str) -> str:
 
 
 class Jsrun(RankLauncher):
-    """LSF's jsrun."""
-
     name = "jsrun"
     markers = ("JSM_NAMESPACE_RANK",)
     table = {
-        RANK: "JSM_NAMESPACE_RANK",
-        LOCAL_RANK: "JSM_NAMESPACE_LOCAL_RANK",
-        WORLD_SIZE: "JSM_NAMESPACE_SIZE",
-        LOCAL_WORLD_SIZE: "JSM_NAMESPACE_LOCAL_SIZE",
-        JOB_ID: "LSB_JOBID",
+        fields.RANK: "JSM_NAMESPACE_RANK",
+        fields.LOCAL_RANK: "JSM_NAMESPACE_LOCAL_RANK",
+        fields.WORLD_SIZE: "JSM_NAMESPACE_SIZE",
+        fields.LOCAL_WORLD_SIZE: "JSM_NAMESPACE_LOCAL_SIZE",
+        fields.JOB_ID: "LSB_JOBID",
     }
     also_reads = ("LSB_DJOB_RANKFILE",)
     prefixes = ("JSM_",)
@@ -231,7 +235,7 @@ class Jsrun(RankLauncher):
         if environ.text("JSM_NAMESPACE_LOCAL_SIZE") != environ.text("JSM_NAMESPACE_SIZE"):
             # The first line is the launch node, which runs no rank.
             master = environ.derive(
-                MASTER_ADDR, "LSB_DJOB_RANKFILE", lambda path: first_hosts_in_file(path)[-1]
+                fields.MASTER_ADDR, "LSB_DJOB_RANKFILE", lambda path: _top_hosts(path)[-1]
             )
         return self.source(environ.read_table(self.table), master)
 
@@ -243,11 +247,11 @@ class Flux(RankLauncher):
     name = "flux"
     markers = ("FLUX_TASK_RANK",)
     table = {
-        RANK: "FLUX_TASK_RANK",
-        LOCAL_RANK: "FLUX_TASK_LOCAL_ID",
-        WORLD_SIZE: "FLUX_JOB_SIZE",
-        NUM_NODES: "FLUX_JOB_NNODES",
-        JOB_ID: "FLUX_JOB_ID",
+        fields.RANK: "FLUX_TASK_RANK",
+        fields.LOCAL_RANK: "FLUX_TASK_LOCAL_ID",
+        fields.WORLD_SIZE: "FLUX_JOB_SIZE",
+        fields.NUM_NODES: "FLUX_JOB_NNODES",
+        fields.JOB_ID: "FLUX_JOB_ID",
     }
     prefixes = ("FLUX_JOB_", "FLUX_TASK_")
     master_option = "--env=MASTER_ADDR=<first host>"
@@ -259,12 +263,12 @@ class Flux(RankLauncher):
 class Pbs(Allocator):
     name = "pbs"
     markers = ("PBS_JOBID",)
-    table = {JOB_ID: "PBS_JOBID"}
+    table = {fields.JOB_ID: "PBS_JOBID"}
     prefixes = ("PBS_",)
 
 
 class Lsf(Allocator):
     name = "lsf"
     markers = ("LSB_JOBID",)
-    table = {JOB_ID: "LSB_JOBID"}
+    table = {fields.JOB_ID: "LSB_JOBID"}
     prefixes = ("LSB_",)

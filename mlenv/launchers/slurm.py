@@ -7,27 +7,12 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal
 
-from mlenv.core.fields import (
-    JOB_ID,
-    LOCAL_RANK,
-    LOCAL_WORLD_SIZE,
-    MASTER_ADDR,
-    MASTER_PORT,
-    NODE_RANK,
-    NUM_NODES,
-    RANK,
-    RESTART_COUNT,
-    WORLD_SIZE,
-    Field,
-)
+from mlenv.core import fields
+from mlenv.core.fields import Field
 from mlenv.core.parsers import is_digits
 from mlenv.core.values import Environment, Value, Values
 from mlenv.launchers import hostlist
-from mlenv.launchers.base import (
-    Launcher,
-    Source,
-    derive_port,
-)
+from mlenv.launchers.base import Launcher, Source, derive_port
 
 if TYPE_CHECKING:
     from mlenv.launchers.fake_rank import FakeRank
@@ -49,13 +34,13 @@ class Slurm(Launcher):
     name = "slurm"
     markers = ("SLURM_PROCID", "SLURM_JOB_ID", "SLURM_JOBID")
     table = {
-        RANK: "SLURM_PROCID",
-        LOCAL_RANK: "SLURM_LOCALID",
-        WORLD_SIZE: "SLURM_STEP_NUM_TASKS",
-        NODE_RANK: "SLURM_NODEID",
-        NUM_NODES: "SLURM_STEP_NUM_NODES",
-        JOB_ID: "SLURM_JOB_ID",
-        RESTART_COUNT: "SLURM_RESTART_COUNT",
+        fields.RANK: "SLURM_PROCID",
+        fields.LOCAL_RANK: "SLURM_LOCALID",
+        fields.WORLD_SIZE: "SLURM_STEP_NUM_TASKS",
+        fields.NODE_RANK: "SLURM_NODEID",
+        fields.NUM_NODES: "SLURM_STEP_NUM_NODES",
+        fields.JOB_ID: "SLURM_JOB_ID",
+        fields.RESTART_COUNT: "SLURM_RESTART_COUNT",
     }
     also_reads = (
         *("SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE", "SLURM_GTIDS"),
@@ -63,22 +48,18 @@ class Slurm(Launcher):
         *("SLURM_HET_SIZE", "SLURM_PACK_SIZE", "SLURM_STEPID", "SLURM_PTY_PORT"),
         *("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"),
         *("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND"),
-        *(
-            "SLURM_JOB_START_TIME",
-            "SLURM_JOB_END_TIME",
-            "SLURM_ARRAY_JOB_ID",
-            "SLURM_ARRAY_TASK_ID",
-        ),
+        *("SLURM_JOB_START_TIME", "SLURM_JOB_END_TIME"),
+        *("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"),
     )
     prefixes = ("SLURM_", "SLURMD_")
 
     def detect(self, environ: Environment) -> Source:
-        values = Values(environ.read(JOB_ID, "SLURM_JOBID"), *environ.read_table(self.table))
+        values = Values(environ.read(fields.JOB_ID, "SLURM_JOBID"), *environ.read_table(self.table))
         step = environ.read(_STEP) or environ.read(_STEP, "SLURM_STEPID")
         if _in_step(environ, step):
             return self._task(environ, values, step)
         allocation = self._allocation(environ, values)
-        rank = values.get(RANK)
+        rank = values.get(fields.RANK)
         if step or not rank or rank.text == "0":
             return allocation
         # Only srun gives a number above 0, so something has dropped the step's variables.
@@ -91,17 +72,17 @@ class Slurm(Launcher):
         return allocation._replace(values=Values(rank, *allocation.values), problem=problem)
 
     def _task(self, environ: Environment, values: Values, step: Value[int] | None) -> Source:
-        job = values.get(JOB_ID)
+        job = values.get(fields.JOB_ID)
         launch_id = f"Slurm step {job.text if job else '?'}.{step.text if step else '?'}"
-        master = environ.derive(MASTER_ADDR, "SLURM_STEP_NODELIST", hostlist.first_host)
+        master = environ.derive(fields.MASTER_ADDR, "SLURM_STEP_NODELIST", hostlist.first_host)
         return Source(
-            Values(environ.read(WORLD_SIZE, "SLURM_NTASKS"), _local_size(environ), *values),
+            Values(environ.read(fields.WORLD_SIZE, "SLURM_NTASKS"), _local_size(environ), *values),
             self,
             why=f"SLURM_PROCID is set, inside {launch_id}",
             defines_world=True,
             derived=Values(master, _port(job, step)),
             launch_id=launch_id,
-            process_id=f"{launch_id} {values[RANK].text}",
+            process_id=f"{launch_id} {values[fields.RANK].text}",
         )
 
     def _allocation(self, environ: Environment, values: Values) -> Source:
@@ -114,10 +95,10 @@ class Slurm(Launcher):
                     "process, so it runs alone. Put `srun` in front of the command, or set "
                     "MLENV_LAUNCHER=none if one process is what you want."
                 )
-        job = values.get(JOB_ID)
-        master = environ.derive(MASTER_ADDR, "SLURM_JOB_NODELIST", hostlist.first_host)
+        job = values.get(fields.JOB_ID)
+        master = environ.derive(fields.MASTER_ADDR, "SLURM_JOB_NODELIST", hostlist.first_host)
         return Source(
-            values.only([JOB_ID, RESTART_COUNT]),
+            values.only([fields.JOB_ID, fields.RESTART_COUNT]),
             self,
             why="this is a Slurm allocation, but no srun step",
             derived=Values(master, _port(job, None)),
@@ -139,7 +120,7 @@ class Slurm(Launcher):
 
     def serves_store(self, environ: Environment, host: str) -> bool | None:
         # The node list is sorted, so its first host need not hold rank 0.
-        first = environ.derive(MASTER_ADDR, "SLURM_STEP_NODELIST", hostlist.first_host)
+        first = environ.derive(fields.MASTER_ADDR, "SLURM_STEP_NODELIST", hostlist.first_host)
         local_rank, position = environ.text("SLURM_LOCALID"), _position(environ)
         if first is None or local_rank is None or position is None or host != first.get():
             return None
@@ -235,7 +216,7 @@ def _port(job: Value[str] | None, step: Value[int] | None) -> Value[int] | None:
     if job is None:
         return None
     return Value(
-        MASTER_PORT,
+        fields.MASTER_PORT,
         job.variable,
         job.text,
         f"derived from {job.variable}" + (f" and {step.variable}" if step else ""),
@@ -247,8 +228,10 @@ def _local_size(environ: Environment) -> Value[int] | None:
     # A heterogeneous job numbers nodes by component but lists task counts by host name.
     mixed = environ.text("SLURM_HET_SIZE") or environ.text("SLURM_PACK_SIZE")
     if mixed and environ.text("SLURM_GTIDS"):
-        return environ.read(LOCAL_WORLD_SIZE, "SLURM_GTIDS", lambda ranks: len(ranks.split(",")))
-    node = environ.read(NODE_RANK, "SLURM_NODEID")
+        return environ.read(
+            fields.LOCAL_WORLD_SIZE, "SLURM_GTIDS", lambda ranks: len(ranks.split(","))
+        )
+    node = environ.read(fields.NODE_RANK, "SLURM_NODEID")
     position = None if node and not mixed else _position(environ)
     if node is None and position is None:
         return None
@@ -257,7 +240,7 @@ def _local_size(environ: Environment) -> Value[int] | None:
         index = node.get() if node and position is None else position
         return hostlist.tasks_on_node(counts, index or 0)
 
-    return environ.read(LOCAL_WORLD_SIZE, "SLURM_STEP_TASKS_PER_NODE", count)
+    return environ.read(fields.LOCAL_WORLD_SIZE, "SLURM_STEP_TASKS_PER_NODE", count)
 
 
 def _position(environ: Environment) -> int | None:

@@ -5,30 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from mlenv.core.fields import (
-    JOB_ID,
-    LOCAL_RANK,
-    LOCAL_WORLD_SIZE,
-    MASTER_ADDR,
-    MASTER_PORT,
-    NODE_RANK,
-    NUM_NODES,
-    RANK,
-    RESTART_COUNT,
-    STANDARD,
-    WORLD,
-    WORLD_SIZE,
-)
+from mlenv.core import fields
 from mlenv.core.values import Environment
-from mlenv.launchers.base import (
-    Launcher,
-    Source,
-)
+from mlenv.launchers.base import Launcher, Source
 
 if TYPE_CHECKING:
     from mlenv.launchers.fake_rank import FakeRank
 
 PRIVATE_RUN = "mlenv-spawn"  # how the run id of `spawn()` begins
+NODE_COUNT = "NNODES"  # launch scripts set it for torchrun, beside NODE_RANK
 
 
 class Torchrun(Launcher):
@@ -37,16 +22,16 @@ class Torchrun(Launcher):
     name = "torchrun"
     markers = ("TORCHELASTIC_RUN_ID",)
     table = {
-        RANK: "RANK",
-        LOCAL_RANK: "LOCAL_RANK",
-        WORLD_SIZE: "WORLD_SIZE",
-        LOCAL_WORLD_SIZE: "LOCAL_WORLD_SIZE",
-        NODE_RANK: "GROUP_RANK",
-        NUM_NODES: "GROUP_WORLD_SIZE",
-        MASTER_ADDR: "MASTER_ADDR",
-        MASTER_PORT: "MASTER_PORT",
-        JOB_ID: "TORCHELASTIC_RUN_ID",
-        RESTART_COUNT: "TORCHELASTIC_RESTART_COUNT",
+        fields.RANK: "RANK",
+        fields.LOCAL_RANK: "LOCAL_RANK",
+        fields.WORLD_SIZE: "WORLD_SIZE",
+        fields.LOCAL_WORLD_SIZE: "LOCAL_WORLD_SIZE",
+        fields.NODE_RANK: "GROUP_RANK",
+        fields.NUM_NODES: "GROUP_WORLD_SIZE",
+        fields.MASTER_ADDR: "MASTER_ADDR",
+        fields.MASTER_PORT: "MASTER_PORT",
+        fields.JOB_ID: "TORCHELASTIC_RUN_ID",
+        fields.RESTART_COUNT: "TORCHELASTIC_RESTART_COUNT",
     }
     copies = {"RANK": "ROLE_RANK", "WORLD_SIZE": "ROLE_WORLD_SIZE"}
     also_reads = ("TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_USE_AGENT_STORE", *copies.values())
@@ -60,11 +45,11 @@ class Torchrun(Launcher):
 
     def _read(self, environ: Environment) -> Source | None:
         values = environ.read_table(self.table)
-        if not values.has(*WORLD, JOB_ID):
+        if not values.has(*fields.WORLD, fields.JOB_ID):
             return None
-        run_id = values[JOB_ID].text
+        run_id = values[fields.JOB_ID].text
         if run_id == "none":  # torchrun's default under a static rendezvous
-            values = values.where(lambda value: value.field is not JOB_ID)
+            values = values.where(lambda value: value.field is not fields.JOB_ID)
         return Source(
             values,
             self,
@@ -96,22 +81,20 @@ def _is_mlenvs(environ: Environment) -> bool:
     return environ.text("MLENV_RUN_ID") == environ.text("TORCHELASTIC_RUN_ID")
 
 
-NODE_COUNT = "NNODES"  # launch scripts set it for torchrun, beside NODE_RANK
-
-
 class Plain(Launcher):
     """The standard variables, set by hand or by a launcher that leaves no mark of its own."""
 
     name = "env"
-    table = {field: field.variable for field in (*STANDARD, NODE_RANK)}
+    table = {field: field.variable for field in (*fields.STANDARD, fields.NODE_RANK)}
     also_reads = (NODE_COUNT,)
     is_plain = True
 
     def detect(self, environ: Environment) -> Source:
         values = environ.read_table(self.table)
-        defines_world = values.has(*WORLD)
-        if not defines_world or values[WORLD_SIZE].text in ("1", environ.text("LOCAL_WORLD_SIZE")):
-            values = values.only(STANDARD)  # NODE_RANK is then about some other world
+        defines_world = values.has(*fields.WORLD)
+        size_of_one_node = ("1", environ.text("LOCAL_WORLD_SIZE"))
+        if not defines_world or values[fields.WORLD_SIZE].text in size_of_one_node:
+            values = values.only(fields.STANDARD)  # NODE_RANK is then about some other world
         why, advice = "RANK and WORLD_SIZE are set", _advice(environ)
         return Source(values, self, why=why, defines_world=defines_world, advice=advice)
 

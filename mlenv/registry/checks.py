@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-from mlenv.core.fields import (
-    LOCAL_RANK,
-    LOCAL_WORLD_SIZE,
-    NODE_RANK,
-    NUM_NODES,
-    NUMBERS,
-    RANK,
-    TOPOLOGY,
-    WORLD_SIZE,
-)
+from mlenv.core import fields
 from mlenv.core.values import Values
 from mlenv.errors import ConfigError
 from mlenv.registry.resolution import Resolution
 
 _BELOW = (
-    (RANK, WORLD_SIZE),
-    (LOCAL_RANK, LOCAL_WORLD_SIZE),
-    (LOCAL_RANK, WORLD_SIZE),
-    (NODE_RANK, NUM_NODES),
+    (fields.RANK, fields.WORLD_SIZE),
+    (fields.LOCAL_RANK, fields.LOCAL_WORLD_SIZE),
+    (fields.LOCAL_RANK, fields.WORLD_SIZE),
+    (fields.NODE_RANK, fields.NUM_NODES),
 )
 
 
 def checked_values(resolution: Resolution) -> Values:
     """Return the topology's values, each well-formed and at odds with no other."""
-    values = Values(*map(resolution.value_or_default, TOPOLOGY))
+    values = Values(*map(resolution.value_or_default, fields.TOPOLOGY))
     for value in values:
         value.get()
     _check_rank_fits_world(resolution)
@@ -41,27 +32,27 @@ def check_ranges(values: Values) -> None:
                 f"{values[index]} must be below {values[count]}, since counting starts at 0. "
                 "Correct one of them."
             )
-    local, world = values.get(LOCAL_WORLD_SIZE), values.get(WORLD_SIZE)
+    local, world = values.get(fields.LOCAL_WORLD_SIZE), values.get(fields.WORLD_SIZE)
     if local and world and local.get() > world.get():
         raise ConfigError(f"{local} must not exceed {world}. Correct one of them.")
 
 
 def _check_rank_fits_world(resolution: Resolution) -> None:
     """A launcher's rank means nothing in a world of another size."""
-    supplier = resolution.supplier(RANK)
+    supplier = resolution.supplier(fields.RANK)
     if supplier is None or supplier.kind != "launcher" or not supplier.defines_world:
         return
-    if not resolution.agrees(supplier, [WORLD_SIZE]):
+    if not resolution.agrees(supplier, [fields.WORLD_SIZE]):
+        size, launched = resolution.value(fields.WORLD_SIZE), supplier.values[fields.WORLD_SIZE]
         raise ConfigError(
-            f"{resolution.value(WORLD_SIZE)} is at odds with {supplier.values[WORLD_SIZE]}, "
-            f"set by the launcher that supplies the rank ({supplier.launcher.name}). "
-            "Leave WORLD_SIZE unset, or set RANK along with it."
+            f"{size} is at odds with {launched}, set by the launcher that supplies the rank "
+            f"({supplier.launcher.name}). Leave WORLD_SIZE unset, or set RANK along with it."
         )
 
 
 def check_launcher(resolution: Resolution) -> None:
     """Refuse a rank whose launcher has left too few of its variables."""
-    supplier = resolution.supplier(RANK)
+    supplier = resolution.supplier(fields.RANK)
     if supplier and supplier.problem:
         raise ConfigError(supplier.problem)
 
@@ -69,20 +60,20 @@ def check_launcher(resolution: Resolution) -> None:
 def check_complete(values: Values, resolution: Resolution) -> None:
     """Refuse a rank or a world size that could only be guessed."""
     check_launcher(resolution)
-    if WORLD_SIZE in values and RANK not in values:
+    if fields.WORLD_SIZE in values and fields.RANK not in values:
         raise ConfigError(
-            f"{values[WORLD_SIZE]} is set, but nothing supplies the rank. Set RANK for each "
+            f"{values[fields.WORLD_SIZE]} is set, but nothing supplies the rank. Set RANK for each "
             "process, start them with a launcher, or unset WORLD_SIZE to run alone."
         )
     starter = resolution.starter()
-    if WORLD_SIZE not in values and not (starter and starter.protocol == "pmi"):
-        hints = " and ".join(map(str, values.only(NUMBERS)))
+    if fields.WORLD_SIZE not in values and not (starter and starter.protocol == "pmi"):
+        hints = " and ".join(map(str, values.only(fields.NUMBERS)))
         raise ConfigError(
             f"{hints}: this process is one of several, but nothing supplies the world size. "
             f"Set {'WORLD_SIZE' if starter else 'RANK and WORLD_SIZE'}, or set "
             "MLENV_LAUNCHER=none to run alone."
         )
-    supplier = resolution.supplier(RANK)
+    supplier = resolution.supplier(fields.RANK)
     if supplier and (promised := supplier.promised_ranks) and promised.get() > 1:
         raise ConfigError(
             f"{promised} promises {promised.get()} ranks on each node, but "

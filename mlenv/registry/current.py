@@ -5,19 +5,19 @@ from __future__ import annotations
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import EllipsisType
 from typing import Generic
 
-from mlenv.core.fields import STANDARD, AnyField, Field, T
-from mlenv.core.values import Value
+from mlenv.core.fields import LOCAL, STANDARD, STANDARD_VARIABLES, AnyField, Field, T
+from mlenv.core.values import Environment, Value
 from mlenv.errors import ConfigError
-from mlenv.registry import resolution, torch_bridge, warnings
-from mlenv.registry.environ_copy import EnvironCopy
+from mlenv.registry import warnings
+from mlenv.registry.dotenv_file import Dotenv
 from mlenv.registry.precedence import apply_precedence
-from mlenv.registry.resolution import Resolution
-from mlenv.registry.state import state
-from mlenv.registry.torch_bridge import default_group, is_compiling
+from mlenv.registry.resolution import Inputs, Resolution
+from mlenv.registry.state import Snapshot, Write, held, startup_environment, state, world_variables
+from mlenv.registry.torch_bridge import Group, default_group, for_tracing, is_compiling
 
 
 class Current:
@@ -26,9 +26,12 @@ class Current:
     def __init__(self) -> None:
         with state.lock:  # so that another thread's `set_dist()` is seen all or not at all
             state.dotenv()
-            self._environ, snapshot, group = EnvironCopy(), state.snapshot(), default_group()
+            # The private dict behind `os.environ` compares as quickly as one variable is read.
+            # Without it the mapping itself is compared, which is as right and far slower.
+            self._environ, self._live = os.environ, getattr(os.environ, "_data", os.environ)
+            self._copy, snapshot, group = dict(self._live), state.snapshot(), default_group()
         self.data, self.texts = snapshot.data, snapshot.environ.texts
-        self.inputs = resolution.of_this_process(snapshot, group)
+        self.inputs = inputs_of(snapshot, group)
         self._group = None if group is None else weakref.ref(group)  # a strong one holds its port
         self._resolution: Resolution | None = None
 
@@ -38,7 +41,8 @@ class Current:
             has_same_group = group is None
         else:
             has_same_group = group is not None and group is self._group()
-        return has_same_group and self.data is state.data and self._environ.is_current()
+        has_same_state = self.data is state.data and os.environ is self._environ
+        return has_same_group and has_same_state and self._live == self._copy
 
     @property
     def resolution(self) -> Resolution:
@@ -72,10 +76,7 @@ class Current:
 
     def warnings(self, *fields: AnyField) -> list[str]:
         messages = warnings.about_dotenv(self.inputs.dotenv, self.data.declared)
-        for caution in warnings.about_fields(self.resolution) if fields else ():
-            if any(field in caution.fields for field in fields):
-                messages.append(caution.message)
-        return messages
+        return messages + warnings.about_fields(self.resolution, fields) if fields else messages
 
     def warn(self, *fields: AnyField) -> None:
         for message in self.warnings(*fields):
@@ -86,6 +87,44 @@ class Current:
             return self.resolution.is_alone()
         except ConfigError:
             return False  # a malformed neighbour does not break this getter, but leaves it guessing
+
+
+def inputs_of(snapshot: Snapshot, group: Group | None) -> Inputs:
+    """Sort the variables of this process by who wrote them."""
+    data, environ = snapshot
+    exports = held(data.exports, environ.texts)
+    before_init = environ.changed({name: write.previous for name, write in exports.items()})
+    writes = held(data.writes, before_init.texts)
+    assigned = {name: write for name, write in writes.items() if write.is_assignment}
+    loaded = {name: write for name, write in writes.items() if not write.is_assignment}
+    unwritten = {name: write.previous for name, write in (exports | assigned).items()}
+    unwritten |= dict.fromkeys(loaded)
+    # A local variable that the program wrote after a setter's rank belongs to that rank.
+    rewritten = {
+        name: Write(text, None, name, True)
+        for name in (field.variable for field in LOCAL)
+        if name in data.locals_at_assignment and name not in unwritten
+        if (text := environ.texts.get(name)) and text != data.locals_at_assignment[name]
+    }
+    numbers = None if group is None else (group.rank(), group.size())
+    is_copy = group is state.parent.group
+    return Inputs(
+        data.launchers,
+        environ.changed({n: text for n, text in unwritten.items() if n in STANDARD_VARIABLES}),
+        assigned=_as_environment(assigned | exports | rewritten),
+        assigned_nodes=data.exported_nodes,
+        loaded=_as_environment(loaded),
+        dotenv=data.dotenv or Dotenv(),
+        group=None if is_copy else numbers,
+        parents_group=numbers if is_copy and world_variables() == state.parent.world else None,
+        at_startup=startup_environment,
+        own_name=state.name,
+    )
+
+
+def _as_environment(writes: Mapping[str, Write]) -> Environment:
+    texts = {name: write.text for name, write in writes.items()}
+    return Environment(texts, sources={name: write.source for name, write in writes.items()})
 
 
 _latest: Current | None = None  # only a cache: it is checked against the state at each use
@@ -129,5 +168,5 @@ def getter(
             last = memo.last = watch(), compute()
         return last[1]
 
-    traced = torch_bridge.guarded(get)
+    traced = for_tracing(get)
     return get

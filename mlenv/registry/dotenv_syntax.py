@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from collections import ChainMap
@@ -11,13 +12,13 @@ from typing import Final, NamedTuple
 from mlenv.core.fields import Field, T
 from mlenv.core.values import Value
 from mlenv.errors import ConfigError
-from mlenv.registry.dotenv_parser import statements
 
 SIZE_LIMIT = 1 << 20
 OPT_OUT = "or set MLENV_DOTENV to another file (empty for none)"
 _MOST_BLANKS = 1000  # python-dotenv's time grows with the square of a run's length
 
 _REFERENCE = r"\$\{([^${}:]*)(?::-([^}]*))?\}"
+_ONLY_A_COMMENT = r"[^=]*=[^\S\n]+#"  # which python-dotenv before 1.2.4 takes for the value
 _BROKEN = r"(?:export\s+)?(\w+)(?:\s*[=:]\s*|\s+(?=[^#\s]))(.*)"
 _WORD = r"""(?:"[^"]*"|'[^']*'|[^\s;])+"""
 # How shells, Dockerfiles and YAML lists begin an assignment.
@@ -57,7 +58,7 @@ def parse(text: str, name: str, *, override: bool) -> Contents:
     texts: dict[str, str] = {}
     scope = ChainMap(texts, os.environ) if override else ChainMap(os.environ, texts)
     contents, room = Contents([], []), SIZE_LIMIT
-    for line, first_line, key, value in statements(text):
+    for line, first_line, key, value in _statements(text):
         source, reached = f"{name}:{line}" if line else name, None
         if key is not None and value is not None:
             parts = list(_expanded(value, scope))
@@ -72,6 +73,35 @@ def parse(text: str, name: str, *, override: bool) -> Contents:
             contents.entries.append(Entry(reached, broken[2] or first_line, source, is_broken=True))
         contents.missed.extend((k, source) for k in _keys_meant(first_line) if k != reached)
     return contents
+
+
+class _Statement(NamedTuple):
+    line: int | None
+    first_line: str
+    key: str | None
+    value: str | None
+
+
+def _statements(text: str, first_line: int = 1) -> Iterator[_Statement]:
+    """The one use of python-dotenv's parser, which is not public but alone tells the lines."""
+    try:
+        from dotenv.parser import parse_stream
+    except ImportError:
+        from dotenv import dotenv_values
+
+        values = dotenv_values(stream=io.StringIO(text), interpolate=False)
+        yield from (_Statement(None, "", key, value) for key, value in values.items())
+        return
+
+    for binding in parse_stream(io.StringIO(text)):
+        statement = binding.original.string.lstrip()
+        blank_lines = binding.original.string.removesuffix(statement).count("\n")
+        line = first_line + binding.original.line - 1 + blank_lines
+        first, _, rest = statement.partition("\n")
+        value = "" if binding.value and re.match(_ONLY_A_COMMENT, first) else binding.value
+        yield _Statement(line, first.rstrip(), binding.key, value)
+        if binding.error and rest:
+            yield from _statements(rest, line + 1)  # an unclosed quote ran over these lines
 
 
 def _expanded(value: str, scope: Mapping[str, str]) -> Iterator[str]:

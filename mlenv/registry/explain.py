@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import EllipsisType
 
-from mlenv.core.fields import JOB, TOPOLOGY, AnyField
-from mlenv.core.values import HIDDEN
+from mlenv.core.fields import JOB, TOPOLOGY, AnyField, T
+from mlenv.core.values import HIDDEN, Value, without_other_keys
 from mlenv.core.wording import format_table
 from mlenv.errors import ConfigError
 from mlenv.registry import warnings
@@ -17,7 +17,7 @@ from mlenv.registry.checks import check_complete, checked_values
 from mlenv.registry.current import Current, current
 from mlenv.registry.declaration import AnyDeclaration
 from mlenv.registry.misspellings import misspelt_names
-from mlenv.registry.resolution import DEFAULT, Resolution
+from mlenv.registry.resolution import DEFAULT
 from mlenv.registry.state import state
 
 
@@ -77,7 +77,7 @@ def report() -> Report:
         resolution = now.resolution
         for each in (*TOPOLOGY, *JOB):
             with result.noting_errors():
-                _fill_field(result.fields[each.name], each, resolution)
+                _fill_field(result.fields[each.name], each, now)
         result.warnings += [*now.warnings(*TOPOLOGY), *misspelt_names(now)]
         result.launcher, result.why = resolution.launcher()
         result.warnings += warnings.about_being_alone(resolution)
@@ -85,17 +85,30 @@ def report() -> Report:
     return result
 
 
-def _fill_field(row: FieldRow, field: AnyField, resolution: Resolution) -> None:
-    row.shadowed = [{"value": v.text, "source": v.source} for v in resolution.shadowed(field)]
-    if value := resolution.value_or_default(field):
+def _fill_field(row: FieldRow, field: AnyField, now: Current) -> None:
+    for other in now.resolution.shadowed(field):
+        row.shadowed.append({"value": _cut_short(other, now) or other.text, "source": other.source})
+    if value := now.resolution.value_or_default(field):
         row.source = value.source
-        row.value = value.get()
+        parsed = value.get()
+        row.value = _cut_short(value, now) or parsed
+
+
+def _cut_short(value: Value[T], now: Current) -> str | None:
+    """Return what may be shown of a text from `.env` that may hold other keys."""
+    if (shown := without_other_keys(value.text)) == value.text:
+        return None
+    in_file = now.inputs.dotenv.read(value.field)  # whoever has copied it to the environment
+    if in_file is None or in_file.text != value.text:
+        return None
+    return HIDDEN if value.field.secret else shown
 
 
 def _fill_variable(row: VariableRow, declaration: AnyDeclaration, now: Current) -> None:
     if value := now.inputs.setting(declaration.field):
         row.source = value.source
-        row.value = _for_json(value.get(), declaration)
+        parsed = value.get()
+        row.value = _cut_short(value, now) or _for_json(parsed, declaration)
     elif not isinstance(declaration.default, EllipsisType):
         row.source = DEFAULT
         row.value = _for_json(declaration.default, declaration)

@@ -6,11 +6,12 @@ import os
 
 from mlenv.core.fields import LAUNCHER, STANDARD_VARIABLES, WORLD_SIZE, Field
 from mlenv.core.values import Values, significant
-from mlenv.registry import dotenv_file
+from mlenv.registry import dotenv_file, torch_settings
+from mlenv.registry.current import inputs_of
 from mlenv.registry.dotenv_file import TORCH_PREFIXES, Dotenv, is_ours
 from mlenv.registry.dotenv_syntax import Entry
 from mlenv.registry.precedence import apply_precedence, is_laptop_only
-from mlenv.registry.resolution import DEFAULT, Resolution, of_this_process
+from mlenv.registry.resolution import DEFAULT, Resolution
 from mlenv.registry.state import Texts, state
 from mlenv.registry.torch_bridge import default_group
 from mlenv.registry.warnings import about_dotenv, ignoring_loopback
@@ -41,10 +42,11 @@ def load_dotenv(path: str | os.PathLike[str] | None = None, *, override: bool = 
         earlier = Dotenv() if path is None and state.data.dotenv is None else state.dotenv()
         dotenv, snapshot = earlier.with_file(file), state.snapshot()
         loaded = snapshot._replace(data=snapshot.data._replace(dotenv=dotenv))
-        resolution = apply_precedence(of_this_process(loaded, default_group()))
+        resolution = apply_precedence(inputs_of(loaded, default_group()))
         wanted = [e for e in entries.values() if _may_export(e, resolution, override)]
         texts, warnings = _checked(wanted, resolution)
         state.load(dotenv, texts)
+    warnings += torch_settings.catch_up(texts, snapshot.environ.texts)
     for message in (*about_dotenv(dotenv, state.data.declared), *warnings):
         state.warn_once(message)
 
@@ -54,7 +56,7 @@ def export_torch_settings(resolution: Resolution) -> None:
     ours = [entry for entry in entries if entry.key.startswith(TORCH_PREFIXES) and entry.text]
     texts, warnings = _checked([e for e in ours if not os.environ.get(e.key)], resolution)
     state.export(texts)
-    for message in warnings:
+    for message in (*warnings, *torch_settings.catch_up(texts, {})):
         state.warn_once(message)
 
 

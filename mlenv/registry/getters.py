@@ -2,19 +2,7 @@
 
 from __future__ import annotations
 
-from mlenv.core.fields import (
-    INIT_METHOD,
-    JOB_ID,
-    LOCAL_RANK,
-    LOCAL_WORLD_SIZE,
-    MASTER_ADDR,
-    MASTER_PORT,
-    NODE_RANK,
-    NUM_NODES,
-    RANK,
-    RESTART_COUNT,
-    WORLD_SIZE,
-)
+from mlenv.core import fields
 from mlenv.registry.current import current, getter
 from mlenv.registry.state import state
 
@@ -51,12 +39,12 @@ def is_master() -> bool:
 
 @getter
 def _rank() -> int:
-    return current().get(RANK)
+    return current().get(fields.RANK)
 
 
 @getter
 def _world_size() -> int:
-    return current().get(WORLD_SIZE)
+    return current().get(fields.WORLD_SIZE)
 
 
 @getter
@@ -65,103 +53,103 @@ def _is_master() -> bool:
         return False
     # Where 0 is only a guess, the other numbers may still rule it out.
     get = current().get_optional
-    return get(RANK) is not None or not (get(LOCAL_RANK) or get(NODE_RANK))
+    return get(fields.RANK) is not None or not (get(fields.LOCAL_RANK) or get(fields.NODE_RANK))
 
 
 @getter
 def get_rank_optional() -> int | None:
     """Return this process's number in the job, or None if nothing supplies it."""
-    return current().get_optional(RANK)
+    return current().get_optional(fields.RANK)
 
 
 @getter
 def get_local_rank() -> int:
     """Return this process's number on its node; 0 if nothing supplies it."""
-    return current().get(LOCAL_RANK)
+    return current().get(fields.LOCAL_RANK)
 
 
 @getter
 def get_local_rank_optional() -> int | None:
     """Return this process's number on its node, or None if nothing supplies it."""
-    return current().get_optional(LOCAL_RANK)
+    return current().get_optional(fields.LOCAL_RANK)
 
 
 @getter
 def get_world_size_optional() -> int | None:
     """Return the number of processes in the job, or None if nothing supplies it."""
-    return current().get_optional(WORLD_SIZE)
+    return current().get_optional(fields.WORLD_SIZE)
 
 
 @getter
 def get_local_world_size() -> int:
     """Return the number of processes on this node; 1 if nothing supplies it."""
-    return current().get(LOCAL_WORLD_SIZE)
+    return current().get(fields.LOCAL_WORLD_SIZE)
 
 
 @getter
 def get_local_world_size_optional() -> int | None:
     """Return the number of processes on this node, or None if nothing supplies it."""
-    return current().get_optional(LOCAL_WORLD_SIZE)
+    return current().get_optional(fields.LOCAL_WORLD_SIZE)
 
 
 @getter
 def get_master_addr() -> str:
     """Return the host at which the ranks meet, or raise `NotSetError`."""
-    return current().get(MASTER_ADDR)
+    return current().get(fields.MASTER_ADDR)
 
 
 @getter
 def get_master_addr_optional() -> str | None:
     """Return the host at which the ranks meet, or None if nothing supplies it."""
-    return current().get_optional(MASTER_ADDR)
+    return current().get_optional(fields.MASTER_ADDR)
 
 
 @getter
 def get_master_port() -> int:
     """Return the port at which the ranks meet, or raise `NotSetError`."""
-    return current().get(MASTER_PORT)
+    return current().get(fields.MASTER_PORT)
 
 
 @getter
 def get_master_port_optional() -> int | None:
     """Return the port at which the ranks meet, or None if nothing supplies it."""
-    return current().get_optional(MASTER_PORT)
+    return current().get_optional(fields.MASTER_PORT)
 
 
 @getter
 def get_init_method() -> str:
     """Return torch's rendezvous URL. Unset, it is `env://`, or `NotSetError` in a world of one."""
-    return current().get(INIT_METHOD)
+    return current().get(fields.INIT_METHOD)
 
 
 @getter
 def get_init_method_optional() -> str | None:
     """Return torch's rendezvous URL, or None if nothing supplies it."""
-    return current().get_optional(INIT_METHOD)
+    return current().get_optional(fields.INIT_METHOD)
 
 
 @getter
 def get_node_rank() -> int:
     """Return this node's number in the job; 0 if nothing supplies it."""
-    return current().get(NODE_RANK)
+    return current().get(fields.NODE_RANK)
 
 
 @getter
 def get_num_nodes() -> int:
     """Return the number of nodes in the job; 1 if nothing supplies it."""
-    return current().get(NUM_NODES)
+    return current().get(fields.NUM_NODES)
 
 
 @getter
 def get_job_id() -> str | None:
     """Return the id that the outermost launcher gave the job, or None."""
-    return current().get_optional(JOB_ID)
+    return current().get_optional(fields.JOB_ID)
 
 
 @getter
 def get_restart_count() -> int:
     """Return how often torchrun restarted this node's ranks, or else the scheduler the job."""
-    return current().get_optional(RESTART_COUNT) or 0
+    return current().get_optional(fields.RESTART_COUNT) or 0
 
 
 @getter

@@ -26,18 +26,14 @@ def misspelt_names(now: Current) -> list[str]:
 
 def _unknown_settings(sources: dict[str, str]) -> Iterator[str]:
     settings = [field.variable for field in SETTINGS]
+    known = {*settings, inheritance.VARIABLE, *MlenvRun.markers}
+    endings = [setting.removeprefix(_PREFIX) for setting in settings]
     for name, source in sources.items():
-        if name.startswith(_PREFIX) and name not in (
-            *settings,
-            inheritance.VARIABLE,
-            *MlenvRun.markers,
-        ):
-            endings = [setting.removeprefix(_PREFIX) for setting in settings]
-            close = difflib.get_close_matches(name.removeprefix(_PREFIX).upper(), endings, n=1)
-            fix = (
-                f"Did you mean {_PREFIX}{close[0]}?" if close else f"It has {', '.join(settings)}."
-            )
-            yield f"{name} (from {source}) is no setting of mlenv's, and has no effect. {fix}"
+        if not name.startswith(_PREFIX) or name in known:
+            continue
+        close = difflib.get_close_matches(name.removeprefix(_PREFIX).upper(), endings, n=1)
+        fix = f"Did you mean {_PREFIX}{close[0]}?" if close else f"It has {', '.join(settings)}."
+        yield f"{name} (from {source}) is no setting of mlenv's, and has no effect. {fix}"
 
 
 def _misspelt_keys(sources: dict[str, str], now: Current) -> Iterator[str]:
@@ -48,13 +44,16 @@ def _misspelt_keys(sources: dict[str, str], now: Current) -> Iterator[str]:
     unset = [field.variable for field in STANDARD if not now.resolution.supplier(field)]
     unset += [field.variable for field in others if not now.inputs.setting(field)]
     for key, source in sources.items():
-        meant = next((name for name in unset if nearly_spells(key, name)), None)
+        meant = next((name for name in unset if _nearly_spells(key, name)), None)
         if meant and key not in known and not key.startswith(_PREFIX):
             yield f"{key} (from {source}) is no variable that mlenv knows. Did you mean {meant}?"
 
 
-def nearly_spells(key: str, name: str) -> bool:
-    """Allow for letter case, separators, and one typing error."""
+def _nearly_spells(key: str, name: str) -> bool:
+    """Allow for letter case, separators, and one typing error.
+
+    No cutoff of difflib's serves: it finds BANK as close to RANK as RNAK.
+    """
     typed, meant = ("".join(filter(str.isalnum, word.upper())) for word in (key, name))
     if typed == meant:
         return True

@@ -34,6 +34,9 @@ from mlenv.launchers.base import Launcher, Source
 from mlenv.registry.inheritance import Inheritance, inherit, mark
 from mlenv.registry.resolution import Inputs, Layers, Resolution
 
+_WORLD = {field.variable for field in WORLD}
+_IDENTITY = _WORLD | {field.variable for field in LOCAL}
+
 
 def apply_precedence(inputs: Inputs) -> Resolution:
     """All of precedence, in the order of docs/precedence.md."""
@@ -42,7 +45,7 @@ def apply_precedence(inputs: Inputs) -> Resolution:
     found = detect(inputs.launchers, inputs.inherited)
     inheritance = inherit(inputs.inherited, found, inputs.own_name)
     environ = inputs.inherited.without(inheritance.outdated)
-    environ = without_dotenv_copies(environ, inputs, found, inheritance.valid)
+    environ = _without_dotenv_copies(environ, inputs, found, inheritance.valid)
     forced = _forced_launcher(inputs, found)
     own = _own_sources(inputs)
     launchers = _launchers_that_count(inputs.launchers, environ, found, forced, inheritance)
@@ -71,6 +74,47 @@ def apply_precedence(inputs: Inputs) -> Resolution:
         own=own,
         file=file,
     )
+
+
+# 1. The process environment
+
+
+def _without_dotenv_copies(
+    environ: Environment, inputs: Inputs, found: Sequence[Source], from_ancestors: Collection[str]
+) -> Environment:
+    """Remove the copies, so that they count as the file's, and recover what they overwrote."""
+    copies = {
+        value.variable: value
+        for value in filter(None, map(inputs.from_dotenv, STANDARD))
+        if environ.text(value.variable) == value.text and value.variable not in from_ancestors
+    }
+    if not copies:
+        return environ
+    agent = next((s.launcher for s in found if s.launcher.sets_every_variable), None)
+    launchers_own = copies.keys() - {INIT_METHOD.variable} if agent else copies.keys() & _IDENTITY
+    startup, recovered = inputs.at_startup().texts, {}
+    if all(map(startup.get, _WORLD)):
+        recovered = {n: startup.get(n) for n in launchers_own if startup.get(n) != copies[n].text}
+    elif agent:
+        _refuse_overwritten(agent, environ, copies)
+    environ = environ.changed(recovered)
+    removed = copies.keys() - recovered.keys()
+    # A launcher's value may equal the file's by chance: every job has a rank 0.
+    if agent or any(map(environ.text, _WORLD - removed)):
+        removed -= launchers_own
+    return environ.without(removed)
+
+
+def _refuse_overwritten(
+    agent: Launcher, environ: Environment, copies: Mapping[str, Value[object]]
+) -> None:
+    for name, second in agent.copies.items():
+        if name in copies and environ.text(second) not in (None, copies[name].text):
+            raise ConfigError(
+                f"{copies[name]} has overwritten {agent.name}'s {name} "
+                f"({second}={environ.text(second)}). Remove that line, or load the file with "
+                "mlenv.load_dotenv(), which spares a launcher's variables."
+            )
 
 
 def _own_sources(inputs: Inputs) -> list[Source]:
@@ -118,8 +162,7 @@ def _launchers_that_count(
     plain_wins = any(each.is_plain and each.name == name for each in known_launchers)
     if forced and not plain_wins:
         its_own = {v.variable for s in found if s.launcher.name == name for v in s.values}
-        identity = {field.variable for field in (*WORLD, *LOCAL)}
-        environ = environ.without(identity - its_own - inheritance.valid)
+        environ = environ.without(_IDENTITY - its_own - inheritance.valid)
     sources = detect(known_launchers, environ, plain_wins=plain_wins)
     starters = [source.launcher.name for source in sources if source.defines_world]
     if name not in (None, Launcher.name, *starters):
@@ -139,6 +182,9 @@ def _launchers_that_count(
         else:
             counted.append(source)
     return counted
+
+
+# 2. `.env`, and one world from all of these
 
 
 def _what_is_left_to(
@@ -166,7 +212,7 @@ def _one_world(sources: Sequence[Source], launchers: Sequence[Source]) -> Layers
                 return not (is_assigned and source.kind == "dotenv") and world.agrees(source)
             return True
 
-        return source._replace(values=source.values.where(counts))
+        return source.where(counts)
 
     return Layers((counted(*each) for each in enumerate(sources)), launchers)
 
@@ -175,13 +221,15 @@ def _one_job(layers: Layers) -> Layers:
     """The outermost job id is the one that users look up. The count is whichever restarted."""
     ids = [source.values[JOB_ID] for source in layers.sources if JOB_ID in source.values]
 
-    def counts(value: Value[T]) -> bool:
+    def counts(_: Source, value: Value[T]) -> bool:
         if value.field is JOB_ID:
             return value is ids[-1]
         return value.field is not RESTART_COUNT or bool(value.get())
 
-    sources = (source._replace(values=source.values.where(counts)) for source in layers.sources)
-    return Layers(sources, layers.launchers)
+    return layers.where(counts)
+
+
+# 3. What follows from the launcher
 
 
 def _with_derived_layout(layers: Layers) -> Layers:
@@ -197,17 +245,11 @@ def _with_derived_layout(layers: Layers) -> Layers:
             return known(field, 0, "derived: one rank on this node")
         return None
 
-    values = Values(*(deferred(field, derive) for field in (*LOCAL, *NODE)))
-    return Layers([*layers.sources, Source(values, kind="derived")], layers.launchers)
+    return layers.with_derived(*(deferred(field, derive) for field in (*LOCAL, *NODE)))
 
 
 def _without_laptop_endpoint(layers: Layers) -> Layers:
-    def counted(source: Source) -> Source:
-        values = source.values.where(lambda value: not is_laptop_only(value, layers))
-        return source._replace(values=values)
-
-    sources = (counted(source) if source.kind == "dotenv" else source for source in layers.sources)
-    return Layers(sources, layers.launchers)
+    return layers.where(lambda s, value: s.kind != "dotenv" or not is_laptop_only(value, layers))
 
 
 def is_laptop_only(value: Value[T], layers: Layers) -> bool:
@@ -236,47 +278,4 @@ def _with_derived_endpoint(layers: Layers) -> Layers:
                 return Value(field, field.variable, LOOPBACK, "derived: one node")
         return origin.derived[field] if origin else None
 
-    values = Values(deferred(MASTER_ADDR, derive), deferred(MASTER_PORT, derive))
-    return Layers([*layers.sources, Source(values, kind="derived")], layers.launchers)
-
-
-_WORLD = {field.variable for field in WORLD}
-_IDENTITY = _WORLD | {field.variable for field in LOCAL}
-
-
-def without_dotenv_copies(
-    environ: Environment, inputs: Inputs, found: Sequence[Source], from_ancestors: Collection[str]
-) -> Environment:
-    """Remove the copies, so that they count as the file's, and recover what they overwrote."""
-    copies = {
-        value.variable: value
-        for value in filter(None, map(inputs.from_dotenv, STANDARD))
-        if environ.text(value.variable) == value.text and value.variable not in from_ancestors
-    }
-    if not copies:
-        return environ
-    agent = next((s.launcher for s in found if s.launcher.sets_every_variable), None)
-    launchers_own = copies.keys() - {INIT_METHOD.variable} if agent else copies.keys() & _IDENTITY
-    startup, recovered = inputs.at_startup().texts, {}
-    if all(map(startup.get, _WORLD)):
-        recovered = {n: startup.get(n) for n in launchers_own if startup.get(n) != copies[n].text}
-    elif agent:
-        _refuse_overwritten(agent, environ, copies)
-    environ = environ.changed(recovered)
-    removed = copies.keys() - recovered.keys()
-    # A launcher's value may equal the file's by chance: every job has a rank 0.
-    if agent or any(map(environ.text, _WORLD - removed)):
-        removed -= launchers_own
-    return environ.without(removed)
-
-
-def _refuse_overwritten(
-    agent: Launcher, environ: Environment, copies: Mapping[str, Value[object]]
-) -> None:
-    for name, second in agent.copies.items():
-        if name in copies and environ.text(second) not in (None, copies[name].text):
-            raise ConfigError(
-                f"{copies[name]} has overwritten {agent.name}'s {name} "
-                f"({second}={environ.text(second)}). Remove that line, or load the file with "
-                "mlenv.load_dotenv(), which spares a launcher's variables."
-            )
+    return layers.with_derived(deferred(MASTER_ADDR, derive), deferred(MASTER_PORT, derive))

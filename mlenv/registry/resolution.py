@@ -1,36 +1,27 @@
-"""What the values depend on, and the sources that come of it, in order of precedence."""
+"""What goes into `apply_precedence()`, and what comes out: the sources, in order."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from types import EllipsisType
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
-from mlenv.core.fields import (
-    INIT_METHOD,
-    LOCAL,
-    LOCAL_WORLD_SIZE,
-    NUM_NODES,
-    NUMBERS,
-    STANDARD_VARIABLES,
-    WORLD,
-    WORLD_SIZE,
-    AnyField,
-    Field,
-    T,
-)
+from mlenv.core import fields
+from mlenv.core.fields import AnyField, Field, T
 from mlenv.core.values import Environment, Value, Values, known
 from mlenv.errors import ConfigError
 from mlenv.launchers.base import Launcher, Source
 from mlenv.registry.dotenv_file import Dotenv
 from mlenv.registry.inheritance import Inheritance
-from mlenv.registry.state import Snapshot, Write, held, startup_environment, state, world_variables
-from mlenv.registry.torch_bridge import Group
 
+DEFAULT = "default"  # as a value's source
 _NOTHING = Environment({})
 
 
 class Inputs(NamedTuple):
+    """All that the values depend on."""
+
     launchers: Sequence[Launcher]
     inherited: Environment  # as the launchers left it, without mlenv's own standard variables
     assigned: Environment = _NOTHING  # by setters and `init()`
@@ -51,46 +42,6 @@ class Inputs(NamedTuple):
         return next(filter(None, (layer.read(field) for layer in layers)), None)
 
 
-def of_this_process(snapshot: Snapshot, group: Group | None) -> Inputs:
-    data, environ = snapshot
-    exports = held(data.exports, environ.texts)
-    before_init = environ.changed({name: write.previous for name, write in exports.items()})
-    writes = held(data.writes, before_init.texts)
-    assigned = {name: write for name, write in writes.items() if write.is_assignment}
-    loaded = {name: write for name, write in writes.items() if not write.is_assignment}
-    unwritten = {name: write.previous for name, write in (exports | assigned).items()}
-    unwritten |= dict.fromkeys(loaded)
-    # A local variable that the program wrote after a setter's rank belongs to that rank.
-    rewritten = {
-        name: Write(text, None, name, True)
-        for name in (field.variable for field in LOCAL)
-        if name in data.locals_at_assignment and name not in unwritten
-        if (text := environ.texts.get(name)) and text != data.locals_at_assignment[name]
-    }
-    numbers = None if group is None else (group.rank(), group.size())
-    is_copy = group is state.parent.group
-    return Inputs(
-        data.launchers,
-        environ.changed({n: text for n, text in unwritten.items() if n in STANDARD_VARIABLES}),
-        assigned=_as_environment(assigned | exports | rewritten),
-        assigned_nodes=data.exported_nodes,
-        loaded=_as_environment(loaded),
-        dotenv=data.dotenv or Dotenv(),
-        group=None if is_copy else numbers,
-        parents_group=numbers if is_copy and world_variables() == state.parent.world else None,
-        at_startup=startup_environment,
-        own_name=state.name,
-    )
-
-
-def _as_environment(writes: Mapping[str, Write]) -> Environment:
-    texts = {name: write.text for name, write in writes.items()}
-    return Environment(texts, sources={name: write.source for name, write in writes.items()})
-
-
-DEFAULT = "default"  # as a value's source
-
-
 class Layers:
     """A field's value is that of the first source that has one."""
 
@@ -98,10 +49,14 @@ class Layers:
         self.sources: Final = tuple(sources)
         self.launchers: Final = launchers  # with all that they say, whether it counts or not
 
+    def where(self, counts: Callable[[Source, Value[Any]], bool]) -> Layers:
+        return Layers((s.where(partial(counts, s)) for s in self.sources), self.launchers)
+
+    def with_derived(self, *values: Value[Any] | None) -> Layers:
+        return Layers([*self.sources, Source(Values(*values), kind="derived")], self.launchers)
+
     def value(self, field: Field[T]) -> Value[T] | None:
-        return next(
-            (source.values[field] for source in self.sources if field in source.values), None
-        )
+        return next((s.values[field] for s in self.sources if field in s.values), None)
 
     def get(self, field: Field[T]) -> T | None:
         value = self.value(field)
@@ -112,9 +67,9 @@ class Layers:
         source = next((source for source in self.sources if field in source.values), None)
         return None if source is None or source.kind == "derived" else source
 
-    def agrees(self, source: Source, fields: Iterable[Field[int]] = WORLD) -> bool:
+    def agrees(self, source: Source, numbers: Iterable[Field[int]] = fields.WORLD) -> bool:
         """Tell whether `source` describes the rank and world that won."""
-        for field in fields:
+        for field in numbers:
             offered = source.values.get(field)
             if offered is None or offered is self.value(field):
                 continue
@@ -128,24 +83,24 @@ class Layers:
 
     def is_alone(self) -> bool:
         """Tell whether this is a world of one, so that the defaults are facts and no guess."""
-        if self.value(WORLD_SIZE):
-            return self.get(WORLD_SIZE) == 1
+        if self.value(fields.WORLD_SIZE):
+            return self.get(fields.WORLD_SIZE) == 1
         if any(source.defines_world for source in self.sources):
             return False
-        return all(self.get(field) in (None, field.default) for field in NUMBERS)
+        return all(self.get(field) in (None, field.default) for field in fields.NUMBERS)
 
     def on_one_node(self) -> bool:
-        if self.value(LOCAL_WORLD_SIZE):
-            return self.get(LOCAL_WORLD_SIZE) == self.get(WORLD_SIZE)
-        return self.get(NUM_NODES) == 1
+        if self.value(fields.LOCAL_WORLD_SIZE):
+            return self.get(fields.LOCAL_WORLD_SIZE) == self.get(fields.WORLD_SIZE)
+        return self.get(fields.NUM_NODES) == 1
 
     def launched_on_several_nodes(self) -> bool:
         if not any(source.defines_world for source in self.launchers):
             return False
-        local, world = self.value(LOCAL_WORLD_SIZE), self.value(WORLD_SIZE)
+        local, world = self.value(fields.LOCAL_WORLD_SIZE), self.value(fields.WORLD_SIZE)
         if local and world:
             return local.get() < world.get()
-        counts = [source.values.get(NUM_NODES) for source in self.launchers]
+        counts = [source.values.get(fields.NUM_NODES) for source in self.launchers]
         return any(count.get() > 1 for count in counts if count)
 
 
@@ -177,7 +132,7 @@ class Resolution(Layers):
         """Return the field's value, or its default where that is no guess."""
         if value := self.value(field):
             return value
-        if field.variable == INIT_METHOD.variable and (self.get(WORLD_SIZE) or 1) > 1:
+        if field.variable == fields.INIT_METHOD.variable and (self.get(fields.WORLD_SIZE) or 1) > 1:
             return Value(field, field.variable, "env://", DEFAULT)
         if not isinstance(field.default, EllipsisType) and self.is_alone():
             return known(field, field.default, DEFAULT)
@@ -203,7 +158,7 @@ class Resolution(Layers):
                 return self.inheritance.launcher, "the parent process called init()"
             return starter.launcher.name, f"{self.forced} forces it" if self.forced else starter.why
         for source in (*self._own, *self.launchers, self.dotenv):
-            stated = next(filter(None, map(source.values.get, WORLD)), None)
+            stated = next(filter(None, map(source.values.get, fields.WORLD)), None)
             if stated and source.kind != "group":
                 plain = next(each for each in self.inputs.launchers if each.is_plain)
                 return (source.launcher if source.problem else plain).name, f"{stated} is set"

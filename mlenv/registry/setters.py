@@ -18,6 +18,7 @@ from mlenv.core.fields import (
     NODE_RANK,
     NUM_NODES,
     RANK,
+    STANDARD,
     WORLD_SIZE,
     AnyField,
     Field,
@@ -82,8 +83,9 @@ def set_dist(
     None leaves any other field alone.
     """
     required = number(RANK, rank), number(WORLD_SIZE, world_size), text(INIT_METHOD, init_method)
-    numbers = {LOCAL_RANK: local_rank, LOCAL_WORLD_SIZE: local_world_size, MASTER_PORT: master_port}
-    _set(Values(*required, *_given(numbers, {MASTER_ADDR: master_addr})), override)
+    local = _given({LOCAL_RANK: local_rank, LOCAL_WORLD_SIZE: local_world_size})
+    endpoint = _given({MASTER_PORT: master_port, MASTER_ADDR: master_addr})
+    _set(Values(*required, *local, *endpoint), override)
 
 
 def reset() -> None:
@@ -104,9 +106,8 @@ def scoped(
     init_method: str | None = None,
 ) -> Iterator[None]:
     """Assign fields for one block, over any earlier assignment, then put everything back."""
-    numbers = {RANK: rank, LOCAL_RANK: local_rank, WORLD_SIZE: world_size}
-    numbers |= {LOCAL_WORLD_SIZE: local_world_size, MASTER_PORT: master_port}
-    values = _given(numbers, {MASTER_ADDR: master_addr, INIT_METHOD: init_method})
+    given = rank, local_rank, world_size, local_world_size, master_addr, master_port, init_method
+    values = _given(dict(zip(STANDARD, given, strict=True)))
     check_ranges(values)
     with contextlib.ExitStack() as stack:
         with before_init("scoped()"):
@@ -142,13 +143,11 @@ def _wrong_type(field: Field[T], given: object, site: str, wanted: str) -> Confi
     return ConfigError(f"{field.variable}={given!r} (from {site}) {problem}. Pass {wanted}.")
 
 
-def _given(
-    numbers: Mapping[Field[int], int | None], texts: Mapping[Field[str], str | None]
-) -> Values:
-    return Values(
-        *(number(field, given) for field, given in numbers.items() if given is not None),
-        *(text(field, given) for field, given in texts.items() if given is not None),
-    )
+def _given(arguments: Mapping[AnyField, object]) -> Values:
+    def checked(field: AnyField) -> Value[int] | Value[str]:
+        return (text if field in (MASTER_ADDR, INIT_METHOD) else number)(field, arguments[field])
+
+    return Values(*(checked(field) for field, given in arguments.items() if given is not None))
 
 
 @contextlib.contextmanager

@@ -5,20 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mlenv.core.fields import (
-    INIT_METHOD,
-    LOCAL_RANK,
-    LOCAL_WORLD_SIZE,
-    MASTER_ADDR,
-    MASTER_PORT,
-    NODE_RANK,
-    NUM_NODES,
-    RANK,
-    TOPOLOGY,
-    WORLD_SIZE,
-    Field,
-    T,
-)
+from mlenv.core import fields
+from mlenv.core.fields import Field, T
 from mlenv.core.values import Environment, Values
 from mlenv.registry.checks import checked_values
 from mlenv.registry.current import current, getter
@@ -65,17 +53,17 @@ def to_topology(values: Values, launcher: str) -> Topology:
         return values[field].get() if field in values else None
 
     return Topology(
-        rank=get(RANK),
-        local_rank=get(LOCAL_RANK),
-        world_size=get(WORLD_SIZE),
-        local_world_size=get(LOCAL_WORLD_SIZE),
-        master_addr=get(MASTER_ADDR),
-        master_port=get(MASTER_PORT),
-        init_method=get(INIT_METHOD),
-        node_rank=get(NODE_RANK),
-        num_nodes=get(NUM_NODES),
+        rank=get(fields.RANK),
+        local_rank=get(fields.LOCAL_RANK),
+        world_size=get(fields.WORLD_SIZE),
+        local_world_size=get(fields.LOCAL_WORLD_SIZE),
+        master_addr=get(fields.MASTER_ADDR),
+        master_port=get(fields.MASTER_PORT),
+        init_method=get(fields.INIT_METHOD),
+        node_rank=get(fields.NODE_RANK),
+        num_nodes=get(fields.NUM_NODES),
         launcher=launcher,
-        sources={f.name: values[f].source if f in values else "unset" for f in TOPOLOGY},
+        sources={f.name: values[f].source if f in values else "unset" for f in fields.TOPOLOGY},
     )
 
 
@@ -88,7 +76,7 @@ def resolve(environ: Mapping[str, str], hostname: str | None = None) -> Topology
 
 def current_values() -> tuple[Resolution, Values]:
     now = current()
-    now.warn(*TOPOLOGY)
+    now.warn(*fields.TOPOLOGY)
     return now.resolution, checked_values(now.resolution)
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
 from collections.abc import Callable
 from sys import modules
 from types import ModuleType
-from typing import Protocol, cast
+from typing import Protocol
 
 from mlenv.core.fields import T
 
@@ -61,41 +60,26 @@ class BaseSession:
         raise NotImplementedError
 
 
-# Torch cannot trace how a value is found. But when traced code reads a module's attribute, torch
-# takes the result as a constant, and reads the attribute again before each later call. So a traced
-# getter reads an attribute that calls the real getter: the graph is compiled anew exactly when the
-# answer has changed.
-_getters: dict[str, Callable[[], object]] = {}
+def for_tracing(get: Callable[[], T]) -> Callable[[], T]:
+    """Return what traced code calls in place of `get`, which torch cannot trace.
 
+    When traced code reads a module's attribute, torch takes the result as a constant, and reads
+    the attribute again before each later call. Here that calls the real getter, so the graph is
+    compiled anew exactly when the answer has changed.
+    """
+    never_traced = functools.cache(lambda: modules["torch.compiler"].disable(get))
 
-@functools.cache
-def _never_traced(name: str) -> Callable[[], object]:
-    return cast("Callable[[], object]", sys.modules["torch.compiler"].disable(_getters[name]))
+    def attribute(name: str) -> object:
+        if name != "answer":
+            raise AttributeError(name)
+        return never_traced()()
 
-
-def _answer(name: str) -> object:
-    if name not in _getters:
-        raise AttributeError(name)
-    return _never_traced(name)()
-
-
-_answers = ModuleType(f"{__name__}.answers")
-vars(_answers)["__getattr__"] = _answer
-
-
-def guarded(get: Callable[[], T]) -> Callable[[], T]:
-    """Return what traced code calls in place of `get`."""
-    name = f"answer_{id(get)}"
-    _getters[name] = get
-
-    def traced() -> T:
-        answer: T = getattr(_answers, name)
-        return answer
-
-    return traced
+    holder = ModuleType(f"{__name__}.holder")
+    vars(holder)["__getattr__"] = attribute
+    return lambda: holder.answer
 
 
 def traceable(get: Callable[[], T]) -> Callable[[], T]:
     """Let `torch.compile` call a getter whose answer cannot be cached."""
-    traced = guarded(get)
+    traced = for_tracing(get)
     return functools.wraps(get)(lambda: traced() if is_compiling() else get())

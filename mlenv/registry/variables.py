@@ -14,7 +14,7 @@ from mlenv.core.fields import T
 from mlenv.core.values import HIDDEN, Value, Values, significant
 from mlenv.errors import ConfigError, call_site, calling_frame
 from mlenv.registry.current import current, getter, watch_variable
-from mlenv.registry.declaration import Declaration, Place
+from mlenv.registry.declaration import AnyDeclaration, Declaration
 from mlenv.registry.resolution import DEFAULT
 from mlenv.registry.setters import assign
 from mlenv.registry.state import state
@@ -60,7 +60,7 @@ class Variable(Generic[T]):
         return "unset" if isinstance(self._declaration.default, EllipsisType) else DEFAULT
 
     def __repr__(self) -> str:
-        return f"<Variable {self.name}, declared at {self._declaration.place.site}>"
+        return f"<Variable {self.name}, declared at {self._declaration.site}>"
 
     def __reduce__(self) -> tuple[object, ...]:
         return _in_another_process, (self._in_force(),)
@@ -99,7 +99,7 @@ class Variable(Generic[T]):
         )
 
 
-def _reader(read: Callable[[], T], declaration: Declaration[Any]) -> Callable[[], T]:
+def _reader(read: Callable[[], T], declaration: AnyDeclaration) -> Callable[[], T]:
     cached = getter(read, lambda: watch_variable(declaration.name))
     if typing.get_origin(declaration.kind) is not list:
         return cached
@@ -167,8 +167,8 @@ def declare(
     function from text.
     """
     frame = calling_frame()
-    place = Place(call_site(), frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
-    declaration = Declaration(name, type, default, doc, same_on_all_ranks, secret, place).checked()
+    call = call_site(), frame.f_globals.get("__name__", ""), frame.f_code.co_filename
+    declaration = Declaration(name, type, default, doc, same_on_all_ranks, secret, *call).checked()
     with state.lock:
         declaration = declaration.after(state.data.declared.get(name))
         state.declare(declaration)

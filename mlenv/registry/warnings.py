@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
 from mlenv.core.fields import ENDPOINT, LAUNCHER, LOCAL, NUMBERS, RANK, WORLD_SIZE, AnyField, T
 from mlenv.core.values import Value
@@ -14,10 +13,7 @@ from mlenv.registry.dotenv_file import Dotenv
 from mlenv.registry.precedence import is_laptop_only
 from mlenv.registry.resolution import Resolution
 
-
-class Caution(NamedTuple):
-    message: str
-    fields: Collection[AnyField]  # whose readers should hear it
+_Warnings = Iterator[tuple[str, Collection[AnyField]]]  # each with the fields that it is about
 
 
 def about_dotenv(dotenv: Dotenv, declared: Collection[str]) -> list[str]:
@@ -32,12 +28,13 @@ def about_dotenv(dotenv: Dotenv, declared: Collection[str]) -> list[str]:
     ]
 
 
-def about_fields(resolution: Resolution) -> list[Caution]:
-    cautions: list[Caution] = []
+def about_fields(resolution: Resolution, fields: Collection[AnyField]) -> list[str]:
+    """Return what a reader of `fields` should hear."""
+    messages: list[str] = []
     for check in (_launcher_in_dotenv, _world_of_one, _stray_rank, _stray_locals, _loopback):
         with contextlib.suppress(ConfigError):  # the readers of that value report it
-            cautions.extend(check(resolution))
-    return cautions
+            messages += (text for text, about in check(resolution) if set(about) & set(fields))
+    return messages
 
 
 def about_being_alone(resolution: Resolution) -> list[str]:
@@ -62,7 +59,7 @@ def _evidence_of_several(source: Source) -> Value[int] | None:
     return rank if rank and rank.get() > 0 and not source.launcher.is_plain else None
 
 
-def _launcher_in_dotenv(resolution: Resolution) -> Iterator[Caution]:
+def _launcher_in_dotenv(resolution: Resolution) -> _Warnings:
     inputs = resolution.inputs
     setting, in_file = inputs.setting(LAUNCHER), inputs.from_dotenv(LAUNCHER)
     source = next(filter(_evidence_of_several, resolution.found), None)
@@ -73,9 +70,9 @@ def _launcher_in_dotenv(resolution: Resolution) -> Iterator[Caution]:
     if resolution.forced is None:
         named = [each for each in inputs.launchers if each.name == in_file.get()]
         if not (named and named[0].table.get(RANK) == RANK.variable):  # which gives the same ranks
-            yield Caution(f"ignoring {in_file}: {started}. Remove the line.", NUMBERS)
+            yield f"ignoring {in_file}: {started}. Remove the line.", NUMBERS
     elif in_file.get() == Launcher.name and resolution.is_alone():
-        yield Caution(
+        yield (
             f"{in_file} makes this process a world of one, although {started}. Remove the line; "
             "for independent tasks, set the variable in the job's environment instead.",
             NUMBERS,
@@ -89,13 +86,13 @@ def _is_unexplained(resolution: Resolution, field: AnyField) -> bool:
     return is_plain and not resolution.forced and field.variable not in resolution.inheritance.valid
 
 
-def _world_of_one(resolution: Resolution) -> Iterator[Caution]:
+def _world_of_one(resolution: Resolution) -> _Warnings:
     """Container images set RANK=0 and WORLD_SIZE=1."""
     if not (_is_unexplained(resolution, WORLD_SIZE) and _is_unexplained(resolution, RANK)):
         return
     outer = next(filter(_evidence_of_several, resolution.launchers), None)
     if outer and resolution.is_alone():
-        yield Caution(
+        yield (
             f"{resolution.value(RANK)} and {resolution.value(WORLD_SIZE)} make this process a "
             f"world of one, although {outer.launcher.name} has started several ranks, as "
             f"{_evidence_of_several(outer)} shows. Set MLENV_LAUNCHER={outer.launcher.name} for "
@@ -104,37 +101,34 @@ def _world_of_one(resolution: Resolution) -> Iterator[Caution]:
         )
 
 
-def _stray_rank(resolution: Resolution) -> Iterator[Caution]:
+def _overriding(winner: Value[int], launched: Value[int]) -> str:
+    variable = winner.field.variable
+    return f"{winner} overrides {launched}. Unset {variable} unless each process gets its own."
+
+
+def _stray_rank(resolution: Resolution) -> _Warnings:
     supplier, rank = resolution.supplier(RANK), resolution.value(RANK)
     starter = next((source for source in resolution.launchers if source.defines_world), None)
     launched = starter.values.get(RANK) if starter else None
     is_plain = supplier is not None and supplier.launcher.is_plain
     if is_plain and rank and launched and launched.text != str(rank.get()):
-        message = f"{rank} overrides {launched}. Unset RANK unless each process gets its own."
-        yield Caution(message, [RANK])
+        yield _overriding(rank, launched), [RANK]
 
 
-def _stray_locals(resolution: Resolution) -> Iterator[Caution]:
+def _stray_locals(resolution: Resolution) -> _Warnings:
     """`export LOCAL_RANK=$SLURM_LOCALID` in a batch script is 0 for every task."""
     outer = (s for s in resolution.launchers if s.defines_world and not s.launcher.is_plain)
     starter = next(outer, None)
     if starter is None or starter.per_node or not resolution.agrees(starter):
         return
     for field in LOCAL:
-        launched = starter.values.get(field)
-        if (
-            launched
-            and _is_unexplained(resolution, field)
-            and launched.get() != resolution.get(field)
-        ):
-            yield Caution(
-                f"{resolution.value(field)} overrides {launched}. Unset {field.variable} unless "
-                "each process gets its own.",
-                [field],
-            )
+        winner, launched = resolution.value(field), starter.values.get(field)
+        is_stray = _is_unexplained(resolution, field)
+        if is_stray and winner and launched and launched.get() != winner.get():
+            yield _overriding(winner, launched), [field]
 
 
-def _loopback(resolution: Resolution) -> Iterator[Caution]:
+def _loopback(resolution: Resolution) -> _Warnings:
     for value in resolution.dotenv.values.only(ENDPOINT):
         if resolution.supplier(value.field) is None and is_laptop_only(value, resolution):
-            yield Caution(ignoring_loopback(value), [value.field])
+            yield ignoring_loopback(value), [value.field]

@@ -1,9 +1,10 @@
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
-from support import PYTHON, captured, script
+from support import PYTHON, captured
 
 from mlenv import env
 
@@ -45,14 +46,7 @@ def test_json_describes_a_broken_environment_too(processes):
 
 
 def test_importing_a_module_lists_its_variables(processes):
-    source = """
-        from mlenv import env
-        print("noise")
-        env.declare("LR", float, default=0.1, doc="learning rate")
-        env.declare("TOKEN", str, secret=True)
-        env.declare("DATA", str)
-    """
-    script(source, "settings.py")
+    shutil.copy(Path(__file__).with_name("programs") / "declaring.py", "settings.py")
     Path(".env").write_text("TOKEN=hunter2\nlr=2")
     text = processes.start("mlenv", "show", "--import", "settings").succeeds()
     assert row(text, "LR") == "LR 0.1 default learning rate"

@@ -1,10 +1,11 @@
 """Each platform's variables, given to real processes on the cluster's hosts."""
 
+import json
 import shlex
 from pathlib import Path
 
 import pytest
-from support import PROBE, WARM_PYTHON, WARM_RUN, assert_layout, script
+from support import PROBE, WARM_PYTHON, WARM_RUN, assert_layout
 
 from mlenv.launchers.fake_rank import FakeRank
 from mlenv.testing.fakes import variables_of
@@ -22,26 +23,12 @@ def environs(name, counts):
 
 
 def test_every_platform_reaches_an_all_reduce(cluster):
-    """Each host imports torch once, then forks a process for each rank of each platform in turn."""
     jobs = {name: environs(name, [1, 1]) for name in (*BY_NODE, "lightning")}
     jobs |= {name: environs(name, [2, 2]) for name in BY_RANK}
     jobs["mvapich"] = [(h, e | {"MASTER_ADDR": HOSTS[0]}) for h, e in environs("mvapich", [2, 2])]
-    program = script(f"""
-        import os, runpy, socket, torch.distributed
-
-        for name, ranks in {jobs!r}.items():
-            pids = []
-            for rank, (host, variables) in enumerate(ranks):
-                if host == socket.gethostname():
-                    pids.append(os.fork())
-                    if not pids[-1]:
-                        os.dup2(os.open(f"{{name}}-{{rank}}.out", os.O_WRONLY | os.O_CREAT), 1)
-                        os.environ.update(variables, MLENV_RENDEZVOUS_TIMEOUT="60")
-                        runpy.run_path({str(PROBE)!r})
-                        os._exit(0)
-            assert not any([os.waitpid(pid, 0)[1] for pid in pids]), name
-    """)
-    for process in [cluster(host, WARM_PYTHON, program) for host in HOSTS]:
+    Path("jobs.json").write_text(json.dumps(jobs))
+    program = Path(__file__).with_name("programs") / "every_platform.py"
+    for process in [cluster(host, WARM_PYTHON, program, PROBE, "jobs.json") for host in HOSTS]:
         process.succeeds()
     for name, ranks in jobs.items():
         output = "".join(path.read_text() for path in Path().glob(f"{name}-*.out"))

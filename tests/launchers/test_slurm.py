@@ -1,7 +1,8 @@
 import os
+from pathlib import Path
 
 import pytest
-from support import captured
+from support import PYTHON, captured
 
 from mlenv import ConfigError, env
 
@@ -63,13 +64,5 @@ def test_a_requeue_shows_through_torchrun():
 
 def test_the_host_table_of_a_large_uneven_job(processes):
     """At a cost that grows with the square, this would outlast the deadline many times."""
-    source = """
-        from mlenv.launchers.slurm import Slurm
-        from mlenv.core.values import Environment
-
-        numbers = range(0, 100_000, 2)
-        hosts, counts = ",".join(map(str, numbers)), ",".join(str(1 + n % 3) for n in numbers)
-        step = {"SLURM_STEP_NODELIST": f"n[{hosts}]", "SLURM_STEP_TASKS_PER_NODE": counts}
-        print(Slurm().tasks_by_host(Environment(step)) == {f"n{n}": 1 + n % 3 for n in numbers})
-    """
-    assert processes.python(source).succeeds(60) == "True\n"
+    program = Path(__file__).with_name("programs") / "large_host_table.py"
+    assert processes.start(PYTHON, program).succeeds(60) == "True\n"

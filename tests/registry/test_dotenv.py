@@ -5,10 +5,11 @@ from pathlib import Path
 
 import dotenv
 import pytest
-from support import PYTHON, captured, script
+from support import PYTHON, captured
 
 from mlenv import ConfigError, env
 
+PROGRAMS = Path(__file__).with_name("programs")
 CLEAN = "MASTER_ADDR=alpha\nMASTER_PORT=1234\n"
 LAPTOP = (
     "RANK=0\nLOCAL_RANK=0\nWORLD_SIZE=1\nLOCAL_WORLD_SIZE=1\nMASTER_ADDR=localhost\n"
@@ -223,15 +224,11 @@ def test_ignoring_loopback_warns():
 @pytest.mark.parametrize("override", [False, True])
 def test_a_launchers_values_are_recovered_after_the_program_copied_the_file(processes, override):
     write(LAPTOP)
-    program = f"""
-        import dotenv, mlenv
-        dotenv.load_dotenv(".env", override={override})
-        t = mlenv.topology()
-        print(t.rank, t.world_size, t.local_rank, t.master_addr)
-    """
-    torchrun = processes.python(program, **captured("torchrun-static", 3))
+    command = (PYTHON, PROGRAMS / "copy_dotenv.py", override)
+    torchrun = processes.start(*command, variables=captured("torchrun-static", 3))
     assert torchrun.succeeds() == "3 4 1 node01\n"
-    assert "3 4 None" in processes.python(program, RANK=3, WORLD_SIZE=4).succeeds()
+    plain = processes.start(*command, variables={"RANK": 3, "WORLD_SIZE": 4})
+    assert "3 4 None" in plain.succeeds()
 
 
 def test_an_unrecoverable_overwrite_of_torchruns_rank_is_an_error():
@@ -346,13 +343,7 @@ def test_show_says_which_file_it_read_or_where_it_looked():
 
 def test_text_that_the_locale_cannot_hold_exports_nothing(processes):
     write("FIRST=1\nNAME=caf\u00e9")
-    program = script("""
-        import os, mlenv
-        try:
-            mlenv.load_dotenv()
-        except mlenv.ConfigError as error:
-            print(error, "FIRST" in os.environ)
-    """)
+    program = PROGRAMS / "load_or_fail.py"
     locale = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
     output = processes.start(PYTHON, program, variables=locale).succeeds()
     assert "'NAME' (from .env:2)" in output and output.endswith("PYTHONUTF8=1. False\n")

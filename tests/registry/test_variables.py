@@ -1,12 +1,16 @@
 import enum
+import gc
 import json
 import os
 import random
 import traceback
+import tracemalloc
 import typing
 import warnings
 from pathlib import Path
+from unittest import mock
 
+import dotenv
 import pytest
 
 from mlenv import AlreadySetError, ConfigError, NotSetError, env
@@ -193,6 +197,62 @@ def test_declaring_again():
     assert declare_in("second", "X", int, default=1).get() == 1
 
 
+@pytest.mark.parametrize("kind", [int, list[int]])
+def test_declaring_again_keeps_no_memory(kind):
+    def memory_after(count):
+        for _ in range(count):
+            env.declare("X", kind, default=None).get_optional()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        assert -memory_after(5) + memory_after(100) < 50_000  # a getter takes 3,000 bytes
+    finally:
+        tracemalloc.stop()
+
+
+RUN_ON = [
+    "export {key}=0.1 HUB_TOKEN={secret}",
+    "{key}=0.1;hub_token={secret}",
+    "{key}=0.1HUB_TOKEN={secret}",
+    "{key}= HUB_TOKEN={secret}",
+    "{key}=1,HUB_TOKEN=x,{secret}",
+    '{key}="0.1" HUB_TOKEN="{secret}"',
+    '{key}="0.1\nHUB_TOKEN={secret}\nNAME=x"',
+    "{key}='0.1\n# was {secret}\nNAME='",
+    "{key}=env:// HUB_TOKEN={secret}",
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("lines", RUN_ON)
+@pytest.mark.parametrize("loader", [bool, env.load_dotenv, lambda: dotenv.load_dotenv(".env")])
+def test_no_message_shows_another_keys_value(lines, loader):
+    secret, shown = "hunter" + "2", []
+    declared = [(kind, "LR") for kind in (float, str, Path, list[int], list[str], Precision)]
+    standard = [(None, key) for key in ("MASTER_PORT", "INIT_METHOD", "MLENV_LAUNCHER", "RANK")]
+    for kind, key in (*declared, (lambda text: float(text), "LR"), *standard):
+        Path(".env").write_text(lines.format(key=key, secret=secret))
+        with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE="1"):  # which shadow the file's
+            env.reset()
+            for action in (loader, env.declare(key, kind).get if kind else env.topology):
+                try:
+                    action()
+                except ConfigError as error:
+                    shown += [*traceback.format_exception(error), repr(error.__context__)]
+            shown.append(env.explain())
+    assert "***" in "".join(shown) and secret not in "".join(shown)
+
+
+def test_a_value_with_an_equals_sign_is_read_whole():
+    Path(".env").write_text("ARGS=--lr=3\nKEY=YQ==")
+    os.environ["DATA"] = "/data/year=2020"
+    found = [env.declare(name, str).get() for name in ("ARGS", "KEY", "DATA")]
+    assert found == ["--lr=3", "YQ==", "/data/year=2020"]
+    assert all(text in env.explain() for text in ("--lr=***", "YQ==", "year=2020"))
+
+
 @pytest.mark.parametrize("kind", [int, list[int], Precision, lambda text: float(text), str])
 def test_a_secret_shows_nowhere(kind):
     secret = "hunter" + "2"
@@ -237,7 +297,7 @@ def warnings_of_init():
         ("mlenv_roll_call", "MLENV_ROLL_CALL"),
     ],
 )
-def test_a_slip_is_named_once(key, meant):
+def test_a_misspelling_is_named_once(key, meant):
     env.declare("BATCH_SIZE", int, default=1)
     Path(".env").write_text(f"{key}=1")
     (message,) = warnings_of_init()
