@@ -8,11 +8,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from mlenv.errors import ConfigError, NotSetError, call_site
 from mlenv.registry.current import current
-from mlenv.registry.getters import (
-    get_world_size,
-    is_local_master,
-    is_master,
-)
+from mlenv.registry.getters import get_world_size, is_local_master, is_master
 from mlenv.registry.state import usable_group
 from mlenv.registry.topology import current_values
 from mlenv.registry.torch_bridge import traceable
@@ -71,10 +67,10 @@ def master_only(
         )
 
     @functools.wraps(function)
-    def on_master(*args: object, **kwargs: object) -> object:
+    def on_rank_0(*args: object, **kwargs: object) -> object:
         return function(*args, **kwargs) if (is_local_master if local else is_master)() else None
 
-    return on_master
+    return on_rank_0
 
 
 def print_master(*args: object, **kwargs: Any) -> None:

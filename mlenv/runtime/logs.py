@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 
 from mlenv.errors import ConfigError
 from mlenv.registry.getters import get_rank_optional
@@ -37,8 +38,19 @@ class _RankHandler(logging.StreamHandler):  # type: ignore[type-arg]
     """A class of its own, so that a later `configure_logging()` finds and replaces it."""
 
 
+def _writes_to_console(handler: logging.Handler) -> bool:
+    """As those of Hydra and of `logging.basicConfig()` do, beside which each line shows twice."""
+    if not isinstance(handler, logging.StreamHandler) or isinstance(handler, logging.FileHandler):
+        return False
+    consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    return isinstance(handler, _RankHandler) or handler.stream in consoles
+
+
 def configure_logging(level: int | str = logging.INFO, *, all_ranks: bool = False) -> None:
-    """Add one rank-prefixed handler to the root logger. Other ranks than 0 show only warnings."""
+    """Give the root logger one rank-prefixed console handler, in place of any that it has.
+
+    Other ranks than 0 show only warnings. Handlers that write elsewhere, as to a file, stay.
+    """
     root = logging.getLogger()
     try:
         root.setLevel(level)
@@ -51,6 +63,6 @@ def configure_logging(level: int | str = logging.INFO, *, all_ranks: bool = Fals
     handler.setFormatter(
         logging.Formatter("[rank %(rank)s] %(asctime)s %(levelname)s %(name)s: %(message)s")
     )
-    for earlier in [h for h in root.handlers if isinstance(h, _RankHandler)]:
+    for earlier in list(filter(_writes_to_console, root.handlers)):
         root.removeHandler(earlier)
     root.addHandler(handler)

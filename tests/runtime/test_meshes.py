@@ -38,8 +38,8 @@ def check_meshes_as_groups(mesh):
 def split(rng, full, mesh):
     """Return `full` as a DTensor of random placements, the same on every rank."""
     api = dtensor_api()
-    kinds = ["sum", "avg", rng.choice(["min", "max"])]
-    partial = api.Partial(rng.choice(kinds if full.is_floating_point() else kinds[::2]))
+    can_average = full.is_floating_point() and torch.__version__ >= "2.10"  # on gloo
+    partial = api.Partial(rng.choice(["sum", "min", "max", *["avg"] * can_average]))
     placements = rng.choices([api.Replicate(), api.Shard(0), api.Shard(1), partial], k=2)
     local = full
     for placement, position in zip(placements, mesh.get_coordinate(), strict=True):
