@@ -1,6 +1,6 @@
-"""Compares the registry with a release's, and fails on a difference that has no listed reason.
+"""Compares the registry with the releases', and fails on a difference that has no listed reason.
 
-Usage: ./dev compare [sequences] [commit]
+Usage: ./dev compare [sequences] [commit ...]
 """
 
 import collections
@@ -13,6 +13,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 DEADLINE = 3000
+FIRST_RELEASE = "660019a"  # the only one that has differences with a reason
+RELEASES = (FIRST_RELEASE, "5c78734")
 NEW_WARNINGS = {
     "new warning: MLENV_LAUNCHER in .env": "mlenv: MLENV_LAUNCHER=",
     "new warning: ignoring MLENV_LAUNCHER in .env": "ignoring MLENV_LAUNCHER=",
@@ -53,32 +55,44 @@ def differences(old_steps, new_steps):
                 return
 
 
-def main(count="2000", commit="660019a"):
-    with tempfile.TemporaryDirectory() as directory:
-        archive = subprocess.check_output(["git", "archive", commit, "mlenv"], cwd=ROOT)
-        subprocess.run(["tar", "x"], input=archive, cwd=directory, check=True)
-        outputs = [Path(directory, name) for name in ("old.jsonl", "new.jsonl")]
-        runs = []
-        for path, output in zip((directory, ROOT), outputs, strict=True):
-            command = [sys.executable, HERE / "sequences.py", count]
-            with output.open("w") as file:
-                variables = {"PYTHONPATH": path}
-                runs.append(subprocess.Popen(command, env=variables, cwd=directory, stdout=file))
-        if any([run.wait(DEADLINE) for run in runs]):  # noqa: C419
-            sys.exit("a sequence crashed")
-        counts = collections.Counter()
-        with outputs[0].open() as olds, outputs[1].open() as news:
-            for seed, lines in enumerate(zip(olds, news, strict=True)):
-                old, new = map(json.loads, lines)
-                found = list(differences(old, new))
-                counts.update({reason for reason, _, _ in found} or ["no difference"])
-                for index, details in ((i, d) for reason, i, d in found if reason is None):
-                    print(
-                        f"seed {seed}: {[each['step'] for each in new[: index + 1]]}\n  {details}"
-                    )
+def start(count, source, output):
+    command = [sys.executable, HERE / "sequences.py", count]
+    with output.open("w") as file:
+        return subprocess.Popen(command, env={"PYTHONPATH": source}, cwd=output.parent, stdout=file)
+
+
+def compare(commit, olds, news):
+    """Print the differences from one release. Return whether all have a reason."""
+    counts = collections.Counter()
+    for seed, lines in enumerate(zip(olds, news, strict=True)):
+        old, new = map(json.loads, lines)
+        found = [
+            (reason if commit == FIRST_RELEASE else None, *rest)
+            for reason, *rest in differences(old, new)
+        ]
+        counts.update({reason for reason, _, _ in found} or ["no difference"])
+        for index, details in ((i, d) for reason, i, d in found if reason is None):
+            print(f"seed {seed}: {[each['step'] for each in new[: index + 1]]}\n  {details}")
+    print(f"against {commit}:")
     for reason, number in counts.most_common():
         print(f"{number:6} {reason or 'UNEXPLAINED'}")
-    return int(None in counts)
+    return None not in counts
+
+
+def main(count="2000", *commits):
+    with tempfile.TemporaryDirectory() as temporary:
+        directory, commits, verdicts = Path(temporary), commits or RELEASES, []
+        runs = [start(count, ROOT, directory / "new.jsonl")]
+        for commit in commits:
+            source = Path(tempfile.mkdtemp(dir=directory))
+            archive = subprocess.check_output(["git", "archive", commit, "mlenv"], cwd=ROOT)
+            subprocess.run(["tar", "x"], input=archive, cwd=source, check=True)
+            runs.append(start(count, source, source / "old.jsonl"))
+            if any([run.wait(DEADLINE) for run in runs]):  # noqa: C419
+                sys.exit("a sequence crashed")
+            with (source / "old.jsonl").open() as olds, (directory / "new.jsonl").open() as news:
+                verdicts.append(compare(commit, olds, news))
+    return int(not all(verdicts))
 
 
 sys.exit(main(*sys.argv[1:]))
