@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Literal, TypeVar, cast
 
 from mlenv.core.wording import name_ranks
 from mlenv.registry.getters import get_rank
-from mlenv.registry.state import usable_group
 from mlenv.runtime import dtensors, reduction
 from mlenv.runtime.pickling import Parcel, check_pickled, unpack
 from mlenv.runtime.transport import Peers
@@ -82,7 +81,7 @@ def broadcast(obj: T, src: int = 0, *, group: ProcessGroup | DeviceMesh | None =
 
 def _is_alone_without_dtensors(obj: object, peers: Peers) -> bool:
     """A group of one may still hold a part of a DTensor, whose mesh is another group."""
-    return peers.size == 1 and (usable_group() is None or not Parcel(obj).dtensors)
+    return peers.size == 1 and not (dtensors.are_in_use() and Parcel(obj).dtensors)
 
 
 def any_rank(flag: bool) -> bool:

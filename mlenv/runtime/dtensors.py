@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
@@ -31,6 +32,12 @@ _ByMesh = Mapping[tuple[int, ...], Sequence[_Outline]]  # by the mesh's ranks
 def is_dtensor(tensor: torch.Tensor) -> TypeGuard[DTensor]:
     """By its interface: the class takes a second to import, and has moved between versions."""
     return hasattr(type(tensor), "full_tensor") and hasattr(tensor, "placements")
+
+
+def are_in_use() -> bool:
+    """Tell whether the program has imported the class, without which there are none."""
+    subclasses = sys.modules["torch"].Tensor.__subclasses__() if "torch" in sys.modules else ()
+    return any(hasattr(kind, "full_tensor") for kind in subclasses)
 
 
 def is_in_mesh(tensor: DTensor) -> bool:

@@ -255,6 +255,15 @@ def test_little_is_sent():
     for first, (second, column), again in gathered:
         assert all(map(torch.equal, (first, second, column), (big[0], big[1], big[:, 2])))
         assert (type(second), second.note, second is again) == (torch.nn.Parameter, "kept", True)
+    with torch.inference_mode():
+        inferred = big + 1
+        views = [inferred[1]]
+        assert torch.equal(env.broadcast(views)[0], inferred[1])
+    views += [big.to(torch.cfloat).conj()[1], (big * row)[1], big[1, :1].expand(5), big[1, 1]]
+    views += [inferred[2], big[:2].to_sparse()]
+    for sent, found in zip(views, env.broadcast(views), strict=True):
+        assert torch.equal(found.to_dense(), sent.to_dense())
+        assert found.requires_grad == sent.requires_grad
     whole, tied = env.broadcast([big, big[0]])
     assert whole.data_ptr() == tied.data_ptr()
 
