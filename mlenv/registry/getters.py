@@ -8,31 +8,32 @@ from mlenv.registry.state import state
 
 # The first three are called at every step. While the group of `init()` is still torch's default,
 # they answer from the session. The test is `is_live()` written out, since a call costs a quarter.
+# Traced code must not touch the probes: torch 2.7 would compile anew for each group.
 
 
 def get_rank() -> int:
     """Return this process's number in the job; 0 if nothing supplies it."""
-    if (session := state.session) is not None:
-        is_compiling, groups, ours = session.probes
-        if not is_compiling() and (group := groups.WORLD) is ours() and group is not None:
+    if (session := state.session) is not None and not session.is_compiling():
+        groups, ours = session.probes
+        if (group := groups.WORLD) is ours() and group is not None:
             return session.rank
     return _rank()
 
 
 def get_world_size() -> int:
     """Return the number of processes in the job; 1 if nothing supplies it."""
-    if (session := state.session) is not None:
-        is_compiling, groups, ours = session.probes
-        if not is_compiling() and (group := groups.WORLD) is ours() and group is not None:
+    if (session := state.session) is not None and not session.is_compiling():
+        groups, ours = session.probes
+        if (group := groups.WORLD) is ours() and group is not None:
             return session.world_size
     return _world_size()
 
 
 def is_master() -> bool:
     """Tell whether this is rank 0."""
-    if (session := state.session) is not None:
-        is_compiling, groups, ours = session.probes
-        if not is_compiling() and (group := groups.WORLD) is ours() and group is not None:
+    if (session := state.session) is not None and not session.is_compiling():
+        groups, ours = session.probes
+        if (group := groups.WORLD) is ours() and group is not None:
             return session.is_master
     return _is_master()
 

@@ -47,13 +47,13 @@ class BaseSession:
         self.rank, self.world_size = group.rank(), group.size()
         self.is_master = self.rank == 0
         groups: _Groups = modules["torch.distributed"].group
-        is_compiling: Callable[[], bool] = modules["torch.compiler"].is_dynamo_compiling
+        self.is_compiling: Callable[[], bool] = modules["torch.compiler"].is_dynamo_compiling
         # At hand for `get_rank()`. Weak, so that a group which the user destroys frees its sockets.
-        self.probes = is_compiling, groups, weakref.ref(group)
+        self.probes = groups, weakref.ref(group)
 
     def is_live(self) -> bool:
         """Tell whether the group is still the default one."""
-        _, groups, ours = self.probes
+        groups, ours = self.probes
         return (group := groups.WORLD) is ours() and group is not None
 
     def close(self, error: BaseException | None = None) -> None:
