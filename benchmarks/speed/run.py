@@ -88,20 +88,42 @@ def roll_call() -> None:
     row("roll call of 10,000 simulated ranks / of 1,000", *times, "s", 12)
 
 
-def launch(name: str, what: str, runs: int) -> None:
-    job = HERE / name
-    times = medians(lambda: seconds_of(*MLENV_RUN, job), lambda: seconds_of(*TORCHRUN, job), runs)
-    row(f"`mlenv run -n 8` / `torchrun`, start to exit, {what}", *times, "s", 1 / 5)
+def memory_of(job: Path) -> None:
     sizes = [float(output_of(*launcher, job, "--pss")) for launcher in (MLENV_RUN, TORCHRUN)]
     row("the same, summed PSS", *sizes, "MiB", 1 / 2)
 
 
-def training() -> None:
-    launch("train_step.py", "one step of DDP with AdamW", runs=3)
+def training(runs: int = 3) -> None:
+    job = HERE / "train_step.py"
+
+    def step_and_exit(launcher: tuple[str, ...]) -> tuple[float, float]:
+        start = time.time()
+        return float(output_of(*launcher, job, "--clock")) - start, time.time() - start
+
+    turns = [(*step_and_exit(MLENV_RUN), *step_and_exit(TORCHRUN)) for _ in range(runs)]
+    step, end, peers_step, peers_end = map(statistics.median, zip(*turns, strict=True))
+    what = "`mlenv run -n 8` / `torchrun`, start to the first step of DDP with AdamW"
+    row(what, step, peers_step, "s", 1 / 5)
+    row("the same, start to exit", end, peers_end, "s", 1 / 3.5)
+    memory_of(job)
+
+
+def restarting(runs: int = 3) -> None:
+    def crash_to_step(*launcher: str) -> float:
+        # Without this, torchrun's new ranks dial the ports of the dead ones.
+        command = ("env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", *launcher, "--max-restarts=1")
+        crash, step = map(float, output_of(*command, HERE / "crashing.py").split())
+        return step - crash
+
+    times = medians(lambda: crash_to_step(*MLENV_RUN), lambda: crash_to_step(*TORCHRUN), runs)
+    row("`mlenv run -n 8` / `torchrun`, from a crash to the next step", *times, "s", 1 / 10)
 
 
 def running() -> None:
-    launch("all_reduce.py", "one all-reduce", runs=5)
+    job = HERE / "all_reduce.py"
+    times = medians(lambda: seconds_of(*MLENV_RUN, job), lambda: seconds_of(*TORCHRUN, job), 5)
+    row("`mlenv run -n 8` / `torchrun`, start to exit, one all-reduce", *times, "s", 1 / 3)
+    memory_of(job)
 
 
 def running_job() -> None:
@@ -130,6 +152,7 @@ def main() -> None:
         os.chdir(empty)
         for benchmark in (
             training,
+            restarting,
             importing,
             getters,
             init,

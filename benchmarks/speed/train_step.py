@@ -1,6 +1,7 @@
 """A job that knows nothing of mlenv: builds DDP and AdamW, and takes one step."""
 
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,8 @@ model = DistributedDataParallel(torch.nn.Linear(64, 64))
 optimizer = torch.optim.AdamW(model.parameters())
 model(torch.randn(8, 64)).square().mean().backward()
 optimizer.step()
+if "--clock" in sys.argv and dist.get_rank() == 0:
+    print(time.time())
 if "--pss" in sys.argv:
     import memory
 

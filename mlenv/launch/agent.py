@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from mlenv.errors import MlenvError, RendezvousError, warn
 from mlenv.launch import system, zygote
 from mlenv.launch.caller import Launch, launch
-from mlenv.launch.environment import World, new_run_id
+from mlenv.launch.environment import Layout, new_run_id
 from mlenv.launch.flags import BadValue, Flags
 from mlenv.launch.job import LocalJob, Outcome, new_folder
 from mlenv.launch.output import Console
 from mlenv.launch.placement import Alone, Several
 from mlenv.launch.plan import Plan
-from mlenv.launch.rounds import Cause, Interrupted, Nodes, RoundEnd, Tally
+from mlenv.launch.rounds import Cause, Interrupted, Nodes, RestartCounts, RoundEnd
 from mlenv.launch.supervisor import FAILING
 
 
@@ -77,41 +77,40 @@ class _Agent:
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         from mlenv.launch.nodes import SeveralNodes
 
-        return SeveralNodes(placement, self._plan.count, port, self._console.say, self._is_ending)
-
-    def _is_ending(self) -> bool:
-        return bool(self._ending)
+        return SeveralNodes(placement, self._plan.count, port, lambda: bool(self._ending))
 
     def _run_rounds(self, nodes: Nodes) -> int:
-        world, tally = nodes.meet(Tally(0, 0, self._plan.max_restarts))
+        layout, counts = nodes.meet(RestartCounts(0, 0, self._plan.max_restarts))
         while True:
-            end = nodes.conclude(self._run_ranks(nodes, world, tally))
-            cause, failures = end.cause, tally.failures + bool(end.cause)
-            if self._ending or end.is_final or failures > tally.budget or not end.needs_restart:
+            end = nodes.conclude(self._run_ranks(nodes, layout, counts))
+            cause, failures = end.cause, counts.failures + bool(end.cause)
+            if self._ending or end.is_final or failures > counts.budget or not end.needs_restart:
                 if cause is None:
                     return 128 + self._ending if end.was_cut_short else self._console.status
-                spent = f" (after {tally.failures} restart(s))" * bool(tally.failures)
+                spent = f" (after {counts.failures} restart(s))" * bool(counts.failures)
                 self._console.say(cause.text + spent + cause.details)
                 return cause.status
             if cause:
-                restart = f"restart {failures} of {tally.budget}"
+                restart = f"restart {failures} of {counts.budget}"
                 self._console.say(f"{restart}: {cause.text}{cause.details}")
             else:
                 self._console.say("restarting the ranks, since another node has come.")
             try:
-                world, tally = nodes.meet(Tally(tally.restarts + 1, failures, tally.budget))
+                layout, counts = nodes.meet(
+                    RestartCounts(counts.restarts + 1, failures, counts.budget)
+                )
             except RendezvousError as error:
                 self._console.say(f"cannot restart. {error}")
                 return cause.status if cause else 1
 
-    def _run_ranks(self, nodes: Nodes, world: World, tally: Tally) -> RoundEnd:
+    def _run_ranks(self, nodes: Nodes, layout: Layout, counts: RestartCounts) -> RoundEnd:
         # A warning that time runs out is as true for these ranks as for those that failed.
         held, self._signals = tuple(set(self._signals)), []
         if self._ending:
             raise Interrupted
-        has_input = world.node_rank == 0 or os.isatty(0)
+        has_input = layout.node_rank == 0 or os.isatty(0)
         with new_folder() as folder:
-            job = self._plan.job(world, tally, folder, held)
+            job = self._plan.job(layout, counts, folder, held)
             with launch(folder, job, stdin=0 if has_input else -1) as running:
                 early, self._running = list(self._signals), running
                 for number in early:
@@ -123,7 +122,7 @@ class _Agent:
                 self._running = None
         if outcome.failures and (number := -outcome.failures[0].status) in self._signals:
             self._ending = self._ending or number  # the ranks have no handler for it
-        return RoundEnd(_cause(outcome, job, world), was_cut_short=bool(outcome.unfinished))
+        return RoundEnd(_cause(outcome, job, layout), was_cut_short=bool(outcome.unfinished))
 
     def _handle_signals(self) -> None:
         for number in system.PASSED_ON:
@@ -149,27 +148,29 @@ class _Agent:
             self._running.pass_on(number)
 
 
-def _cause(outcome: Outcome, job: LocalJob, world: World) -> Cause | None:
+def _cause(outcome: Outcome, job: LocalJob, layout: Layout) -> Cause | None:
     if not outcome.failures:
         return None
     first = outcome.failures[0]
-    place = f" on {socket.gethostname()}" * (len(world.counts) > 1)
+    place = f" on {socket.gethostname()}" * (len(layout.sizes) > 1)
     is_hidden = job.ranks[first.index].prefixes[1] is None
     return Cause(
         "stall" if first.stall else "echo" if first.is_echo else "failure",
         first.time,
         first.status if first.status > 0 else 128 - first.status,
-        first.stall or f"rank {world.ranks[first.index]}{place} {first.ending()}",
+        first.stall or f"rank {layout.ranks[first.index]}{place} {first.ending()}",
         f"\n{first.traceback}".rstrip() if is_hidden else "",
     )
 
 
 class _OneNode:
     def __init__(self, placement: Alone, plan: Plan, port: int) -> None:
-        self._world = World([plan.count], 0, placement.host, port, placement.run_id or new_run_id())
+        self._layout = Layout(
+            [plan.count], 0, placement.host, port, placement.run_id or new_run_id()
+        )
 
-    def meet(self, tally: Tally) -> tuple[World, Tally]:
-        return self._world, tally
+    def meet(self, counts: RestartCounts) -> tuple[Layout, RestartCounts]:
+        return self._layout, counts
 
     def watch(self, is_failing: object, end_the_ranks: object) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()

@@ -18,8 +18,8 @@ _MPI = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_")
 
 
 @dataclass(frozen=True)
-class World:
-    counts: Sequence[int]  # of ranks, by node
+class Layout:
+    sizes: Sequence[int]  # of ranks, by node
     node_rank: int
     master_addr: str
     master_port: int
@@ -28,8 +28,8 @@ class World:
 
     @property
     def ranks(self) -> range:
-        first = sum(self.counts[: self.node_rank])
-        return range(first, first + self.counts[self.node_rank])
+        first = sum(self.sizes[: self.node_rank])
+        return range(first, first + self.sizes[self.node_rank])
 
 
 def new_run_id(prefix: str = "mlenv") -> str:
@@ -46,25 +46,25 @@ def without_identity(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def rank_environ(
-    base: Mapping[str, str], world: World, local_rank: int, extra: Mapping[str, str]
+    base: Mapping[str, str], layout: Layout, local_rank: int, extra: Mapping[str, str]
 ) -> dict[str, str]:
     """Set all that torchrun sets, since other libraries tell it by these."""
     shared = {name: text for name, text in base.items() if not name.startswith(_MISLEADING)}
     own = {
-        **dict.fromkeys(("RANK", "ROLE_RANK"), world.ranks[local_rank]),
-        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), sum(world.counts)),
-        **dict.fromkeys(("GROUP_RANK", "NODE_RANK"), world.node_rank),
-        **dict.fromkeys(("TORCHELASTIC_RUN_ID", "MLENV_RUN_ID"), world.run_id),
+        **dict.fromkeys(("RANK", "ROLE_RANK"), layout.ranks[local_rank]),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), sum(layout.sizes)),
+        **dict.fromkeys(("GROUP_RANK", "NODE_RANK"), layout.node_rank),
+        **dict.fromkeys(("TORCHELASTIC_RUN_ID", "MLENV_RUN_ID"), layout.run_id),
         **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), 0),
         "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": len(world.ranks),
-        "GROUP_WORLD_SIZE": len(world.counts),
+        "LOCAL_WORLD_SIZE": len(layout.ranks),
+        "GROUP_WORLD_SIZE": len(layout.sizes),
         "ROLE_NAME": "default",
-        "MASTER_ADDR": world.master_addr,
-        "MASTER_PORT": world.master_port,
+        "MASTER_ADDR": layout.master_addr,
+        "MASTER_PORT": layout.master_port,
     }
-    if world.interface:
-        own["GLOO_SOCKET_IFNAME"] = world.interface
+    if layout.interface:
+        own["GLOO_SOCKET_IFNAME"] = layout.interface
     environ = shared | {name: str(value) for name, value in own.items()} | dict(extra)
     return environ | {inheritance.VARIABLE: _note(Environment(environ))}
 

@@ -15,11 +15,11 @@ from mlenv.core.parsers import parse_count, parse_index, parse_seconds_or_zero
 from mlenv.errors import ConfigError, warn
 from mlenv.launch import placement, system, work
 from mlenv.launch.caller import START_METHODS, choose_start_method
-from mlenv.launch.environment import World, rank_environ
+from mlenv.launch.environment import Layout, rank_environ
 from mlenv.launch.flags import BadValue, Flags, Given
 from mlenv.launch.job import ERROR_FILE, Folder, LocalJob, RankSetup, StartMethod, Work
 from mlenv.launch.preloading import COMPILER, COMPILERS_VARIABLES, Preload
-from mlenv.launch.rounds import Tally
+from mlenv.launch.rounds import RestartCounts
 from mlenv.launch.spawning import visible_gpus
 from mlenv.registry.current import current
 
@@ -58,11 +58,13 @@ class Plan:
         self._own_gpus = _own_gpus(flags.get("virtual-local-rank"), self.count)
         self._logs = _Logs(flags, self.count)
 
-    def job(self, world: World, tally: Tally, folder: Folder, held: tuple[int, ...]) -> LocalJob:
+    def job(
+        self, layout: Layout, counts: RestartCounts, folder: Folder, held: tuple[int, ...]
+    ) -> LocalJob:
         return LocalJob(
             self._work,
             "program" if self._is_program else "script",
-            [self._rank(world, tally, folder, index) for index in range(self.count)],
+            [self._rank(layout, counts, folder, index) for index in range(self.count)],
             self.start_method,
             self.environ,
             self.preload,
@@ -73,18 +75,20 @@ class Plan:
             path=self._path,
         )
 
-    def _rank(self, world: World, tally: Tally, folder: Folder, local_rank: int) -> RankSetup:
-        rank, logs = world.ranks[local_rank], self._logs
+    def _rank(
+        self, layout: Layout, counts: RestartCounts, folder: Folder, local_rank: int
+    ) -> RankSetup:
+        rank, logs = layout.ranks[local_rank], self._logs
         variables = {
             "ROLE_NAME": logs.role,
-            "TORCHELASTIC_RESTART_COUNT": str(tally.restarts),
-            "TORCHELASTIC_MAX_RESTARTS": str(tally.budget),
-            ERROR_FILE: logs.error_file(folder, rank, tally.restarts),
+            "TORCHELASTIC_RESTART_COUNT": str(counts.restarts),
+            "TORCHELASTIC_MAX_RESTARTS": str(counts.budget),
+            ERROR_FILE: logs.error_file(folder, rank, counts.restarts),
         }
         if self._own_gpus:
             variables |= {"LOCAL_RANK": "0", _VISIBLE: self._own_gpus[local_rank]}
         return RankSetup(
-            rank_environ(self.environ, world, local_rank, variables),
+            rank_environ(self.environ, layout, local_rank, variables),
             [word.replace("${local_rank}", str(local_rank)) for word in self._command],
             tuple(logs.prefix(stream, local_rank, rank) for stream in _STREAMS),
             logs.create(f"rank-{rank}.log"),

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from mlenv.errors import ConfigError
+from mlenv.registry.torch_settings import has_been_read
 
 COMPILER = "torch._dynamo"  # optimizers and DDP import it, which takes as long as torch itself
 COMPILERS_VARIABLES = ("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE", "TRITON_")
@@ -113,7 +114,9 @@ def watch_late_variables(report: Callable[[str, str], object]) -> None:
                 sys.modules["torch.distributed"].set_debug_level_from_env()
                 return
             _read[_DEBUG_LEVEL] = None, "torch"
-        if _calling_package() != "torch":  # which knows when it reads its own
+        # Torch knows when it reads its own, and `init()` warns of what it takes from `.env`.
+        writer = _calling_package()
+        if writer != "torch" and not (writer == "mlenv" and has_been_read(os.fsdecode(name))):
             check(os.fsdecode(name), os.fsdecode(text), "Set it before mlenv run")
 
     if _read:

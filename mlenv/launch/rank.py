@@ -22,6 +22,7 @@ from mlenv.launch.exiting import exit_quickly
 from mlenv.launch.job import Failure, Folder, LocalJob
 from mlenv.launch.starting import ScriptExit
 from mlenv.registry.state import state
+from mlenv.runtime.stop_requests import requests
 
 _OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _replaced_streams: list[object] = []  # kept, since one may close its descriptor when it goes
@@ -55,6 +56,7 @@ class Rank:
         _replace_streams("utf-8" if job.is_function else None)
         system.unbuffer_c_output()
         state.forget_parent()
+        requests.forget()
         state.start_afresh(dict.fromkeys(os.environ) | setup.environ, job.import_directory)
         signal.set_wakeup_fd(-1)
         for number in system.HELD:

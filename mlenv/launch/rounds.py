@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple, Protocol, get_args
 
-from mlenv.launch.environment import World
+from mlenv.launch.environment import Layout
 
 # Each would explain those after it. An echo is a rank's broken connection.
 _Kind = Literal["stall", "lost node", "failure", "echo"]
@@ -16,7 +16,7 @@ class Interrupted(Exception):
     """A signal to end has come while no ranks run."""
 
 
-class Tally(NamedTuple):
+class RestartCounts(NamedTuple):
     restarts: int  # for any reason; the ranks' restart count
     failures: int
     budget: int  # how many failures are met with a restart
@@ -46,8 +46,8 @@ class RoundEnd(NamedTuple):
 
 
 class Nodes(Protocol):
-    def meet(self, tally: Tally) -> tuple[World, Tally]:
-        """Begin a round. A node that has joined late gets the others' tally."""
+    def meet(self, counts: RestartCounts) -> tuple[Layout, RestartCounts]:
+        """Begin a round. A node that has joined late gets the others' counts."""
 
     def watch(
         self, is_failing: Callable[[], bool], end_the_ranks: Callable[[], None]

@@ -18,7 +18,7 @@ from mlenv.core.wording import name_ranks
 from mlenv.errors import ConfigError, SpawnError, call_site, warn
 from mlenv.launch import packing, system
 from mlenv.launch.caller import Sink, choose_start_method, launch
-from mlenv.launch.environment import World, new_run_id, rank_environ, without_identity
+from mlenv.launch.environment import Layout, new_run_id, rank_environ, without_identity
 from mlenv.launch.job import Failure, Folder, LocalJob, Outcome, RankSetup, StartMethod, new_folder
 from mlenv.launch.preloading import Preload
 from mlenv.launch.work import Call, count_gpus, run_stored_call
@@ -67,8 +67,8 @@ def spawn_call(
     nprocs = number(WORLD_SIZE, nprocs, f"nprocs at {site}").get()
 
     with _listen(host, preferred_port) as listener, new_folder() as folder:
-        world = World([nprocs], 0, host, listener.getsockname()[1], new_run_id(PRIVATE_RUN))
-        ranks = [RankSetup(rank_environ(base, world, n, {}), list(sys.argv)) for n in world.ranks]
+        layout = Layout([nprocs], 0, host, listener.getsockname()[1], new_run_id(PRIVATE_RUN))
+        ranks = [RankSetup(rank_environ(base, layout, n, {}), list(sys.argv)) for n in layout.ranks]
         if method != "fork":
             _store(call, folder)
         work = call if method == "fork" else run_stored_call

@@ -19,6 +19,7 @@ from mlenv.launch import packing, system
 from mlenv.launch.job import Folder
 from mlenv.launch.rank import note_failure
 from mlenv.runtime.device import visible_gpus
+from mlenv.runtime.startup import init
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,7 @@ class Call:
     backend: str | None
 
     def __call__(self, folder: Folder, index: int, listener: int) -> None:
-        from mlenv.rendezvous import hosting
-        from mlenv.runtime.running import init
+        from mlenv.rendezvous import hosting  # which loads torch
 
         size, store = int(os.environ["WORLD_SIZE"]), None
         if index == 0:

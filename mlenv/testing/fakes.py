@@ -39,7 +39,7 @@ def isolated(variables: Mapping[str, str | None]) -> Iterator[None]:
         yield
     finally:
         env.shutdown()
-        state.reset()
+        env.reset()
         state.restore(before, changes)
 
 
