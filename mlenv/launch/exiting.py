@@ -1,4 +1,4 @@
-"""The short exit of `spawn()`'s ranks. Python's own would take torch apart, for half a second."""
+"""How a forked rank ends: a script through Python's own exit, a function by a short one."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import gc
 import io
 import os
 import sys
+import types
 from collections.abc import Collection
 from typing import NoReturn
 
@@ -22,8 +23,19 @@ _LAYERS: dict[type, int] = {
 }
 
 
+def keep_modules_with_their_globals(inherited_modules: Collection[str]) -> None:
+    """Have Python's exit close what the rank's globals hold, whatever holds them in turn.
+
+    The collector leaves inherited objects alone, so a hook or a cache among them keeps globals
+    alive. Python empties such globals all the same, but only if their module is still there.
+    """
+    for name in sys.modules.keys() - inherited_modules | {"__main__"}:
+        if type(module := sys.modules.get(name)) is types.ModuleType:
+            vars(module)["__own_module__"] = module
+
+
 def exit_quickly(status: int, inherited_modules: Collection[str]) -> NoReturn:
-    """Finish what the rank itself has begun. What it inherited is frozen, and so left alone."""
+    """Finish what the rank itself has begun, in less time than Python's exit takes for torch."""
     try:
         if not status:
             internals.join_threads()

@@ -69,7 +69,12 @@ class SeveralNodes:
     def meet(self, counts: RestartCounts) -> tuple[Layout, RestartCounts]:
         place, store, has_met = self._placement, self._store, threading.Event()
         notice = f"mlenv run: waiting for the other nodes at {place.where}. {place.reading}".strip()
-        start_thread("notice", lambda: has_met.wait(_TIME_IN_SILENCE) or say(notice), "it is lost")
+
+        def say_if_slow() -> None:
+            if not has_met.wait(_TIME_IN_SILENCE):
+                say(notice)
+
+        start_thread("notice", say_if_slow, "a message is lost")
         try:
             layout = store.ask(lambda: self._meet(counts), place.timeout + 10)
         except RendezvousError as error:

@@ -18,7 +18,7 @@ import cloudpickle
 
 from mlenv.core.torch_errors import is_broken_connection
 from mlenv.launch import internals, preloading, system
-from mlenv.launch.exiting import exit_quickly
+from mlenv.launch.exiting import exit_quickly, keep_modules_with_their_globals
 from mlenv.launch.job import Failure, Folder, LocalJob
 from mlenv.launch.starting import ScriptExit
 from mlenv.registry.state import state
@@ -46,7 +46,8 @@ class Rank:
             job.start_method == "fork" or (gains_time and internals.CAN_RUN_EXIT_HANDLERS)
         ):
             exit_quickly(status, inherited_modules)
-        atexit.register(gc.unfreeze)  # or what torch's modules hold of the script's would stay open
+        if job.start_method != "spawn":
+            atexit.register(keep_modules_with_their_globals, inherited_modules)
         raise ScriptExit(status)
 
     def _start_afresh(self) -> None:

@@ -100,10 +100,10 @@ def run_script(folder: Folder, index: int, listener: int) -> None:
     main.__file__, vars(main)["__cached__"] = path, None
     if path.endswith(".pyc"):
         main.__loader__ = compiled = importlib.machinery.SourcelessFileLoader("__main__", path)
-        _execute(compiled.get_code("__main__") or "", main)
+        exec(compiled.get_code("__main__") or "", vars(main))
     else:
         main.__loader__ = loader = importlib.machinery.SourceFileLoader("__main__", path)
-        _execute(compile(loader.get_data(path), path, "exec", dont_inherit=True), main)
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
 def run_module(folder: Folder, index: int, listener: int) -> None:
@@ -131,13 +131,6 @@ def _run_spec(
         raise ModuleNotFoundError(f"No module named {name!r} that can be run", name=name)
     main.__spec__, main.__loader__, main.__package__ = spec, spec.loader, spec.parent
     main.__file__, vars(main)["__cached__"] = spec.origin, spec.cached
-    _execute(code, main)
-
-
-def _execute(code: types.CodeType | str, main: types.ModuleType) -> None:
-    # Torch outlives Python's exit, and through a log handler so may the script's globals. Python
-    # empties those only if their module is alive too, which this reference sees to.
-    getattr(main.__loader__, "__dict__", {})["main_module"] = main
     exec(code, vars(main))
 
 

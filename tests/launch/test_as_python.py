@@ -16,6 +16,7 @@ ENDS = PROGRAMS / "ends"
 SCRIPTS = {
     "held": ([ENDS / "held.py"], 0, 2),
     "database": ([ENDS / "database.py"], 0, 1),
+    "hooked": ([ENDS / "hooked.py"], 0, 1),
     "open files": ([ENDS / "open_files.py"], 7, 3),
     "last steps": ([ENDS / "last_steps.py"], 0, 2),
     "pending task": ([ENDS / "pending_task.py"], 0, 0),
