@@ -3,10 +3,12 @@
 import ast
 import dataclasses
 import graphlib
+import importlib
 import inspect
 import re
 import shutil
 import sysconfig
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -41,6 +43,7 @@ def test_the_commands_flags_are_pinned(processes):
     for command, flags in {
         "show": "--json --import",
         "doctor": "",
+        "status": "--json",
         "run": "-n --start-method --prefix -m --module --nproc-per-node --no-python --standalone "
         "--nnodes --node-rank --master-addr --master-port --rdzv-endpoint --rdzv-backend --rdzv-id "
         "--log-dir --local-ranks-filter -t --tee -r --redirects --role --shutdown-timeout "
@@ -107,11 +110,30 @@ def test_no_imports_form_a_circle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
+def test_no_two_modules_or_classes_share_a_name():
+    trees = [ast.parse(path.read_text()) for path in MODULES.values()]
+    classes = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    for names in (classes, [module.rpartition(".")[2] for module in MODULES]):
+        assert [name for name, count in Counter(names).items() if count > 1] == []
+
+
+def test_no_subclass_of_a_foreign_class_has_a_private_name_that_could_clash():
+    """Python 3.13 gave `Thread` a `_handle`."""
+    ours = [
+        m for name in MODULES if "__main__" not in name for m in [importlib.import_module(name)]
+    ]
+    for kind in {item for module in ours for item in vars(module).values() if type(item) is type}:
+        foreign = [b for b in kind.__mro__ if not b.__module__.startswith(("mlenv", "typing"))]
+        if kind.__module__.startswith("mlenv") and set(foreign) - {object, tuple}:
+            assert not re.findall(r"(?:self\.|def )(_[a-z]\w*)", inspect.getsource(kind)), kind
+
+
 def test_types_follow_from_fields_and_declarations(processes):
     """Strict mypy also fails on an `ignore` that is not needed, so each marks an error it finds."""
     source = """
         import enum
-        from pathlib import Path
+        from collections import Counter
+from pathlib import Path
         from typing_extensions import assert_type
         from mlenv import Variable, declare
         from mlenv.core import fields

@@ -8,12 +8,14 @@ import torch.distributed as dist
 from mlenv import env
 from mlenv.rendezvous import hosting, protocol
 from mlenv.rendezvous.collector import Collector
-from mlenv.rendezvous.protocol import CHECK_INS, Admission, CheckIn, Go, Queue, Readiness
+from mlenv.rendezvous.protocol import CHECK_INS, VERSION, Admission, CheckIn, Go, Queue, Readiness
 from mlenv.rendezvous.waiting import Deadline
 
 size, port = int(sys.argv[1]), env.get_random_port()
 ranks = [
-    CheckIn("", False, rank, size, f"node{rank // 8}", rank, "", "", "", "", "", "", 600_000)
+    CheckIn(
+        "", False, rank, size, f"node{rank // 8}", rank, "", "", "", "", "", "", 600_000, VERSION
+    )
     for rank in range(size)
 ]
 collector = Collector(hosting.serve("127.0.0.1", port), ranks[0], Deadline(600), "here", {})

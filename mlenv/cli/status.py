@@ -19,7 +19,7 @@ from mlenv.rendezvous import protocol
 from mlenv.runtime import status_socket
 from mlenv.runtime.messages import Status
 from mlenv.runtime.stall_report import absence, grouped, ranks_of
-from mlenv.runtime.status_socket import Address, World
+from mlenv.runtime.status_socket import Address, Answers
 
 _MOST_ROWS = 12
 _STANDS_OUT = 0.3  # by this much less of its time spent waiting
@@ -46,7 +46,7 @@ def _of_job(job: str | None) -> list[Address]:
     return [address for address in status_socket.local_ranks() if wanted in (None, address.job)]
 
 
-def _find(job: str | None) -> list[World]:
+def _find(job: str | None) -> list[Answers]:
     here, host = _of_job(job), socket.gethostname()
     if own := [address for address in here if address.user == os.geteuid()]:
         return list(status_socket.ask(own).values())
@@ -61,7 +61,7 @@ def _find(job: str | None) -> list[World]:
     )
 
 
-def _ask_through_slurm(job: str) -> list[World]:
+def _ask_through_slurm(job: str) -> list[Answers]:
     # An allocation's variables, or the user's filters, would change what these commands do.
     prefixes = ("SLURM_", "SQUEUE_", "SRUN_")
     environ = {n: v for n, v in os.environ.items() if not n.startswith(prefixes) or "_CONF" in n}
@@ -84,7 +84,7 @@ def _ask_through_slurm(job: str) -> list[World]:
     step += ["--ntasks-per-node=1", "--cpus-per-task=1", "--gres=none", "--job-name=mlenv-status"]
     command = ["srun", *step, "--mpi=none", sys.executable, "-m", __name__, job]
     lines, complaint = _output(command, environ, _TIME_FOR_SRUN)
-    worlds: dict[str, World] = defaultdict(World)
+    worlds: dict[str, Answers] = defaultdict(Answers)
     for words in (line.split(" ", 2) for line in lines.splitlines()):
         if len(words) == 3 and (status := protocol.decode(words[2].encode(), Status)):
             worlds[words[0]].size = int(words[1])
@@ -118,7 +118,7 @@ def _print_own_ranks(job: str) -> None:
             print(name, world.size, protocol.encode(status), flush=True)
 
 
-def _completed(world: World) -> list[Status]:
+def _completed(world: Answers) -> list[Status]:
     return [world.statuses.get(rank) or Status(rank, "", 0) for rank in range(world.size)]
 
 

@@ -18,11 +18,11 @@ from mlenv.registry.state import state
 class _FrozenDict(dict[str, str]):
     """Unlike a mapping proxy, this survives pickle, `dataclasses.asdict` and JSON."""
 
-    def _refuse(self, *args: object, **kwargs: object) -> None:
+    def __refuse(self, *args: object, **kwargs: object) -> None:
         raise TypeError("a topology's sources are read-only")
 
-    __setitem__ = __delitem__ = __ior__ = _refuse  # type: ignore[assignment]
-    clear = pop = popitem = setdefault = update = _refuse  # type: ignore[assignment]
+    __setitem__ = __delitem__ = __ior__ = __refuse  # type: ignore[assignment]
+    clear = pop = popitem = setdefault = update = __refuse  # type: ignore[assignment]
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (dict(self),)

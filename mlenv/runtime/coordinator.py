@@ -10,7 +10,7 @@ from mlenv.rendezvous.links import Links
 from mlenv.runtime import messages, stall_report
 from mlenv.runtime.channels import TICK, Downlinks
 from mlenv.runtime.long_waits import Releases
-from mlenv.runtime.messages import Alarm, FromRank, Inquiry, Status, Verdict
+from mlenv.runtime.messages import Alarm, FromRank, Inquiry, Status, Reported
 from mlenv.runtime.stop_agreement import Decisions
 from mlenv.runtime.watch import time_to_answer
 
@@ -100,7 +100,7 @@ class Inquiries:
             )
             ranks.broadcast(self._inquiry)
         else:
-            ranks.send(rank, Verdict())
+            ranks.send(rank, Reported())
 
     def _is_news(self, alarm: Alarm) -> bool:
         if alarm.has_failed:
@@ -116,9 +116,9 @@ class Inquiries:
         if not (is_complete or is_overdue or ranks.rank in ranks.gone):
             return
         if cause := self._report():
-            ranks.broadcast(Verdict(cause))
+            ranks.broadcast(Reported(cause))
         for rank in self._alarms:
-            ranks.send(rank, Verdict())
+            ranks.send(rank, Reported())
         self._alarms = {}
 
     def _report(self) -> str:

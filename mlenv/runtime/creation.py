@@ -144,7 +144,7 @@ class Creation:
             export_topology(self._values, self._resolution)
             _turn_recorder_on()
             self._connect(call, Deadline(timeout), with_device=admission.is_one_version)
-            if not admission.is_one_version and links.hello.is_local_master:
+            if not admission.is_one_version:
                 state.warn_once(
                     f"some ranks run another release of mlenv than {RELEASE}, so the stall watch "
                     "is off, and mlenv's own collectives may not match. Install the same on all."

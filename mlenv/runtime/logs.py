@@ -26,12 +26,12 @@ class RankFilter(logging.Filter):
 
     def __init__(self, rank: int | None = 0) -> None:
         super().__init__()
-        self._rank = rank
+        self.__rank = rank
 
     def filter(self, record: logging.LogRecord) -> bool:
         rank = _rank()
         record.rank = "?" if rank is None else rank
-        return self._rank in (None, rank) or rank is None or record.levelno >= logging.WARNING
+        return self.__rank in (None, rank) or rank is None or record.levelno >= logging.WARNING
 
 
 class _RankHandler(logging.StreamHandler):  # type: ignore[type-arg]

@@ -80,7 +80,7 @@ class Survey(Message):
 
 
 @dataclass(frozen=True)
-class Verdict(Message):
+class Reported(Message):
     fatal_cause: str = ""  # if the ranks must exit
 
 
@@ -147,4 +147,4 @@ class Release(Message):
 
 
 FromRank = Status | Alarm | Recovered | Survey | StopRequest | Reached | Arrived | Ping
-ToRank = Status | Inquiry | Verdict | Pause | Resume | StopAfter | Ping | Alive | Release
+ToRank = Status | Inquiry | Reported | Pause | Resume | StopAfter | Ping | Alive | Release

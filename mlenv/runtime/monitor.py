@@ -113,7 +113,7 @@ class Monitor:
                 self.watch.try_next_coordinator()
             case messages.Inquiry():
                 self._uplink.send(self.watch.answer(message), coordinator)
-            case messages.Verdict():
+            case messages.Reported():
                 self.watch.hear(message)
             case messages.Ping():
                 self._uplink.send(message, coordinator)

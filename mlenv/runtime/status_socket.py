@@ -89,7 +89,7 @@ def _connect(address: Address) -> socket.socket | None:
     return None
 
 
-class World:
+class Answers:
     """What is known of the ranks of one `init()`."""
 
     def __init__(self, size: int = 0) -> None:
@@ -103,9 +103,9 @@ class World:
         return rank in self.statuses and self.statuses[rank].state != "silent"
 
 
-def ask(addresses: Sequence[Address], *, whole: bool = True) -> dict[str, World]:
+def ask(addresses: Sequence[Address], *, whole: bool = True) -> dict[str, Answers]:
     """Ask these ranks, and through one of each world the rest, unless only theirs are wanted."""
-    worlds: dict[str, World] = defaultdict(World)
+    worlds: dict[str, Answers] = defaultdict(Answers)
     wanted: dict[str, set[int]] = defaultdict(set)
     gateways: dict[str, Link[Survey, Status]] = {}
     with selectors.DefaultSelector() as selector, contextlib.ExitStack() as stack:

@@ -21,7 +21,7 @@ from mlenv.core.threads import say
 from mlenv.runtime import stacks, stall_report, torch_private
 from mlenv.runtime.channels import Uplink
 from mlenv.runtime.long_waits import Waiter
-from mlenv.runtime.messages import Alarm, Inquiry, Recovered, Status, Verdict
+from mlenv.runtime.messages import Alarm, Inquiry, Recovered, Status, Reported
 from mlenv.runtime.options import StallTimes
 from mlenv.runtime.progress import Progress
 from mlenv.runtime.stacks import Stack
@@ -115,7 +115,7 @@ class Watch:
         uplink, me = self._uplink, self._uplink.hello.rank
         is_masters = self._untried == list(uplink.links) and not uplink.gone
         if alarm.has_failed and self._is_failure_known and not is_masters:
-            return self.hear(Verdict())  # another coordinator would report it again
+            return self.hear(Reported())  # another coordinator would report it again
         if untried := [rank for rank in self._untried if rank not in uplink.gone]:
             self._answer_by = uplink.clock.now + time_to_answer(self._rank.world_size)
             self._untried, self._alarm = untried[1:], alarm
@@ -126,9 +126,9 @@ class Watch:
         cause, text = stall_report.report(alarm, me, statuses)
         if self._rank.local_rank <= 1:
             say(f"{text}\n  The other ranks cannot be asked.")
-        self.hear(Verdict(cause if alarm.is_past_limit else ""))
+        self.hear(Reported(cause if alarm.is_past_limit else ""))
 
-    def hear(self, verdict: Verdict) -> None:
+    def hear(self, verdict: Reported) -> None:
         if verdict.fatal_cause:
             _exit(verdict.fatal_cause)
         self._alarm = None

@@ -4,8 +4,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from support import PROBE, ROOT, script
 
+import mlenv
 from mlenv import env
 from mlenv.rendezvous.roster import Setting, disagreement, encode
 
@@ -64,6 +66,8 @@ def test_one_ranks_bad_value_is_told_to_the_others(start):
     ],
 )
 def test_a_setting_of_torchs_that_would_break_the_job(start, variable, text):
+    if variable == "TORCH_GLOO_LAZY_INIT" and torch.__version__ < "2.8":
+        pytest.skip("this torch ignores it")
     for process in start(PROBE, {}, {variable: text}):
         expected = f"{variable} differs: unset on rank 0; {text} (from the environment) on rank 1"
         assert expected in process.fails()
@@ -75,13 +79,22 @@ def test_the_report_of_a_large_job_is_short():
     assert disagreement({0: texts[0], 1: "", 2: "[1]"}) is None
 
 
-@pytest.mark.parametrize("old_rank", [0, 1])
-def test_a_rank_of_the_first_release_meets_one_of_this(start, old_rank):
-    archive = subprocess.run(["git", "archive", "660019a", "mlenv"], cwd=ROOT, capture_output=True)
+def with_release(start, commit, old_rank):
+    archive = subprocess.run(["git", "archive", commit, "mlenv"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the project's git history")
     Path("old").mkdir()
     subprocess.run(["tar", "x", "-C", "old"], input=archive.stdout, check=True)
-    program = script(f"import mlenv, runpy; print(mlenv.__version__); runpy.run_path('{PROBE}')")
-    started = start(program, *({"PYTHONPATH": "old" * (r == old_rank)} for r in (0, 1)))
-    assert ["0.1.0" in process.succeeds() for process in started] == [old_rank == 0, old_rank == 1]
+    return start(PROBE, *({"PYTHONPATH": "old" * (rank == old_rank)} for rank in (0, 1)))
+
+
+@pytest.mark.parametrize("old_rank", [0, 1])
+def test_a_rank_of_the_first_release_is_refused_with_both_versions(start, old_rank):
+    new = with_release(start, "660019a", old_rank)[1 - old_rank]
+    assert f"runs mlenv 0.1.0, which cannot meet mlenv {mlenv.__version__}" in new.fails()
+
+
+@pytest.mark.parametrize("old_rank", [0, 1])
+def test_a_rank_of_the_second_release_still_meets_one_of_this(start, old_rank):
+    outputs = [process.succeeds() for process in with_release(start, "5c78734", old_rank)]
+    assert "another release of mlenv" in outputs[1 - old_rank]

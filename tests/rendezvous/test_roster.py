@@ -11,7 +11,9 @@ from mlenv.rendezvous.roster import Roster
 
 
 def arrival(rank, host="a", size=4, **changes):
-    entry = CheckIn("", False, rank, size, host, 100 + rank, host, "", "", "", "", "", 0)
+    entry = CheckIn(
+        "", False, rank, size, host, 100 + rank, host, "", "", "", "", "", 0, protocol.VERSION
+    )
     return dataclasses.replace(entry, **changes)
 
 

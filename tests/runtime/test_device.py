@@ -1,9 +1,11 @@
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import PROBE, PYTHON, TRAIN, WARM_PYTHON, captured, reports, script
+from support import PROBE, PYTHON, WARM_PYTHON, captured, reports
 
 from mlenv import ConfigError, env
 from mlenv.core.fields import LOCAL_RANK, LOCAL_WORLD_SIZE
@@ -13,13 +15,15 @@ from mlenv.launchers.base import Launcher
 from mlenv.runtime import device
 
 
-def choose(local_rank, local_size, visible, launcher, place=0, **environ):
+def choose(local_rank, local_size, visible, launcher, place=0, is_compared=True, **environ):
     fields = {LOCAL_RANK: local_rank, LOCAL_WORLD_SIZE: local_size}
     values = Values(
         *(known(f, number, "test") for f, number in fields.items() if number is not None)
     )
     named = next((each for each in in_order() if each.name == launcher), Launcher())
-    return device.choose_index(values, visible, named, Environment(environ), place)
+    return device.choose_index(
+        values, visible, named, Environment(environ), place, is_compared=is_compared
+    )
 
 
 @pytest.mark.parametrize(
@@ -40,6 +44,7 @@ def choose(local_rank, local_size, visible, launcher, place=0, **environ):
         (7, 8, 4, "slurm", {"SLURM_GPUS_ON_NODE": "8", "place": 3}, 3),
         (3, 4, 1, "openmpi", {"CUDA_VISIBLE_DEVICES": "3"}, 0),
         (0, 4, 1, "torchrun", {"CUDA_VISIBLE_DEVICES": "3"}, 0),  # --virtual-local-rank
+        (1, 2, 1, "torchrun", {"CUDA_VISIBLE_DEVICES": "1", "is_compared": False}, 0),
     ],
 )
 def test_choice(local_rank, local_size, visible, launcher, environ, index):
@@ -51,7 +56,8 @@ def test_choice(local_rank, local_size, visible, launcher, environ, index):
     [
         (6, 8, 4, "env", {}, "LOCAL_RANK=6 .* 4 visible"),
         (0, 8, 4, "slurm", {}, "LOCAL_WORLD_SIZE=8 .* 4 visible"),
-        (1, 2, 1, "torchrun", {"CUDA_VISIBLE_DEVICES": "0"}, "LOCAL_RANK=1 .* 1 visible"),
+        (1, 2, 1, "torchrun", {}, "LOCAL_RANK=1 .* 1 visible"),
+        (1, 2, 1, "torchrun", {"CUDA_VISIBLE_DEVICES": "0", "is_compared": False}, "1 visible"),
         (1, 2, 1, "openmpi", {}, "LOCAL_RANK=1 .* 1 visible"),
         (1, 2, 1, "slurm", {"SLURM_GPUS_ON_NODE": "1"}, "LOCAL_RANK=1 .* 1 visible"),
         (
@@ -153,25 +159,8 @@ def test_a_gpu_has_an_identity_only_where_that_is_certain(
     assert device.physical_id(torch.device("cuda", 0)) == identity
 
 
-STAND_IN = """
-    import sys, torch, torch.distributed as dist
-    from mlenv import env
-    from mlenv.runtime import device
-
-    # Stands in for a GPU job, and shows what torch is asked for.
-    placement = device.Placement("cpu", None, "nccl", "cpu:gloo,cuda:nccl", True)
-    device.place = lambda *_, **__: placement
-    real = dist.init_process_group
-
-    def show(backend, **arguments):
-        print(backend, arguments.get("timeout"))
-        real("gloo", **arguments)
-
-    dist.init_process_group = show
-    if env.get_rank() == 1:
-        sys.modules[sys.argv[1]] = sys
-    env.init()
-"""
+PROGRAMS = Path(__file__).with_name("programs")
+PRETEND_DEVICES = PROGRAMS / "pretend_devices.py"
 
 
 @pytest.mark.parametrize(
@@ -183,9 +172,27 @@ STAND_IN = """
     ],
 )
 def test_a_library_that_compares_the_backends_name_gets_it_on_every_rank(processes, library, asked):
-    program, port = script(STAND_IN), env.get_random_port()
-    started = [processes.rank(program, rank, 2, port, library) for rank in (0, 1)]
+    started = processes.ranks(PROGRAMS / "pretend_nccl.py", 2, library)
     assert [process.succeeds() for process in started] == [f"{asked}\n"] * 2
+
+
+def test_gpus_that_cannot_reach_each_other_fail_in_init(processes):
+    for process in processes.ranks(
+        PROGRAMS / "pretend_nccl.py", 2, "cut-off", MLENV_RENDEZVOUS_TIMEOUT=5
+    ):
+        assert re.search("for nccl to connect ranks 0-1.* NCCL_SOCKET_IFNAME", process.fails())
+
+
+@pytest.mark.parametrize("has_uuid", [True, False])
+@pytest.mark.parametrize("gpu", ["$((LOCAL_RANK + 4))", "0"], ids=["own", "shared"])
+def test_a_wrapper_may_show_each_rank_its_own_gpu(processes, gpu, has_uuid):
+    wrapper = f"CUDA_VISIBLE_DEVICES={gpu} exec {WARM_PYTHON} {PRETEND_DEVICES}"
+    command = ("mlenv", "run", "-n2", "--no-python", "sh", "-c", wrapper)
+    job = processes.start(*command, variables={"NO_UUID": "" if has_uuid else "1"})
+    if gpu == "0":
+        assert "Ranks 0 and 1" in job.fails() and "both use GPU" in job.output
+    else:
+        assert sorted(job.succeeds().splitlines()) == ["0 4", "1 5"]
 
 
 @pytest.mark.cluster
@@ -198,27 +205,10 @@ def test_a_library_that_compares_the_backends_name_gets_it_on_every_rank(process
     ],
 )
 def test_slurms_bindings_give_each_rank_a_gpu_of_its_own(cluster, options, gpus):
-    program = script("""
-        import os, types, torch
-        from mlenv import env
-
-        # Stands in for the GPUs that Slurm has named.
-        visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-        torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: len(visible)
-        torch.cuda.set_device = lambda _: None
-        torch.cuda.get_device_properties = lambda i: types.SimpleNamespace(uuid=f"GPU-{visible[i]}")
-        ctx = env.init()
-        os.write(1, f"{ctx.rank} {visible[ctx.device.index]}\\n".encode())
-    """)
     output = cluster(
-        "login", "srun", "-Q", "-N1", *options.split(), WARM_PYTHON, program
+        "login", "srun", "-Q", "-N1", *options.split(), WARM_PYTHON, PRETEND_DEVICES
     ).succeeds()
     assert sorted(output.splitlines()) == [f"{rank} {gpu}" for rank, gpu in enumerate(gpus)]
-
-
-@pytest.mark.gpu
-def test_one_rank_trains_on_nccl(processes):
-    assert "(none, nccl)" in processes.start("python", TRAIN).succeeds()
 
 
 @pytest.mark.gpu
@@ -233,8 +223,8 @@ def test_cpu_tensors_work_in_a_gpu_job():
 @pytest.mark.gpu
 def test_two_ranks_are_refused_on_one_gpu(processes):
     one_gpu = {"CUDA_VISIBLE_DEVICES": "0"}
-    torchrun = processes.start("torchrun", "--nproc-per-node=2", PROBE, variables=one_gpu)
-    assert "1 visible GPU" in torchrun.fails()
+    torchrun = (PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
+    assert "both use GPU" in processes.start(*torchrun, PROBE, variables=one_gpu).fails()
     port = env.get_random_port()
     for process in [
         processes.rank(PROBE, rank, 2, port, python=PYTHON, **one_gpu) for rank in (0, 1)

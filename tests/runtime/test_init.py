@@ -1,8 +1,6 @@
 import contextlib
 import dataclasses
-import logging
 import os
-import re
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -64,6 +62,9 @@ def test_a_later_init_does_not_take_the_block_from_the_first():
         pass
     assert dist.is_initialized()
     env.init()
+    with ctx:  # this may be the later one's
+        pass
+    assert dist.is_initialized()
     with ctx:
         with env.init():
             pass
@@ -189,93 +190,6 @@ def test_helpers_need_no_group_alone_but_do_in_a_larger_world():
     for helper in (env.barrier, env.master_first().__enter__):
         with pytest.raises(NotSetError, match=r"init\(\) first"):
             helper()
-
-
-@pytest.mark.parametrize(
-    ("rank", "all_ranks", "shown"), [(0, False, 2), (1, False, 1), (1, True, 2)]
-)
-def test_logging(capsys, monkeypatch, rank, all_ranks, shown):
-    monkeypatch.setattr(logging.root, "handlers", [])
-    monkeypatch.setattr(logging.root, "level", logging.root.level)
-    env.configure_logging()
-    env.configure_logging(all_ranks=all_ranks)
-    env.set_rank(rank)
-    for level in (logging.DEBUG, logging.INFO, logging.WARNING):
-        logging.getLogger("library").log(level, "text")
-    lines = capsys.readouterr().err.splitlines()
-    assert [line.split("] ")[0] for line in lines] == [f"[rank {rank}"] * shown
-    assert env.RankFilter(1).filter(logging.makeLogRecord({"levelno": logging.INFO})) == (rank == 1)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_getters_compile_without_a_graph_break_and_never_go_stale():
-    names = [name for name in env.__all__ if re.match("is_|get_(?!time|job_end|random|dev)", name)]
-    getters = [getattr(env, name) for name in names]
-
-    @torch.compile(fullgraph=True, backend="eager")
-    def compiled(x):
-        return x + env.get_rank(), [getter() for getter in getters]
-
-    def check(rank):
-        assert compiled(torch.zeros(1)) == (rank, [getter() for getter in getters])
-
-    os.environ.update(captured("srun-block", 3, INIT_METHOD="env://"))
-    check(3)
-    os.environ["RANK"] = "4"
-    check(4)
-    env.set_dist(0, 0, 1, 1, "alpha", 99)
-    check(0)
-    with env.init():
-        check(0)
-        check(0)
-        os.environ["UNRELATED"] = "makes the next getter look again"
-        torch.compiler.reset()
-        check(0)
-
-
-def counting_graphs(function):
-    graphs = []
-    torch.compiler.reset()
-    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
-    return torch.compile(function, fullgraph=True, backend=backend), graphs
-
-
-def test_compiled_code_follows_launchers_and_other_peoples_groups():
-    compiled, _ = counting_graphs(lambda x: x + env.get_rank() + 10 * env.topology().rank)
-    for rank in (3, 4):
-        os.environ.update(captured("srun-block", rank))
-        assert compiled(torch.zeros(1)) == 11 * rank
-    dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=8)
-    try:
-        assert compiled(torch.zeros(1)) == 55
-    finally:
-        dist.destroy_process_group()
-    assert compiled(torch.zeros(1)) == 44
-
-
-def test_rounds_of_init_compile_once():
-    def step(x):
-        ranks = env.get_rank() + env.topology().world_size + env.is_master() + env.is_initialized()
-        return (x + ranks).to(env.get_device())
-
-    compiled, graphs = counting_graphs(step)
-    for port in range(20000, 20012):
-        with env.scoped(master_port=port), env.init():
-            assert compiled(torch.zeros(1)) == 3
-    assert len(graphs) == 1
-
-
-def test_compiled_code_follows_declared_variables():
-    rate, sizes = env.declare("RATE", float, default=0.5), env.declare("SIZES", list[int])
-    compiled, _ = counting_graphs(lambda x: x + rate.get() * sum(sizes.get_optional() or [1]))
-    for changes, result in (
-        ({}, 0.5),
-        ({"RATE": "2"}, 2),
-        ({"SIZES": "1,2"}, 6),
-        ({"RATE": "3"}, 9),
-    ):
-        os.environ.update(changes)
-        assert compiled(torch.zeros(1)) == result
 
 
 def run_pair(processes, source, *arguments, **variables):

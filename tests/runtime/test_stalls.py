@@ -58,7 +58,7 @@ def pid_of(process):
 @pytest.mark.parametrize(
     ("fault", "culprit", "finding"),
     [
-        pytest.param("asleep", 2, rf"is at \S*{ASLEEP}", marks=pytest.mark.life),
+        ("asleep", 2, rf"is at \S*{ASLEEP}"),
         ("stopped", 0, "does not answer: it is stopped"),
         ("stopped", 2, "does not answer: it is stopped"),
         ("gil", 0, "does not answer: it is stopped or cut off, or holds the GIL"),
@@ -154,7 +154,9 @@ def test_a_chain_of_groups_leads_to_its_cause(stall):
 def test_a_mesh_dimension_has_its_name(stall):
     ranks = stall("mesh", culprit=3, size=4)
     dp, tp = ('mesh "dp"', 'mesh "tp"') if torch.__version__ >= "2.5" else ("group",) * 2
-    report_saying(rf"{blames(3, ranks, 'is at')}(?=.*ranks 0-1 have.*{dp}).*rank 2 has.*{tp}", ranks)
+    report_saying(
+        rf"{blames(3, ranks, 'is at')}(?=.*ranks 0-1 have.*{dp}).*rank 2 has.*{tp}", ranks
+    )
 
 
 @pytest.mark.parametrize(

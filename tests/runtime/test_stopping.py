@@ -134,7 +134,7 @@ def stops(ranks):
     return [process.succeeds().strip() for process in ranks]
 
 
-@pytest.mark.parametrize("roll_call", [pytest.param(1, marks=pytest.mark.life), 0])
+@pytest.mark.parametrize("roll_call", [1, 0])
 @pytest.mark.parametrize("case", ["evaluating", "laps", "joining"])
 def test_a_step_is_the_same_however_often_it_is_asked_about(processes, case, roll_call):
     (stop,) = set(stops(processes.ranks(STOPPING, 3, case, MLENV_ROLL_CALL=roll_call)))
