@@ -12,10 +12,12 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from support import PYTHON, ROOT, TESTS, TRAIN, assert_trained, script
+from support import PYTHON, ROOT, TESTS, TRAIN, assert_trained
 
 import mlenv
 import mlenv.testing
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 # Each may import from those before it.
 LAYERS = ["launchers", "registry", "rendezvous", "runtime", "launch", "testing", "cli"]
@@ -130,45 +132,8 @@ def test_no_subclass_of_a_foreign_class_has_a_private_name_that_could_clash():
 
 def test_types_follow_from_fields_and_declarations(processes):
     """Strict mypy also fails on an `ignore` that is not needed, so each marks an error it finds."""
-    source = """
-        import enum
-        from collections import Counter
-from pathlib import Path
-        from typing_extensions import assert_type
-        from mlenv import Variable, declare
-        from mlenv.core import fields
-        from mlenv.registry.current import current, getter
-        from mlenv.core.values import Environment, known
-
-        class Mode(enum.Enum):
-            FAST = 1
-
-        def size(text: str) -> tuple[int, int]:
-            return 1, len(text)
-
-        assert_type(declare("A", float, default=3e-4), Variable[float])
-        assert_type(declare("A", float, default=1).get(), float)
-        assert_type(declare("A", int).get_optional(), int | None)
-        assert_type(declare("A", bool, default=False).get(), bool)
-        assert_type(declare("A", str, default=None).get(), str | None)
-        assert_type(declare("A", Path, default=None).get(), Path | None)
-        assert_type(declare("A", Mode, default=Mode.FAST).get(), Mode)
-        assert_type(declare("A", list[int], default=[]).get(), list[int])
-        assert_type(declare("A", size).get(), tuple[int, int])
-        declare("A", int).set("1")  # type: ignore
-
-        @getter
-        def miswired() -> int:
-            return current().get(fields.MASTER_ADDR)  # type: ignore
-
-        def never_none() -> int:
-            return current().get_optional(fields.RANK)  # type: ignore
-
-        assert_type(miswired(), int)
-        known(fields.RANK, "0", "")  # type: ignore
-        Environment({}).derive(fields.RANK, "X", str.lower)  # type: ignore
-    """
-    options = ("--strict", "--cache-dir", ROOT / ".mypy_cache", script(source))
+    source = PROGRAMS / "typed.py"
+    options = ("--strict", "--cache-dir", ROOT / ".mypy_cache", source)
     assert "no issues" in processes.start("mypy", *options, cwd=ROOT).succeeds()
 
 

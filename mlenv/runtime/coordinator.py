@@ -10,7 +10,7 @@ from mlenv.rendezvous.links import Links
 from mlenv.runtime import messages, stall_report
 from mlenv.runtime.channels import TICK, Downlinks
 from mlenv.runtime.long_waits import Releases
-from mlenv.runtime.messages import Alarm, FromRank, Inquiry, Status, Reported
+from mlenv.runtime.messages import Alarm, FromRank, Inquiry, Reported, Status
 from mlenv.runtime.stop_agreement import Decisions
 from mlenv.runtime.watch import time_to_answer
 

@@ -21,7 +21,7 @@ from mlenv.core.threads import say
 from mlenv.runtime import stacks, stall_report, torch_private
 from mlenv.runtime.channels import Uplink
 from mlenv.runtime.long_waits import Waiter
-from mlenv.runtime.messages import Alarm, Inquiry, Recovered, Status, Reported
+from mlenv.runtime.messages import Alarm, Inquiry, Recovered, Reported, Status
 from mlenv.runtime.options import StallTimes
 from mlenv.runtime.progress import Progress
 from mlenv.runtime.stacks import Stack

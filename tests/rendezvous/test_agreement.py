@@ -5,23 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import PROBE, ROOT, script
+from support import PROBE, ROOT
 
 import mlenv
 from mlenv import env
 from mlenv.rendezvous.roster import Setting, disagreement, encode
 
-DECLARING = """
-    import os
-    from mlenv import env
+PROGRAMS = Path(__file__).with_name("programs")
 
-    env.declare("LR", float, default=1, same_on_all_ranks=True)
-    env.declare("TAGS", lambda text: set(text.split()), default=None, same_on_all_ranks=True)
-    env.declare("OWN", int, default=0)
-    env.declare("TOKEN", str, secret=True, default=None)
-    with env.init():
-        print("met")
-"""
+DECLARING = PROGRAMS / "declaring.py"
 
 
 @pytest.fixture
@@ -35,7 +27,7 @@ def start(processes):
 
 def test_a_difference_is_raised_on_every_rank_with_values_ranks_and_sources(start):
     Path("other").write_text("\nLR=0.2")
-    for process in start(script(DECLARING), {}, {"LR": "0.1"}, {}, {"MLENV_DOTENV": "other"}):
+    for process in start(DECLARING, {}, {"LR": "0.1"}, {}, {"MLENV_DOTENV": "other"}):
         message = process.fails().rpartition("RendezvousError: ")[2]
         assert message.startswith(
             "LR differs: 1 (from the default) on ranks 0, 2; 0.1 (from the environment) on rank 1; "
@@ -46,11 +38,11 @@ def test_a_difference_is_raised_on_every_rank_with_values_ranks_and_sources(star
 def test_parsed_values_are_compared_and_only_those_asked_for(start):
     first = {"LR": "1e0", "TAGS": "a b c d e", "OWN": 1, "TOKEN": "x"}
     second = {"TAGS": "e d c b a", "TORCH_DISTRIBUTED_DEBUG": "INFO", "GLOO_SOCKET_IFNAME": "lo"}
-    assert all("met" in process.succeeds() for process in start(script(DECLARING), first, second))
+    assert all("met" in process.succeeds() for process in start(DECLARING, first, second))
 
 
 def test_one_ranks_bad_value_is_told_to_the_others(start):
-    for process in start(script(DECLARING), {}, {"LR": "fast"}):
+    for process in start(DECLARING, {}, {"LR": "fast"}):
         assert "LR=fast (from the environment) is not a number" in process.fails()
 
 

@@ -21,6 +21,8 @@ from support import (
     script,
 )
 
+PROGRAMS = Path(__file__).with_name("programs")
+
 pytestmark = pytest.mark.cluster
 
 PYTHON_TRAIN = shlex.join([WARM_PYTHON, str(TRAIN)])
@@ -130,26 +132,11 @@ def test_two_hydra_jobs_on_one_host_get_different_ports(shell):
     ids=["openmpi", "hydra"],
 )
 def test_the_users_own_mpi_init_still_works(shell, command, library):
-    program = script(f"""
-        import ctypes, os
-        from mlenv import env
-
-        env.init()
-        env.shutdown()
-        with env.init() as ctx:
-            mpi = ctypes.CDLL({library!r}, ctypes.RTLD_GLOBAL)
-            assert mpi.MPI_Init(None, None) == 0
-            if ctx.launcher == "openmpi":
-                world = ctypes.byref(ctypes.c_char.in_dll(mpi, "ompi_mpi_comm_world"))
-            else:
-                world = 0x44000000
-            size = ctypes.c_int()
-            assert mpi.MPI_Barrier(world) == mpi.MPI_Comm_size(world, ctypes.byref(size)) == 0
-            os.write(1, b"MPI size %d\\n" % size.value)
-            env.barrier()
-            mpi.MPI_Finalize()
-    """)
-    assert shell(f"{command} -n 2 {WARM_PYTHON} {program}").succeeds().count("MPI size 2") == 2
+    program = PROGRAMS / "own_mpi.py"
+    assert (
+        shell(f"{command} -n 2 {WARM_PYTHON} {program} {library}").succeeds().count("MPI size 2")
+        == 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -186,22 +173,7 @@ def test_ranks_started_by_hand_learn_their_nodes(cluster):
 
 
 def test_ten_torchrun_restarts_on_two_nodes(shell):
-    program = script("""
-        import os, sys, torch, torch.distributed as dist
-        from pathlib import Path
-        from mlenv import env
-
-        attempt = len(list(Path().glob("joined-*")))
-        with env.init(timeout=60, rendezvous_timeout=60) as ctx:
-            total = torch.ones(1)
-            dist.all_reduce(total)
-            assert total.item() == 2
-            if ctx.rank == attempt % 2:
-                Path(f"joined-{attempt}").touch()
-                os._exit(attempt < 10)
-            elif attempt < 10:
-                import time; time.sleep(60)  # until this node's agent notices the other's restart
-    """)
+    program = PROGRAMS / "restarted.py"
     options = "--max-restarts=10 --rdzv-conf=last_call_timeout=1"
     agents = [
         shell(f"{TORCHRUN} {options} --no-python {WARM_PYTHON} {program}", host)

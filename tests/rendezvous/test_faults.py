@@ -14,6 +14,8 @@ from support import PROBE, PYTHON, TESTS, eventually, reports, script
 from mlenv import RendezvousError, env
 from mlenv.rendezvous import protocol, waiting
 
+PROGRAMS = Path(__file__).with_name("programs")
+
 TOGETHER = TESTS / "programs" / "start_together.py"
 AN_HOUR = 3600
 
@@ -79,15 +81,7 @@ def test_world_sizes_differ(start):
 
 
 def test_two_ranks_on_one_gpu_are_both_told(processes, port):
-    program = script("""
-        from mlenv import env
-        from mlenv.runtime import device
-
-        # Stands in for a GPU: the two questions that the roll call asks about one.
-        device.place = lambda *_, **__: device.Placement("cpu", None, "nccl", "gloo")
-        device.physical_id = lambda _: "GPU-5eed"
-        env.init()
-    """)
+    program = PROGRAMS / "one_gpu.py"
     started = [processes.rank(program, rank, 2, port) for rank in (0, 1)]
     assert_all_raise(started, "Ranks 0 and 1", "GPU-5eed")
 

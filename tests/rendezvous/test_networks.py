@@ -2,6 +2,7 @@
 
 import os
 import socket
+from pathlib import Path
 
 import pytest
 from support import PROBE, WARM_PYTHON, assert_layout, reports, script
@@ -10,28 +11,20 @@ from mlenv import ConfigError, env
 from mlenv.core.values import Environment
 from mlenv.rendezvous import network
 
+PROGRAMS = Path(__file__).with_name("programs")
+
 
 def after(preamble):
     return script(f"{preamble}\nimport runpy; runpy.run_path({str(PROBE)!r})")
 
 
-WITHOUT_LIBUV = """
-import torch.distributed as dist
-real = dist.TCPStore
-
-def store(*arguments, use_libuv=True, **options):  # stands in for a torch built without it
-    if use_libuv:
-        raise RuntimeError("use_libuv was requested but PyTorch was built without libuv support")
-    return real(*arguments, use_libuv=False, **options)
-
-dist.TCPStore = store
-"""
+WITHOUT_LIBUV = PROGRAMS / "without_libuv.py"
 
 
 @pytest.mark.parametrize("variables", [{}, {"USE_LIBUV": "0"}])
 def test_a_torch_without_libuv(processes, variables):
-    program, port = after(WITHOUT_LIBUV), env.get_random_port()
-    started = [processes.rank(program, rank, 2, port, **variables) for rank in (0, 1)]
+    program, port = WITHOUT_LIBUV, env.get_random_port()
+    started = [processes.rank(program, rank, 2, port, PROBE, **variables) for rank in (0, 1)]
     assert [reports(process.succeeds())[0]["rank"] for process in started] == [0, 1]
 
 

@@ -8,6 +8,8 @@ from support import PROBE, PYTHON, ROOT, TESTS, TRAIN, WARM_PYTHON, assert_train
 
 from mlenv import env
 
+PROGRAMS = Path(__file__).with_name("programs")
+
 ROUNDS = TESTS / "programs" / "rounds.py"
 TORCHRUN = (WARM_PYTHON, Path(PYTHON).with_name("torchrun"), "--standalone", "--nproc-per-node=2")
 
@@ -77,18 +79,6 @@ def test_a_script_may_move_the_port_away_from_torchruns_store(processes):
 @pytest.mark.usefixtures("finalising")
 def test_a_model_that_goes_right_after_its_group_does_not_hang(processes):
     """Its destructor used to free gloo with the GIL held, in about half of all runs."""
-    program = script("""
-        import torch
-        from mlenv import env
-
-        def train():
-            with env.init(rendezvous_timeout=60):
-                model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-                model(torch.ones(2)).sum().backward()
-                torch.distributed.all_gather([torch.ones(1) for _ in range(3)], torch.ones(1))
-
-        for _ in range(8):
-            train()
-    """)
+    program = PROGRAMS / "short_lived_models.py"
     port = env.get_random_port()
     assert [p.wait(90) for p in [processes.rank(program, r, 3, port) for r in range(3)]] == [0] * 3

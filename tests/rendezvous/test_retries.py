@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import textwrap
 import threading
 from pathlib import Path
 
@@ -13,41 +12,10 @@ from support import PROBE, eventually, script
 
 from mlenv import RendezvousError, env
 
-LOOP = """
-    import os, sys, time, torch, torch.distributed as dist
-    from pathlib import Path
-    from mlenv import RendezvousError, env
+PROGRAMS = Path(__file__).with_name("programs")
 
-    for _ in range(60):
-        try:
-            ctx = env.init(rendezvous_timeout=1)
-            break
-        except RendezvousError as error:
-            print("failed:", error, flush=True)
-            while Path("pause").exists():
-                time.sleep(0.02)
-                assert not dist.is_initialized() or time.sleep(0.1) or not dist.is_initialized()
-    with ctx:
-        total = torch.tensor([ctx.rank + 1])
-        dist.all_reduce(total)
-        print("sum", total.item(), flush=True)
-    assert not dist.is_initialized()
-"""
-# Passes the roll call, and stops where gloo would connect.
-STUCK = """
-    import os, signal, time, torch.distributed as dist
-    from mlenv import env
-
-    real = dist.init_process_group
-
-    def stuck(*arguments, **options):
-        print("stuck", flush=True)
-        os.kill(os.getpid(), signal.SIGSTOP)
-        real(*arguments, **options)
-
-    dist.init_process_group = stuck
-    env.init()
-"""
+LOOP = PROGRAMS / "retrying.py"
+STUCK = PROGRAMS / "stuck.py"
 WAYS = {
     "roll-call": {},
     "no-roll-call": {"MLENV_ROLL_CALL": "0"},
@@ -67,7 +35,7 @@ def way(name):
 @pytest.mark.parametrize("late", [0, 2])
 @pytest.mark.parametrize("name", WAYS)
 def test_a_loop_meets_a_late_peer_and_owns_the_group(processes, port, name, late):
-    loop = script(LOOP)
+    loop = LOOP
     early = [processes.rank(loop, rank, 3, port, **way(name)) for rank in {0, 1, 2} - {late}]
     eventually(lambda: all(process.output.count("failed:") >= 2 for process in early))
     for process in [*early, processes.rank(loop, late, 3, port, **way(name))]:
@@ -76,7 +44,7 @@ def test_a_loop_meets_a_late_peer_and_owns_the_group(processes, port, name, late
 
 def test_a_peer_that_comes_between_two_attempts(processes, port):
     Path("pause").touch()
-    early = processes.rank(script(LOOP), 0, 2, port, **way("file"))
+    early = processes.rank(LOOP, 0, 2, port, **way("file"))
     eventually(lambda: "failed:" in early.output)
     plain = """
         import os, torch, torch.distributed as dist
@@ -108,40 +76,21 @@ def test_a_failed_init_can_be_followed_by_another_world(port, name):
 @pytest.mark.parametrize("stuck_rank", [0, 1])
 @pytest.mark.usefixtures("finalising")
 def test_a_retry_meets_a_peer_that_was_restarted_while_gloo_connected(processes, port, stuck_rank):
-    stuck = processes.rank(script(STUCK, "stuck.py"), stuck_rank, 2, port)
-    loop = processes.rank(script(LOOP), 1 - stuck_rank, 2, port)
+    stuck = processes.rank(STUCK, stuck_rank, 2, port)
+    loop = processes.rank(LOOP, 1 - stuck_rank, 2, port)
     eventually(lambda: "gloo to connect" in loop.output)
     stuck.popen.kill()
     stuck.wait()
-    restarted = processes.rank(script(LOOP), stuck_rank, 2, port)
+    restarted = processes.rank(LOOP, stuck_rank, 2, port)
     assert "sum 3" in restarted.succeeds() and "sum 3" in loop.succeeds()
 
 
 @pytest.mark.usefixtures("finalising")
 def test_a_process_that_gave_up_exits_cleanly_when_the_master_goes_at_that_moment(processes, port):
-    source = """
-        import os, signal, time
-        from pathlib import Path
-        from mlenv import RendezvousError, env
-
-        class Slow:
-            def __del__(self, kill=os.kill, sleep=time.sleep):
-                kill(self.master, 9)
-                sleep(0.5)
-
-        try:
-            env.init(rendezvous_timeout=3)
-        except RendezvousError as error:
-            print(error)
-        at_finalisation = Slow()
-        at_finalisation.master = int(os.environ["MASTER_PID"])
-    """
-    waits = STUCK.replace("os.kill(os.getpid(), signal.SIGSTOP)", "time.sleep(600)")
-    master = processes.rank(
-        script("print(flush=True)" + textwrap.dedent(waits), "m.py"), 0, 2, port
-    )
+    source = PROGRAMS / "giving_up.py"
+    master = processes.rank(STUCK, 0, 2, port, "asleep")
     eventually(lambda: master.output)
-    other = processes.rank(script(source), 1, 2, port, MASTER_PID=master.pid)
+    other = processes.rank(source, 1, 2, port, MASTER_PID=master.pid)
     assert "gloo to connect" in other.succeeds() and master.wait() == -signal.SIGKILL
 
 
@@ -158,17 +107,7 @@ def test_a_stale_file_is_named_and_kept(processes, port):
 
 @pytest.mark.usefixtures("finalising")
 def test_an_exception_waits_for_no_subgroup(processes, port):
-    program = script("""
-        import time, torch, torch.distributed as dist
-        from mlenv import env
-
-        with env.init() as ctx:
-            group = dist.new_group()
-            if ctx.rank == 1:
-                time.sleep(600)
-            dist.all_reduce(torch.ones(1), group=group, async_op=True)
-            raise KeyError("mine")
-    """)
+    program = PROGRAMS / "raising_beside_subgroup.py"
     failing, sleeping = (processes.rank(program, rank, 2, port) for rank in (0, 1))
     assert failing.wait(60) == 1 and "KeyError: 'mine'" in failing.output
     assert sleeping.popen.poll() is None

@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import WARM_PYTHON, captured, script
+from support import WARM_PYTHON, captured
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from mlenv import ConfigError, NotSetError, env
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 
 def test_a_lone_process_gets_a_real_group_and_exports_nothing():
@@ -192,88 +194,25 @@ def test_helpers_need_no_group_alone_but_do_in_a_larger_world():
             helper()
 
 
-def run_pair(processes, source, *arguments, **variables):
-    program, port = script(source), env.get_random_port()
-    return [processes.rank(program, rank, 2, port, *arguments, **variables) for rank in (0, 1)]
-
-
 @pytest.mark.usefixtures("finalising")
 def test_a_larger_world_exports_orders_and_takes_back(processes):
-    source = """
-        import os, socket, time
-        from pathlib import Path
-        from mlenv import env
-
-        before = dict(os.environ)
-        with env.init() as ctx:
-            assert os.environ["LOCAL_RANK"] == str(ctx.rank) and "INIT_METHOD" not in os.environ
-            assert env.topology().sources["local_rank"] == "the roll call"
-            assert (env.get_local_world_size(), env.get_num_nodes()) == (2, 1)
-            os.environ["RANK"] = "7"
-            assert env.get_rank() == env.topology().rank == ctx.rank
-            os.environ["RANK"] = str(ctx.rank)
-            for local in (False, True):
-                with env.master_first(local):
-                    if ctx.is_master:
-                        time.sleep(0.2)
-                        Path(f"data-{local}").touch()
-                    assert Path(f"data-{local}").exists()
-        assert dict(os.environ) == before
-        if ctx.is_master:
-            socket.create_server(("127.0.0.1", ctx.master_port)).close()
-    """
-    for process in run_pair(processes, source):
+    program = PROGRAMS / "exporting.py"
+    for process in processes.ranks(program, 2):
         assert process.succeeds() == ""
 
 
 def test_children_of_a_rank(processes):
-    source = """
-        import subprocess, sys, torch
-        from mlenv import ConfigError, env
-
-        def look(_):
-            try:
-                env.init()
-            except ConfigError as error:
-                seen = env.topology(), env.is_initialized(), "DataLoader" in str(error)
-            env.set_dist(0, None, 1, None, None, None)
-            with env.init() as ctx:
-                torch.distributed.all_reduce(torch.ones(1))
-                return seen, (ctx.world_size, ctx.local_rank, env.get_rank())
-
-        if __name__ == "__main__":
-            with env.init() as ctx:
-                for method in ("fork", "spawn"):
-                    options = {"collate_fn": look, "multiprocessing_context": method}
-                    loader = torch.utils.data.DataLoader([0], num_workers=1, timeout=60, **options)
-                    assert list(loader) == [((env.topology(), False, True), (1, 0, 0))]
-                env.barrier()
-                if ctx.is_master:
-                    code = "import mlenv; t = mlenv.topology(); print(t.launcher, t.world_size)"
-                    subprocess.run(
-                        [*sys.argv[1:], "--standalone", "--no-python", sys.executable, "-c", code]
-                    )
-    """
+    program = PROGRAMS / "with_children.py"
     torchrun = WARM_PYTHON, Path(sys.executable).with_name("torchrun")
-    outputs = [process.succeeds() for process in run_pair(processes, source, *torchrun)]
+    outputs = [process.succeeds() for process in processes.ranks(program, 2, *torchrun)]
     assert "torchrun 1" in outputs[0]
 
 
-@pytest.mark.parametrize("opening", ["with env.init():", "if env.init():"])
+@pytest.mark.parametrize("opening", ["with", "if"])
 @pytest.mark.usefixtures("finalising")
 def test_an_exception_waits_for_nobody(processes, opening):
-    source = f"""
-        import time, torch
-        from mlenv import env
-
-        {opening}
-            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-            if env.get_rank() == 1:
-                time.sleep(600)
-            torch.distributed.all_reduce(torch.ones(1), async_op=True)
-            raise KeyError("mine")
-    """
-    failing, sleeping = run_pair(processes, source)
+    program = PROGRAMS / "raising.py"
+    failing, sleeping = processes.ranks(program, 2, opening)
     assert failing.wait(60) == 1 and "KeyError: 'mine'" in failing.output
     assert sleeping.popen.poll() is None
 
