@@ -1,152 +1,347 @@
-"""`mlenv run` on several nodes: the one process of each meets the others, to number the ranks."""
+"""`mlenv run` on several nodes. Their launchers share a store, to begin and end each round alike.
+
+Nodes that have numbers need no more than that. Under c10d, torch's elastic rendezvous first says
+which nodes take part. The ranks never use this store: each round's rank 0 opens a new one.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import json
+import math
 import os
 import socket
-import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from mlenv.core.fields import INIT_METHOD, LOCAL_WORLD_SIZE, MASTER_ADDR, MASTER_PORT
-from mlenv.core.parsers import LOOPBACK
+import torch.distributed as dist
+from torch.distributed.elastic import rendezvous as elastic
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import create_handler
+
+from mlenv.core.parsers import is_loopback
+from mlenv.core.threads import say, start_thread
+from mlenv.core.wording import listed, name_ranks
 from mlenv.errors import ConfigError, RendezvousError, warn
-from mlenv.launch.environment import World, new_run_id
-from mlenv.launchers.base import Source
-from mlenv.registry.current import current
-from mlenv.registry.setters import scoped
+from mlenv.launch import system
+from mlenv.launch.environment import Layout, new_run_id
+from mlenv.launch.node_store import NodeStore
+from mlenv.launch.placement import Several
+from mlenv.launch.rounds import Cause, Interrupted, RestartCounts, RoundEnd
+from mlenv.rendezvous import network
 
-_DEFAULT_PORT = 29500  # torchrun's
 _TIME_IN_SILENCE = 30.0
+_TIME_TO_LEAVE = 3.0
+_TIME_TO_TRY_HOST = 4.0  # enough for TCP to repeat a lost request twice
 
 
-class Place(NamedTuple):
-    """This node among several. Where a number is None, `init()` takes the launcher's."""
+class _Seat(NamedTuple):
+    """What a node tells the others as a round begins."""
 
-    node_rank: int | None
-    num_nodes: int | None
-    launcher: Source | None
-    reading: str  # tells the user where the numbers came from
-
-
-class Meeting(NamedTuple):
-    place: Place | None  # None if there is one node
-    host: str | None
-    port: int | None
-    run_id: str | None = None
-    timeout: float | None = None
-
-
-@contextlib.contextmanager
-def world_of(meeting: Meeting, count: int, environ: dict[str, str]) -> Iterator[World]:
-    """Settle the world, and keep its port from other programs. `environ` may gain an interface."""
-    if meeting.place is None:
-        with _reserve_port(_preferred_port() if meeting.port is None else meeting.port) as port:
-            yield World([count], 0, meeting.host or LOOPBACK, port, meeting.run_id or new_run_id())
-    else:
-        with _reserve_port(0) as port:
-            with _explaining(meeting.place.reading):
-                world = _meet(meeting, meeting.place, count, port, environ)
-            yield world
+    token: str
+    host: str
+    address: str  # its own, on the route to the store
+    master: tuple[str, int]  # should it be node 0; no host if that is the store's machine
+    trial: tuple[str, int]  # where it listens as gloo would
+    ranks: int
+    number: int | None
+    most: int
+    given_id: str
+    run_id: str
+    counts: tuple[int, int, int]
 
 
-def _preferred_port() -> int:
-    resolution = current().resolution
-    return (resolution.supplier(MASTER_PORT) and resolution.get(MASTER_PORT)) or 0
+class SeveralNodes:
+    def __init__(self, placement: Several, ranks: int, port: int, is_ending: Callable[[], bool]):
+        self._placement, self._is_ending = placement, is_ending
+        self._ranks, self._port = ranks, port
+        self._token, self._run_id = os.urandom(6).hex(), placement.run_id or new_run_id()
+        self._store = NodeStore(placement, is_ending)
+        self._handler: elastic.RendezvousHandler | None = None
+        self._rounds = 0
+        self._round: dist.Store | None = None  # the keys of the one that has begun
+        self._seats: list[_Seat] = []  # of the last that this node had a part in
+        self._index = 0
 
-
-@contextlib.contextmanager
-def _reserve_port(preferred: int) -> Iterator[int]:
-    """Bind without listening: torch's store may still bind there, but nobody is given the port."""
-    with socket.socket() as holder, contextlib.ExitStack() as stack:
+    def meet(self, counts: RestartCounts) -> tuple[Layout, RestartCounts]:
+        place, store, has_met = self._placement, self._store, threading.Event()
+        notice = f"mlenv run: waiting for the other nodes at {place.where}. {place.reading}".strip()
+        start_thread("notice", lambda: has_met.wait(_TIME_IN_SILENCE) or say(notice), "it is lost")
         try:
-            if preferred and sys.platform == "linux":
-                # The option passes over a last job's connections in TIME_WAIT, but also over
-                # another `mlenv run`'s reservation. This name tells of that.
-                stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0mlenv-port-{preferred}")
-                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            holder.bind(("", preferred))
-        except OSError:
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-            holder.bind(("", 0))
-            instead = holder.getsockname()[1]
-            warn(f"MASTER_PORT={preferred} is not free, so the ranks meet at {instead}.")
-        port = holder.getsockname()[1]
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if sys.platform != "linux":
-            holder.close()  # elsewhere the second bind would fail
-        yield port
+            layout = store.ask(lambda: self._meet(counts), place.timeout + 10)
+        except RendezvousError as error:
+            if store.is_host:  # the others would only see the store go
+                store.tell(functools.partial(store.close, str(error)))
+                time.sleep(1 + store.pause)
+            raise RendezvousError(
+                f"{error}\n{'' if self._seats else place.reading}".strip()
+            ) from None
+        finally:
+            has_met.set()
+        counts = RestartCounts(*map(max, zip(*(seat.counts for seat in self._seats), strict=True)))
+        if not (counts.budget or place.is_elastic):
+            self.leave("")  # there is nothing more to agree on, and the next job may want the port
+        return layout, counts
 
+    def _meet(self, counts: RestartCounts) -> Layout:
+        place, self._round = self._placement, None
+        end = time.monotonic() + place.timeout
+        if not self._store.is_connected:
+            self._store.connect(end)
+        keys, index, size = self._join_c10d() if place.is_c10d else self._join_static(counts, end)
+        end = max(end, time.monotonic() + place.is_c10d * place.read_timeout)
 
-@contextlib.contextmanager
-def _explaining(reading: str) -> Iterator[None]:
-    """The roll call speaks of ranks, which here are nodes."""
-    timer = threading.Timer(_TIME_IN_SILENCE, print, [f"mlenv: {reading}"], {"file": sys.stderr})
-    timer.start()
-    try:
-        yield
-    except RendezvousError as error:
-        raise RendezvousError(f"{error}\n{reading}", check=error.check) from None
-    finally:
-        timer.cancel()
-        timer.join()
+        trial = None if network.named_for_gloo() else network.listen_as_gloo_would()
+        with trial or contextlib.nullcontext():
+            seats = self._take_seat(keys, index, size, self._own_seat(counts, trial), end)
+            if len({seat.number for seat in seats} - {None}) == size:
+                seats.sort(key=lambda seat: seat.number or 0)
+            index = [seat.token for seat in seats].index(self._token)
+            if place.number not in (None, index) and not (place.is_elastic or self._seats):
+                warn(f"this is node {index}, not {place.number}: the numbers given are not unique.")
+            interface = self._choose_interface(keys, seats, index, end)
+        self._round, self._seats, self._index = keys, seats, index
+        self._rounds += 1
+        self._run_id = max(seats, key=lambda seat: seat.counts[0]).run_id  # not a newcomer's
+        (host, port), sizes = seats[0].master, [seat.ranks for seat in seats]
+        return Layout(sizes, index, host or place.host, port, self._run_id, interface)
 
-
-@contextlib.contextmanager
-def _as_a_rank(meeting: Meeting, place: Place) -> Iterator[None]:
-    """As an assignment, a node's number is not held to the platform's promise of more ranks."""
-    with scoped(
-        rank=place.node_rank,
-        world_size=place.num_nodes,
-        master_addr=meeting.host,
-        master_port=meeting.port,
-        init_method="env://" if meeting.host else None,
-    ):
-        resolution = current().resolution
-        can_ask = place.launcher and place.launcher.protocol
-        # A launcher that has not started these nodes would derive another endpoint on each.
-        find = resolution.value if place.launcher else resolution.supplier
-        if not (can_ask or find(MASTER_ADDR) or find(INIT_METHOD)):
-            raise ConfigError(
-                "the nodes cannot meet: MASTER_ADDR is not set. Pass --master-addr with the "
-                "address of node 0."
-            )
-        with scoped(master_port=None if can_ask or find(MASTER_PORT) else _DEFAULT_PORT):
-            yield
-
-
-def _meet(meeting: Meeting, place: Place, count: int, port: int, environ: dict[str, str]) -> World:
-    from mlenv.runtime.gathering import gather_rows
-    from mlenv.runtime.options import rendezvous_seconds
-    from mlenv.runtime.startup import init
-
-    outer = place.launcher
-    sharing = outer.values.get(LOCAL_WORLD_SIZE) if outer and place.node_rank is None else None
-    if sharing and sharing.get() > 1:
-        warn(
-            f"{sharing} says that this node runs mlenv run {sharing.get()} times, and each counts "
-            "as a node. Start it once on each node, as with srun --ntasks-per-node=1."
+    def _own_seat(self, counts: RestartCounts, trial: socket.socket | None) -> _Seat:
+        place, store, host = self._placement, self._store, socket.gethostname()
+        return _Seat(
+            self._token,
+            host,
+            store.address,
+            (place.local_addr or ("" if store.is_near else store.address or host), self._port),
+            trial.getsockname()[:2] if trial else ("", 0),
+            self._ranks,
+            place.number,
+            place.most,
+            place.run_id or "",
+            self._run_id,
+            counts,
         )
-    environment, seconds = current().inputs.inherited, meeting.timeout or rendezvous_seconds()
-    with (
-        _as_a_rank(meeting, place),
-        init("gloo", timeout=seconds, rendezvous_timeout=seconds) as context,
-    ):
-        master = context.master_addr if str(context.init_method).startswith("env://") else None
-        serves = outer.launcher.serves_store(environment, master) if outer and master else None
-        name = socket.gethostname() if master is None or serves is False else ""
-        row = [count, name, port, new_run_id(), (meeting.run_id or "")[:64]]
-        entries = gather_rows(row, context.device)
-        if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
-            environ["GLOO_SOCKET_IFNAME"] = interface
-    if len(names := sorted({entry[4] for entry in entries})) > 1:
+
+    def _join_static(self, counts: RestartCounts, end: float) -> tuple[dist.Store, int, int]:
+        """A node that comes late waits for a round in which it can replace one that was lost."""
+        store, number = self._store, self._placement.number or 0
+
+        def has(key: str) -> bool:
+            return store.keys.check([f"mlenv/{self._rounds}/{key}"])
+
+        while not self._seats and has("seat"):
+            if not (counts.budget and store.poll(lambda: has("end"), end)):
+                raise self._taken(number)
+            ends = json.loads(store.keys.get(f"mlenv/{self._rounds}/end"))
+            self._rounds += 1
+            if any(ends[number : number + 1]) and not store.poll(lambda: has("seat"), end):
+                raise self._taken(number)
+        return dist.PrefixStore(f"mlenv/{self._rounds}", store.keys), number, self._placement.most
+
+    def _join_c10d(self) -> tuple[dist.Store, int, int]:
+        place, keys, name = self._placement, self._store.keys, self._placement.run_id or "none"
+        if place.number is not None:  # otherwise, as under torchrun, jobs may share an endpoint
+            _check_ids([keys.compare_set("mlenv/id", "", name).decode(), name])
+        if self._handler is None:
+            settings = {key: math.ceil(value) for key, value in place.torch_settings.items()}
+            address = place.local_addr or socket.gethostname()  # or torch would look one up
+            parameters = elastic.RendezvousParameters(
+                "c10d", place.where, name, place.fewest, place.most, address, **settings
+            )
+            self._handler = create_handler(keys, C10dRendezvousBackend(keys, name), parameters)
+        waiting = f"mlenv/waiting/{name}"
+        for key in (waiting, f"{waiting}/{place.number}"):
+            keys.add(key, 1)
+        try:
+            info = self._handler.next_rendezvous()
+        except elastic.RendezvousTimeoutError:
+            if place.number is None or place.is_elastic:
+                came = f"{keys.add(waiting, 0)} came, and {place.fewest} are needed"
+                raise self._gave_up(f"Of the nodes with --rdzv-id {name}, {came}") from None
+            missing = [n for n in range(place.most) if not keys.add(f"{waiting}/{n}", 0)]
+            raise self._gave_up(f"Missing: {_name_nodes(missing)}") from None
+        except (elastic.RendezvousClosedError, elastic.RendezvousGracefulExitError):
+            reason = self._store.why_closed() or f"The job with --rdzv-id {name} has ended."
+            raise RendezvousError(reason) from None
+        for key in (waiting, f"{waiting}/{place.number}"):
+            keys.add(key, -1)
+        return dist.PrefixStore("mlenv", info.store), info.rank, info.world_size
+
+    def _take_seat(
+        self, keys: dist.Store, index: int, size: int, mine: _Seat, end: float
+    ) -> list[_Seat]:
+        key, text = f"seat/{index}", json.dumps(mine)
+        keys.set(key, text)  # perhaps in place of one that was killed while it waited
+
+        def give_up(missing: list[int]) -> bool:
+            if keys.get(key).decode() != text:
+                raise self._taken(index)
+            if time.monotonic() > end:
+                absent = [n for n in missing if not keys.check([f"seat/{n}"])]
+                raise self._gave_up(f"Missing: {_name_nodes(absent)}")
+            return False
+
+        seats = [_Seat(*json.loads(s)) for s in self._store.gather(keys, "seat", size, give_up)]
+        _check_ids([seat.given_id for seat in seats])
+        if len(sizes := sorted({mine.most, *(seat.most for seat in seats)})) > 1:
+            raise ConfigError(f"the nodes differ in --nnodes: {sizes}. Give them the same.")
+        if seats[index].token != self._token:
+            raise self._taken(index)
+        return seats
+
+    def _taken(self, number: int) -> ConfigError:
+        return ConfigError(
+            f"another mlenv run is node {number} of the job at {self._placement.where}. Give each "
+            "node its own --node-rank and the same --nnodes, or each job its own port."
+        )
+
+    def _gave_up(self, finding: str) -> RendezvousError:
+        place = self._placement
+        return RendezvousError(
+            f"Gave up after {place.timeout:g} s of waiting for the nodes at {place.where}. "
+            f"{finding}. Check that mlenv run has started on each, with the same flags."
+        )
+
+    def _choose_interface(
+        self, keys: dist.Store, seats: list[_Seat], index: int, end: float
+    ) -> str | None:
+        """Return the one for gloo, if the address of a host's name would not do.
+
+        On stock Debian the name points at loopback, and elsewhere it may be on a second network.
+        """
+        mine, addresses = seats[index], {seat.address for seat in seats}
+        if len(addresses) == 1 or all(map(is_loopback, addresses)):
+            return None
+        host, port = seats[(index + 1) % len(seats)].trial
+        if connection := network.connect(host, port, _TIME_TO_TRY_HOST):
+            connection.close()
+        keys.set(f"trial/{index}", "cut off" if port and not connection else "fine")
+        end = max(end, time.monotonic() + 2 * _TIME_TO_TRY_HOST)
+        trials = self._store.gather(keys, "trial", len(seats), lambda _: time.monotonic() > end)
+        if network.named_for_gloo() or (mine.trial[0] and "cut off" not in trials):
+            return None
+        if is_loopback(mine.address):
+            return network.towards(min(each for each in addresses if not is_loopback(each)))
+        return network.with_address(mine.address)
+
+    @contextlib.contextmanager
+    def watch(
+        self, is_failing: Callable[[], bool], end_the_ranks: Callable[[], None]
+    ) -> Iterator[None]:
+        is_over, lock = threading.Event(), threading.Lock()
+
+        def run(keys: dist.Store) -> None:
+            is_alarmed = False
+            # Without the store nothing restarts, which is no reason to end healthy ranks.
+            with contextlib.suppress(RuntimeError, elastic.RendezvousError):
+                while not is_over.wait(max(0.1, self._store.pause)):
+                    keys.add(f"beat/{self._index}", 1)
+                    self._store.why_closed()  # now, since the reason may go with the store
+                    if not is_alarmed and (is_failing() or self._has_newcomer(keys)):
+                        keys.set("alarm", "1")
+                    if not is_alarmed and (is_alarmed := keys.check(["alarm"])):
+                        with lock:
+                            if not is_over.is_set():
+                                end_the_ranks()
+
+        if self._round:
+            work = functools.partial(run, self._round)
+            start_thread("nodes", work, "the other nodes take this one for lost")
+        try:
+            yield
+        finally:
+            with lock:
+                is_over.set()
+
+    def _has_newcomer(self, keys: dist.Store) -> bool:
+        is_wanted = self._placement.is_elastic and not keys.check(["finishing"])
+        return bool(is_wanted and self._handler and self._handler.num_nodes_waiting())
+
+    def conclude(self, own: RoundEnd) -> RoundEnd:
+        keys, store = self._round, self._store
+        if keys is None:
+            return own
+        try:
+            if not self._is_ending():
+                return store.ask(lambda: self._conclude(keys, own), self._placement.read_timeout)
+            if self._placement.is_elastic:  # the others may go on without this node
+                store.tell(lambda: self._post(keys, own))
+        except Interrupted:
+            pass
+        except RendezvousError as error:
+            if own.needs_restart:
+                say(f"mlenv run: cannot restart. {error}")
+        if own.was_cut_short and not self._is_ending():
+            own = RoundEnd(Cause("echo", 0, 1, "the ranks were ended for another node's failure"))
+        return own._replace(is_final=True)
+
+    def _post(self, keys: dist.Store, own: RoundEnd) -> None:
+        keys.set("alarm" if own.cause else "finishing", "1")
+        keys.set(f"end/{self._index}", json.dumps(own))
+
+    def _conclude(self, keys: dist.Store, own: RoundEnd) -> RoundEnd:
+        self._post(keys, own)
+        beats: dict[int, int] = {}
+        polls = 0
+
+        def are_lost(missing: list[int]) -> bool:
+            """Tell whether all that have not posted their end have also ceased to beat."""
+            nonlocal beats, polls
+            polls += 1
+            if polls > 1 and polls * self._store.pause < self._placement.time_to_be_lost:
+                return False
+            absent = [n for n in missing if not keys.check([f"end/{n}"])]
+            earlier, beats, polls = beats, {n: keys.add(f"beat/{n}", 0) for n in absent}, 1
+            return beats.items() <= earlier.items()
+
+        texts = self._store.gather(keys, "end", len(self._seats), are_lost)
+        ends = [RoundEnd(*json.loads(text)) for text in texts if text]
+        causes = [Cause(*end.cause) for end in ends if end.cause]
+        if lost := [index for index, text in enumerate(texts) if not text]:
+            hosts = listed(sorted({self._seats[index].host for index in lost}))
+            causes.append(Cause("lost node", 0, 1, f"lost {_name_nodes(lost)} ({hosts})"))
+        return RoundEnd(
+            min(causes, key=Cause.order, default=None),
+            was_cut_short=any(end.was_cut_short for end in ends),
+            is_final=bool(lost) and not self._placement.can_replace_a_node,
+        )
+
+    def leave(self, signal_name: str) -> None:
+        if self._store.is_connected:
+            self._store.tell(lambda: self._leave(signal_name))
+        self._handler = self._round = None
+        self._store.disconnect()
+
+    def _leave(self, signal_name: str) -> None:
+        store, keys, place, size = self._store, self._round, self._placement, len(self._seats)
+        if not size:
+            if signal_name and not place.is_c10d:
+                store.keys.delete_key(f"mlenv/0/seat/{place.number}")
+            return
+        if store.is_host or not (signal_name and place.is_elastic):
+            if signal_name:
+                store.close(f"The mlenv run on {socket.gethostname()} got {signal_name}.")
+            if self._handler:
+                self._handler.shutdown()
+        # The host stays until the others have read what they need.
+        if keys is None:
+            time.sleep(store.is_host * (1 + store.pause))
+        elif keys.add("left", 1) == size and place.file:
+            os.remove(place.file)
+        elif store.is_host:
+            system.wait_until(lambda: keys.add("left", 0) == size, _TIME_TO_LEAVE)
+
+
+def _check_ids(ids: Sequence[str]) -> None:
+    if len(names := sorted(set(ids))) > 1:
         raise ConfigError(
             f"the nodes that met differ in --rdzv-id: {', '.join(map(repr, names))}. Give them "
             "the same or, if these are two jobs, each its own port."
         )
-    _, first_name, first_port, run_id, _ = entries[0]
-    counts = [entry[0] for entry in entries]
-    host = first_name or master or ""
-    return World(counts, context.rank, host, first_port, meeting.run_id or run_id)
+
+
+def _name_nodes(numbers: Sequence[int]) -> str:
+    return name_ranks(numbers).replace("rank", "node")

@@ -59,8 +59,8 @@ class Kubeflow(NodeLauncher):
         nodes = values[fields.NUM_NODES]
         if ":" in nodes.text or fields.NODE_RANK not in values:
             advice = (
-                f"{nodes} describes an elastic Kubeflow job, in which torchrun numbers "
-                "the nodes, so this process runs alone. Start it with torchrun."
+                f"{nodes} describes an elastic Kubeflow job, whose launcher numbers "
+                "the nodes, so this process runs alone. Start it with `mlenv run`."
             )
             advice = "" if nodes.text == "1" else advice
             return Source(Values(), self, advice=advice, has_idle_nodes=True)

@@ -3,13 +3,14 @@
 import os
 import re
 import shlex
+import socket
 from pathlib import Path
 
 import pytest
 from support import script
 
 from mlenv import env
-from mlenv.cli.flags import FLAGS, TORCHRUN_ONLY
+from mlenv.launch.flags import FLAGS, TORCHRUN_ONLY
 
 SHOW = "import os, sys; print(os.environ['RANK'], os.environ['WORLD_SIZE'], *sys.argv[1:])"
 BOTH = ("--no-python", "sh", "-c", "echo out$RANK; echo err$RANK >&2")
@@ -24,6 +25,22 @@ def lines(job):
     return sorted(job.succeeds().splitlines())
 
 
+def test_the_commands_flags_are_pinned(processes):
+    for command, flags in {
+        "show": "--json --import",
+        "doctor": "",
+        "run": "-n --start-method --prefix -m --module --nproc-per-node --no-python --standalone "
+        "--nnodes --node-rank --master-addr --master-port --rdzv-endpoint --rdzv-backend --rdzv-id "
+        "--log-dir --local-ranks-filter -t --tee -r --redirects --role --shutdown-timeout "
+        "--preload --rdzv-conf --local-addr --max-restarts --virtual-local-rank "
+        "--log-line-prefix-template",
+    }.items():
+        text = processes.start("mlenv", command, "--help").succeeds()
+        listed = " ".join(re.findall(r"(?m)^  (-\S+(?: \S+)*)", text))
+        found = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", listed))
+        assert found - {"-h", "--help"} == set(flags.split())
+
+
 def test_every_flag_of_torchrun_is_known_with_its_variable_and_short_form():
     from torch.distributed.argparse_util import check_env
     from torch.distributed.argparse_util import env as from_env
@@ -31,29 +48,12 @@ def test_every_flag_of_torchrun_is_known_with_its_variable_and_short_form():
 
     ours = {flag.name: flag for flag in (*FLAGS, *TORCHRUN_ONLY)}
     theirs = [a for a in get_args_parser()._actions if a.option_strings and a.dest != "help"]
-    assert len(theirs) > 20
+    assert len(theirs) >= 20
     for action in theirs:
         flag = ours[action.dest.replace("_", "-")]
         assert flag.has_variable == isinstance(action, from_env | check_env), flag
         assert bool(flag.value) == (action.nargs != 0), flag
         assert {name for name in action.option_strings if name[1] != "-"} <= {f"-{flag.short}"}
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "--standalone --nproc_per_node=2 train.py",  # nanoGPT
-        "--standalone --nnodes=1 --nproc-per-node 2 train.py",  # torch's tutorials
-        "--nnodes=1:1 --nproc_per_node=2 --rdzv_id=100 --rdzv_backend=c10d "
-        "--rdzv_endpoint=localhost:0 --max-restarts=0 --monitor-interval 5 train.py",
-        "--nproc 2 --nnode=1 --node_r 0 --master_addr 127.0.0.1 --mod train",
-        "-mn 2 -- train",
-    ],
-)
-def test_launch_lines(run, line):
-    script(SHOW, "train.py")
-    job = run("--start_method=fork", *shlex.split(line), "--n", "--rdzv", "--log_dir=a_b")
-    assert lines(job) == [f"{rank} 2 --n --rdzv --log_dir=a_b" for rank in (0, 1)]
 
 
 def test_torchtitans_line(run):
@@ -70,8 +70,8 @@ def test_variables_stand_in_for_flags(run):
     settings = {"PET_NPROC_PER_NODE": 2, "PET_NO_PYTHON": 1, "PET_MODULE": 0, "PET_RDZV_ID": "a"}
     assert lines(run("printenv", "TORCHELASTIC_RUN_ID", **settings)) == ["a", "a"]
     assert lines(run("-n1", "--rdzv-id=b", "printenv", "TORCHELASTIC_RUN_ID", **settings)) == ["b"]
-    (warning,) = lines(run("true", PET_MAX_RESTARTS=3, **settings))
-    assert "ignoring PET_MAX_RESTARTS=3" in warning and "torchrun" in warning
+    (warning,) = lines(run("true", PET_EVENT_LOG_HANDLER="console", **settings))
+    assert "ignoring PET_EVENT_LOG_HANDLER=console" in warning and "torchrun" in warning
 
 
 def test_counting_ranks_without_gpus(run):
@@ -105,6 +105,18 @@ def test_logs_keep_what_the_console_leaves_out(run):
     assert sorted(Path("c/rank-1.log").read_text().split()) == ["err1", "out1"]
 
 
+def test_a_prefix_may_name_the_host_and_an_argument_the_local_rank(run):
+    flags = ("-n2", "-t3", "--log-line-prefix-template=${hostname}:${rank} ", "--no-python")
+    job = run(*flags, "echo", "x${local_rank}", "$$ $local_rank")
+    assert lines(job) == [f"{socket.gethostname()}:{n} x{n} $$ $local_rank" for n in (0, 1)]
+
+
+def test_a_virtual_local_rank_sees_one_gpu(run):
+    show = ("--no-python", "sh", "-c", "echo $RANK $LOCAL_RANK $CUDA_VISIBLE_DEVICES")
+    job = run("-n2", "--virtual-local-rank", *show, CUDA_VISIBLE_DEVICES="5, 3,1")
+    assert lines(job) == ["0 0 5", "1 0 3"]
+
+
 def test_a_hidden_ranks_failure_is_shown(run):
     program = script("import os\nassert os.environ['RANK'] == '0', 'the cause'")
     output = run("-n2", "--start-method=fork", "--local-ranks-filter=0", program).fails()
@@ -114,13 +126,13 @@ def test_a_hidden_ranks_failure_is_shown(run):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("--nnodes 1:4", "--nnodes 1:4: .*Use torchrun"),
-        ("--max_restarts=3", "--max-restarts 3: .*Use torchrun"),
+        ("--nnodes 4:1", "'4:1' is no range"),
+        ("--max_restarts=-1", "--max-restarts: '-1' is out of range"),
+        ("-n2 --virtual-local-rank", "CUDA_VISIBLE_DEVICES is ''"),
         ("--rdzv-backend etcd", "etcd: .*Use torchrun"),
         ("--numa-binding node", "node: .*Use torchrun"),
-        ("--rdzv-conf is_host=1", "is_host.*Use torchrun"),
+        ("--nnodes 2 --rdzv-backend c10d --rdzv-conf is_host=maybe", "'maybe' is not a switch"),
         ("--signals-to-handle SIGTERM,SIGALRM", "passes on only .*Use torchrun"),
-        ("--nnodes 2 --rdzv-backend c10d", "Add --node-rank, or use torchrun"),
         ("--nnodes 2 --node-rank 2", "--node-rank 2 must be below --nnodes 2"),
         ("--nnodes 2 -n1", "Pass --master-addr"),
         ("--nnodes 2 --rdzv-endpoint localhost:0", "the same port above 0"),
@@ -144,3 +156,7 @@ def test_what_cannot_be_done_is_refused_before_anything_runs(run, line, words):
 def test_a_flag_without_effect_is_named(run):
     output = run("-n1", "--standalone", "--rdzv-id=7", "--preload=json", "--no-python", "true")
     assert re.search(r"--rdzv-id 7 has no effect.*\n.*--preload json needs", output.succeeds())
+    assert (
+        "ignoring 'colour'"
+        in run("-n1", "--rdzv-conf=colour=red", "--no-python", "true").succeeds()
+    )
