@@ -88,12 +88,6 @@ def set_dist(
     _set(Values(*required, *local, *endpoint), override)
 
 
-def reset() -> None:
-    """Forget assignments and the cached `.env`; restore variables that hold what mlenv wrote."""
-    with before_init("reset()"):
-        state.reset()
-
-
 @contextlib.contextmanager
 def scoped(
     *,
