@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _MARKS = 2**24  # the low bits of a word, which name the call
 
 
-class Tally(NamedTuple):
+class Headcount(NamedTuple):
     is_unanimous: bool
     total: int
 
@@ -78,14 +78,14 @@ class Peers:
         kind = "cpu" if "cpu" in served else next(iter(served))
         return torch.device(kind)  # that kind's current device
 
-    def tally(self, text: str, amount: int = 0) -> Tally:
+    def tally(self, text: str, amount: int = 0) -> Headcount:
         """Tell whether all ranks hold the same `text`, and add up their `amount`.
 
         Every call begins with this. It has one size for any value and any world, and it shows
         whether all ranks are in the same call, before a length is taken on trust.
         """
         if self.size == 1:
-            return Tally(True, amount)
+            return Headcount(True, amount)
         import torch
 
         # Two words, since gloo aborts the process if a peer's message is longer than expected.
@@ -101,7 +101,7 @@ class Peers:
                 "is not. Make every rank run the same collectives in the same order; a rank that "
                 "skips backward() leaves out those of DDP or FSDP"
             )
-        return Tally(digests == digest * self.size, total)
+        return Headcount(digests == digest * self.size, total)
 
     def reduce(self, tensor: torch.Tensor, op: str) -> torch.Tensor:
         """Combine `tensor` in place: by `min`, by `max`, or else as a sum."""
