@@ -115,7 +115,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, name):
 @pytest.mark.parametrize(("warning", "reason"), [("USR1@600", "SIGUSR1"), ("", "SIGTERM")])
 def test_a_job_that_runs_out_of_time_is_requeued(cluster, warning, reason):
     """Slurm looks at the limits twice a minute, and then sends the signal by itself."""
-    signal_option = f"--signal={warning or 'WINCH@0'}"
+    signal_option = f"--signal={warning or 'CONT@1'}"
     job = Batch(cluster, "preemptible", {"0 3": "hold"}, signal_option, command=WARM)
     job.wait_for("holding")
     end = "TimeLimit=5" if warning else "EndTime=now+1"

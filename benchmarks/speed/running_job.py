@@ -1,7 +1,10 @@
-"""On two ranks: the cost of the stall watch, of `should_stop()` and of `all_reduce()`."""
+"""On two ranks: the cost of the stall watch, `should_stop()`, `all_reduce()` and `mlenv status`."""
 
+import itertools
 import json
 import statistics
+import subprocess
+import sys
 import threading
 import time
 import timeit
@@ -13,7 +16,7 @@ import torch.distributed as dist
 from mlenv import env
 
 METRICS = {f"metric {number}": number / 7 for number in range(20)}
-ONE = torch.ones(1)
+ONE, STEPS = torch.ones(1), itertools.count()
 
 
 def best(call: Callable[[], object], times: int) -> float:
@@ -32,6 +35,10 @@ def share_of_a_core(work: Callable[[], object]) -> float:
     return (seconds_of_our_threads() - before) / (time.perf_counter() - start)
 
 
+def seconds_of(command: list[str]) -> float:
+    return timeit.timeit(lambda: subprocess.run(command, capture_output=True, check=True), number=1)
+
+
 def train() -> None:
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
     for _ in range(3000):
@@ -43,10 +50,21 @@ with env.init():
         "idle": 100 * share_of_a_core(lambda: time.sleep(10)),
         "training": 100 * share_of_a_core(train),
         "should_stop": [
-            1e6 * best(env.should_stop, 20_000),
+            1e6 * best(lambda: env.should_stop(next(STEPS)), 20_000),
             1e6 * best(lambda: dist.all_reduce(ONE), 100),
         ],
     }
+    for _ in range(2000):
+        dist.destroy_process_group(dist.new_group())
+    found["after 2,000 groups"] = 100 * share_of_a_core(lambda: time.sleep(10))
+    found["waiting"] = 100 * share_of_a_core(
+        lambda: (time.sleep(10 * env.get_rank()), env.barrier())
+    )
+    command = [sys.executable, "-m", "mlenv", "status"], [sys.executable, "-c", "import torch"]
+    with env.master_first():
+        if env.is_master():
+            runs = [[seconds_of(each) for each in command] for _ in range(5)]
+            found["status"] = [statistics.median(column) for column in zip(*runs, strict=True)]
     pairs = [
         (
             best(lambda: env.all_reduce(METRICS, "mean"), 10),

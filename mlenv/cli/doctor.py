@@ -14,7 +14,7 @@ from mlenv.errors import MlenvError, RendezvousError
 from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
 from mlenv.runtime import options as init_options
 from mlenv.runtime import status_socket
-from mlenv.runtime.collectives import barrier
+from mlenv.runtime.collectives import all_gather, barrier
 from mlenv.runtime.session import Context, open_session
 from mlenv.runtime.startup import NEEDS_LINKS, init
 
@@ -94,8 +94,6 @@ def _all_reduce(context: Context) -> list[list[str]]:
     import torch
     import torch.distributed as dist
 
-    from mlenv.runtime.gathering import gather_rows
-
     total = torch.tensor([context.rank + 1], device=context.device)
     dist.all_reduce(total)
     expected = context.world_size * (context.world_size + 1) // 2
@@ -104,7 +102,7 @@ def _all_reduce(context: Context) -> list[list[str]]:
 
     interface = os.environ.get(f"{context.backend.upper()}_SOCKET_IFNAME") or "default"
     row = [socket.gethostname(), context.rank, context.local_rank, context.device]
-    return gather_rows([*map(str, row), interface[:100], str(torch.__version__)], context.device)
+    return all_gather([*map(str, row), interface, str(torch.__version__)])
 
 
 def _passed(context: Context, rows: list[list[str]]) -> list[list[str]]:

@@ -10,7 +10,7 @@ import struct
 import sys
 
 from mlenv.core.parsers import is_loopback
-from mlenv.core.values import Environment
+from mlenv.core.values import Environment, without_other_keys
 from mlenv.errors import ConfigError
 
 GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
@@ -34,8 +34,10 @@ def check_named(*, gloo: bool, nccl: bool, exports: Environment) -> None:
         variable, fix = NCCL, "Name one of them"
     else:
         return
+    text = os.environ[variable]
+    shown = text[0] + without_other_keys(text[1:])  # NCCL's may begin with =
     raise ConfigError(
-        f"{variable}={os.environ[variable]} (from {exports.source(variable) or 'the environment'}) "
+        f"{variable}={shown} (from {exports.source(variable) or 'the environment'}) "
         f"names an interface that {socket.gethostname()} lacks, or that has no address. It has "
         f"{', '.join(present)}. {fix}, or unset the variable.",
         check="interface",

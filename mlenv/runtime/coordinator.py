@@ -125,7 +125,9 @@ class Inquiries:
         """Print the report, unless the stall has passed meanwhile. Return a cause to exit for."""
         ranks = self._ranks
         statuses = {rank: ranks.last_known(rank) for rank in ranks.links} | self._answers
-        stalled = [rank for rank in self._alarms if stall_report.is_held_up(statuses[rank])]
+        stalled = [
+            rank for rank, each in self._alarms.items() if statuses[rank].waited >= each.waited
+        ]
         if not stalled:
             return ""
         sender = max(stalled, key=lambda rank: self._alarms[rank].is_past_limit)

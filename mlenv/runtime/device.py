@@ -276,7 +276,7 @@ def _physical_id(properties: object) -> str:
     return uuid if None in slot else f"{uuid} at PCI {slot[0]:x}:{slot[1]:x}:{slot[2]:x}".strip()
 
 
-def of_existing_group() -> tuple[torch.device, dict[str, str]]:
+def of_existing_group(local_rank: int | None = None) -> tuple[torch.device, dict[str, str]]:
     """Return the device that someone else's group works on, and its backends by device type."""
     import torch
     import torch.distributed as dist
@@ -286,5 +286,17 @@ def of_existing_group() -> tuple[torch.device, dict[str, str]]:
         return bound, backends
     device_type = accelerator() if set(backends.values()) != {"gloo"} else None
     if device_type and backends.get(device_type, "gloo") != "gloo":
-        return torch.device(device_type, device_module(device_type).current_device()), backends
+        return torch.device(device_type, _index_in_use(device_type, local_rank or 0)), backends
     return torch.device("cpu"), backends
+
+
+def _index_in_use(device_type: str, local_rank: int) -> int:
+    """The current device is 0 also where the group's maker has set none, or in another thread."""
+    module = device_module(device_type)
+    if not 0 < local_rank < module.device_count():
+        return int(module.current_device())
+    if not module.is_initialized():
+        return local_rank
+    index = int(module.current_device())
+    is_elsewhere = module.memory_reserved(local_rank) and not module.memory_reserved(0)
+    return local_rank if index == 0 and is_elsewhere else index

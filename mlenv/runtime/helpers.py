@@ -28,7 +28,7 @@ def get_device() -> torch.device:
     if (session := open_session()) and session.is_live():
         return session.context.device
     if usable_group() is not None:
-        return device.of_existing_group()[0]
+        return device.of_existing_group(get_local_rank_optional())[0]
     if context := parents_context():
         return context.device
     resolution, values = current_values()

@@ -52,6 +52,7 @@ class Alarm(Message):
     backend: str
     group: str
     number: int
+    waited: float
     has_failed: bool
     is_past_limit: bool
 

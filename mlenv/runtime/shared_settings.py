@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from mlenv.core.parsers import is_digits
-from mlenv.core.values import Value
+from mlenv.core.values import Value, without_other_keys
 from mlenv.registry.current import current
 from mlenv.registry.declaration import AnyDeclaration
 from mlenv.registry.resolution import DEFAULT
@@ -29,14 +29,15 @@ def shared_settings(backends: Collection[str], world_size: int) -> list[Setting]
     for variable, what, effect in _torch_settings(backends, world_size):
         text = os.environ.get(variable)
         source = (environ.source(variable) or "the environment") if text else ""
-        settings.append(Setting.of(what, str(effect), text or "unset", source))
+        settings.append(Setting.of(what, str(effect), without_other_keys(text or "unset"), source))
     return settings
 
 
 def _declared(declaration: AnyDeclaration) -> Setting:
     name = declaration.name
     if value := current().setting(declaration.field):
-        return Setting.of(name, _canonical(value.get(), value), value.text, value.origin)
+        shown = without_other_keys(value.text)
+        return Setting.of(name, _canonical(value.get(), value), shown, value.origin)
     if isinstance(declaration.default, EllipsisType):
         return Setting.of(name, "", "unset", "")
     shown = declaration.conversion.format(declaration.default)

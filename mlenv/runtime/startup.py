@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from mlenv.core.fields import ENDPOINT, RANK, WORLD, WORLD_SIZE
+from mlenv.core.fields import ENDPOINT, LOCAL_RANK, RANK, WORLD, WORLD_SIZE
 from mlenv.core.parsers import is_digits
 from mlenv.core.values import Values
 from mlenv.errors import ConfigError, call_site
@@ -151,7 +151,7 @@ def _adopt(resolution: Resolution, values: Values, options: Options) -> Session:
     from mlenv.runtime.attempt import take_suspended
 
     take_suspended()
-    device, backends = devices.of_existing_group()
+    device, backends = devices.of_existing_group(resolution.get(LOCAL_RANK))
     if options.device is not None and not _matches(
         asked := devices.to_device(options.device), device
     ):

@@ -105,7 +105,9 @@ class Watch:
         self._is_settled.clear()
         self._untried = self._uplink.coordinators
         has_failed = self._failure is not None
-        self._pass_on(Alarm(wait.backend, wait.group, wait.number, has_failed, is_past_limit))
+        self._pass_on(
+            Alarm(wait.backend, wait.group, wait.number, wait.waited, has_failed, is_past_limit)
+        )
 
     def try_next_coordinator(self) -> None:
         self._answer_by = 0.0

@@ -135,6 +135,19 @@ def test_gloo_does_not_touch_cuda(monkeypatch):
         assert (env.get_device(), device.of_existing_group()[0]) == (torch.device("cpu"),) * 2
 
 
+@pytest.mark.parametrize(
+    ("is_started", "current", "in_use", "index"),
+    [(False, 0, None, 2), (True, 0, 2, 2), (True, 0, 0, 0), (True, 0, None, 0), (True, 3, 2, 3)],
+)
+def test_an_adopted_groups_gpu(pretend_gpus, monkeypatch, is_started, current, in_use, index):
+    pretend_gpus(4)
+    monkeypatch.setattr(dist, "get_backend_config", lambda: "cuda:nccl")
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: is_started)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda gpu: int(gpu == in_use))
+    assert device.of_existing_group(local_rank=2)[0] == torch.device("cuda", index)
+
+
 AMD, REAL = "58580000-0000-0000-0000-000000000000", "5eed1234-9abc-def1-2345-6789abcdef12"
 
 

@@ -262,7 +262,7 @@ def test_the_report_of_a_thousand_ranks_is_a_few_lines():
         state = "runs" if rank < 990 else "silent" if rank < 999 else "failed"
         return Status(*who, state, f"data.py:{rank % 40}" * (state == "runs"))
 
-    _, text = report(Alarm("", "0", 7, False, False), 0, {n: status(n) for n in range(1000)})
+    _, text = report(Alarm("", "0", 7, 120, False, False), 0, {n: status(n) for n in range(1000)})
     first, second, *_, last = lines = text.splitlines()
     assert "rank 999 on node124" in first and "ranks 990-998" in second
     assert (
