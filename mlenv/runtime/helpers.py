@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from mlenv.errors import ConfigError, NotSetError, call_site
 from mlenv.registry.current import current
-from mlenv.registry.getters import get_world_size, is_local_master, is_master
+from mlenv.registry.getters import (
+    get_local_rank_optional,
+    get_world_size,
+    is_local_master,
+    is_master,
+)
 from mlenv.registry.state import usable_group
 from mlenv.registry.topology import current_values
 from mlenv.registry.torch_bridge import traceable

@@ -49,8 +49,8 @@ class Teardown:
 
     def run(self, *, failed: bool, is_at_exit: bool) -> None:
         if torch.__version__ < "2.10":
-            # Seen up to 2.7: gloo's destructor keeps the GIL, and deadlocks with a thread of its own that
-            # still needs it to free the last collective's tensors.
+            # Seen on 2.4 and 2.7: gloo's destructor keeps the GIL, and deadlocks with a thread of
+            # its own that still needs it to free the last collective's tensors.
             time.sleep(_TIME_TO_FREE_TENSORS)
         if not self._spare or not (failed or is_at_exit):
             _destroy()
