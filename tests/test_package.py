@@ -3,17 +3,21 @@
 import ast
 import dataclasses
 import graphlib
+import importlib
 import inspect
 import re
 import shutil
 import sysconfig
+from collections import Counter
 from pathlib import Path
 
 import pytest
-from support import PYTHON, ROOT, TESTS, TRAIN, assert_trained, script
+from support import PYTHON, ROOT, TESTS, TRAIN, assert_trained
 
 import mlenv
 import mlenv.testing
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 # Each may import from those before it.
 LAYERS = ["launchers", "registry", "rendezvous", "runtime", "launch", "testing", "cli"]
@@ -92,46 +96,28 @@ def test_no_imports_form_a_circle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
+def test_no_two_modules_or_classes_share_a_name():
+    trees = [ast.parse(path.read_text()) for path in MODULES.values()]
+    classes = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    for names in (classes, [module.rpartition(".")[2] for module in MODULES]):
+        assert [name for name, count in Counter(names).items() if count > 1] == []
+
+
+def test_no_subclass_of_a_foreign_class_has_a_private_name_that_could_clash():
+    """Python 3.13 gave `Thread` a `_handle`."""
+    ours = [
+        m for name in MODULES if "__main__" not in name for m in [importlib.import_module(name)]
+    ]
+    for kind in {item for module in ours for item in vars(module).values() if type(item) is type}:
+        foreign = [b for b in kind.__mro__ if not b.__module__.startswith(("mlenv", "typing"))]
+        if kind.__module__.startswith("mlenv") and set(foreign) - {object, tuple}:
+            assert not re.findall(r"(?:self\.|def )(_[a-z]\w*)", inspect.getsource(kind)), kind
+
+
 def test_types_follow_from_fields_and_declarations(processes):
     """Strict mypy also fails on an `ignore` that is not needed, so each marks an error it finds."""
-    source = """
-        import enum
-        from pathlib import Path
-        from typing_extensions import assert_type
-        from mlenv import Variable, declare
-        from mlenv.core import fields
-        from mlenv.registry.current import current, getter
-        from mlenv.core.values import Environment, known
-
-        class Mode(enum.Enum):
-            FAST = 1
-
-        def size(text: str) -> tuple[int, int]:
-            return 1, len(text)
-
-        assert_type(declare("A", float, default=3e-4), Variable[float])
-        assert_type(declare("A", float, default=1).get(), float)
-        assert_type(declare("A", int).get_optional(), int | None)
-        assert_type(declare("A", bool, default=False).get(), bool)
-        assert_type(declare("A", str, default=None).get(), str | None)
-        assert_type(declare("A", Path, default=None).get(), Path | None)
-        assert_type(declare("A", Mode, default=Mode.FAST).get(), Mode)
-        assert_type(declare("A", list[int], default=[]).get(), list[int])
-        assert_type(declare("A", size).get(), tuple[int, int])
-        declare("A", int).set("1")  # type: ignore
-
-        @getter
-        def miswired() -> int:
-            return current().get(fields.MASTER_ADDR)  # type: ignore
-
-        def never_none() -> int:
-            return current().get_optional(fields.RANK)  # type: ignore
-
-        assert_type(miswired(), int)
-        known(fields.RANK, "0", "")  # type: ignore
-        Environment({}).derive(fields.RANK, "X", str.lower)  # type: ignore
-    """
-    options = ("--strict", "--cache-dir", ROOT / ".mypy_cache", script(source))
+    source = PROGRAMS / "typed.py"
+    options = ("--strict", "--cache-dir", ROOT / ".mypy_cache", source)
     assert "no issues" in processes.start("mypy", *options, cwd=ROOT).succeeds()
 
 

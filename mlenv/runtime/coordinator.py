@@ -10,7 +10,7 @@ from mlenv.rendezvous.links import Links
 from mlenv.runtime import messages, stall_report
 from mlenv.runtime.channels import TICK, Downlinks
 from mlenv.runtime.long_waits import Releases
-from mlenv.runtime.messages import Alarm, FromRank, Inquiry, Status, Verdict
+from mlenv.runtime.messages import Alarm, FromRank, Inquiry, Reported, Status
 from mlenv.runtime.stop_agreement import Decisions
 from mlenv.runtime.watch import time_to_answer
 
@@ -100,7 +100,7 @@ class Inquiries:
             )
             ranks.broadcast(self._inquiry)
         else:
-            ranks.send(rank, Verdict())
+            ranks.send(rank, Reported())
 
     def _is_news(self, alarm: Alarm) -> bool:
         if alarm.has_failed:
@@ -116,16 +116,18 @@ class Inquiries:
         if not (is_complete or is_overdue or ranks.rank in ranks.gone):
             return
         if cause := self._report():
-            ranks.broadcast(Verdict(cause))
+            ranks.broadcast(Reported(cause))
         for rank in self._alarms:
-            ranks.send(rank, Verdict())
+            ranks.send(rank, Reported())
         self._alarms = {}
 
     def _report(self) -> str:
         """Print the report, unless the stall has passed meanwhile. Return a cause to exit for."""
         ranks = self._ranks
         statuses = {rank: ranks.last_known(rank) for rank in ranks.links} | self._answers
-        stalled = [rank for rank in self._alarms if stall_report.is_held_up(statuses[rank])]
+        stalled = [
+            rank for rank, each in self._alarms.items() if statuses[rank].waited >= each.waited
+        ]
         if not stalled:
             return ""
         sender = max(stalled, key=lambda rank: self._alarms[rank].is_past_limit)

@@ -4,22 +4,16 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import PROBE, ROOT, script
+import torch
+from support import PROBE, ROOT
 
+import mlenv
 from mlenv import env
 from mlenv.rendezvous.roster import Setting, disagreement, encode
 
-DECLARING = """
-    import os
-    from mlenv import env
+PROGRAMS = Path(__file__).with_name("programs")
 
-    env.declare("LR", float, default=1, same_on_all_ranks=True)
-    env.declare("TAGS", lambda text: set(text.split()), default=None, same_on_all_ranks=True)
-    env.declare("OWN", int, default=0)
-    env.declare("TOKEN", str, secret=True, default=None)
-    with env.init():
-        print("met")
-"""
+DECLARING = PROGRAMS / "declaring.py"
 
 
 @pytest.fixture
@@ -33,7 +27,7 @@ def start(processes):
 
 def test_a_difference_is_raised_on_every_rank_with_values_ranks_and_sources(start):
     Path("other").write_text("\nLR=0.2")
-    for process in start(script(DECLARING), {}, {"LR": "0.1"}, {}, {"MLENV_DOTENV": "other"}):
+    for process in start(DECLARING, {}, {"LR": "0.1"}, {}, {"MLENV_DOTENV": "other"}):
         message = process.fails().rpartition("RendezvousError: ")[2]
         assert message.startswith(
             "LR differs: 1 (from the default) on ranks 0, 2; 0.1 (from the environment) on rank 1; "
@@ -44,11 +38,11 @@ def test_a_difference_is_raised_on_every_rank_with_values_ranks_and_sources(star
 def test_parsed_values_are_compared_and_only_those_asked_for(start):
     first = {"LR": "1e0", "TAGS": "a b c d e", "OWN": 1, "TOKEN": "x"}
     second = {"TAGS": "e d c b a", "TORCH_DISTRIBUTED_DEBUG": "INFO", "GLOO_SOCKET_IFNAME": "lo"}
-    assert all("met" in process.succeeds() for process in start(script(DECLARING), first, second))
+    assert all("met" in process.succeeds() for process in start(DECLARING, first, second))
 
 
 def test_one_ranks_bad_value_is_told_to_the_others(start):
-    for process in start(script(DECLARING), {}, {"LR": "fast"}):
+    for process in start(DECLARING, {}, {"LR": "fast"}):
         assert "LR=fast (from the environment) is not a number" in process.fails()
 
 
@@ -64,6 +58,8 @@ def test_one_ranks_bad_value_is_told_to_the_others(start):
     ],
 )
 def test_a_setting_of_torchs_that_would_break_the_job(start, variable, text):
+    if variable == "TORCH_GLOO_LAZY_INIT" and torch.__version__ < "2.8":
+        pytest.skip("this torch ignores it")
     for process in start(PROBE, {}, {variable: text}):
         expected = f"{variable} differs: unset on rank 0; {text} (from the environment) on rank 1"
         assert expected in process.fails()
@@ -75,13 +71,22 @@ def test_the_report_of_a_large_job_is_short():
     assert disagreement({0: texts[0], 1: "", 2: "[1]"}) is None
 
 
-@pytest.mark.parametrize("old_rank", [0, 1])
-def test_a_rank_of_the_first_release_meets_one_of_this(start, old_rank):
-    archive = subprocess.run(["git", "archive", "660019a", "mlenv"], cwd=ROOT, capture_output=True)
+def with_release(start, commit, old_rank):
+    archive = subprocess.run(["git", "archive", commit, "mlenv"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the project's git history")
     Path("old").mkdir()
     subprocess.run(["tar", "x", "-C", "old"], input=archive.stdout, check=True)
-    program = script(f"import mlenv, runpy; print(mlenv.__version__); runpy.run_path('{PROBE}')")
-    started = start(program, *({"PYTHONPATH": "old" * (r == old_rank)} for r in (0, 1)))
-    assert ["0.1.0" in process.succeeds() for process in started] == [old_rank == 0, old_rank == 1]
+    return start(PROBE, *({"PYTHONPATH": "old" * (rank == old_rank)} for rank in (0, 1)))
+
+
+@pytest.mark.parametrize("old_rank", [0, 1])
+def test_a_rank_of_the_first_release_is_refused_with_both_versions(start, old_rank):
+    new = with_release(start, "660019a", old_rank)[1 - old_rank]
+    assert f"runs mlenv 0.1.0, which cannot meet mlenv {mlenv.__version__}" in new.fails()
+
+
+@pytest.mark.parametrize("old_rank", [0, 1])
+def test_a_rank_of_the_second_release_still_meets_one_of_this(start, old_rank):
+    outputs = [process.succeeds() for process in with_release(start, "5c78734", old_rank)]
+    assert "another release of mlenv" in outputs[1 - old_rank]

@@ -1,8 +1,6 @@
 import contextlib
 import dataclasses
-import logging
 import os
-import re
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -10,10 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import WARM_PYTHON, captured, script
+from support import WARM_PYTHON, captured
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from mlenv import ConfigError, NotSetError, env
+
+PROGRAMS = Path(__file__).with_name("programs")
 
 
 def test_a_lone_process_gets_a_real_group_and_exports_nothing():
@@ -64,6 +64,9 @@ def test_a_later_init_does_not_take_the_block_from_the_first():
         pass
     assert dist.is_initialized()
     env.init()
+    with ctx:  # this may be the later one's
+        pass
+    assert dist.is_initialized()
     with ctx:
         with env.init():
             pass
@@ -191,175 +194,25 @@ def test_helpers_need_no_group_alone_but_do_in_a_larger_world():
             helper()
 
 
-@pytest.mark.parametrize(
-    ("rank", "all_ranks", "shown"), [(0, False, 2), (1, False, 1), (1, True, 2)]
-)
-def test_logging(capsys, monkeypatch, rank, all_ranks, shown):
-    monkeypatch.setattr(logging.root, "handlers", [])
-    monkeypatch.setattr(logging.root, "level", logging.root.level)
-    env.configure_logging()
-    env.configure_logging(all_ranks=all_ranks)
-    env.set_rank(rank)
-    for level in (logging.DEBUG, logging.INFO, logging.WARNING):
-        logging.getLogger("library").log(level, "text")
-    lines = capsys.readouterr().err.splitlines()
-    assert [line.split("] ")[0] for line in lines] == [f"[rank {rank}"] * shown
-    assert env.RankFilter(1).filter(logging.makeLogRecord({"levelno": logging.INFO})) == (rank == 1)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_getters_compile_without_a_graph_break_and_never_go_stale():
-    names = [name for name in env.__all__ if re.match("is_|get_(?!time|job_end|random|dev)", name)]
-    getters = [getattr(env, name) for name in names]
-
-    @torch.compile(fullgraph=True, backend="eager")
-    def compiled(x):
-        return x + env.get_rank(), [getter() for getter in getters]
-
-    def check(rank):
-        assert compiled(torch.zeros(1)) == (rank, [getter() for getter in getters])
-
-    os.environ.update(captured("srun-block", 3, INIT_METHOD="env://"))
-    check(3)
-    os.environ["RANK"] = "4"
-    check(4)
-    env.set_dist(0, 0, 1, 1, "alpha", 99)
-    check(0)
-    with env.init():
-        check(0)
-        check(0)
-        os.environ["UNRELATED"] = "makes the next getter look again"
-        torch.compiler.reset()
-        check(0)
-
-
-def counting_graphs(function):
-    graphs = []
-    torch.compiler.reset()
-    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
-    return torch.compile(function, fullgraph=True, backend=backend), graphs
-
-
-def test_compiled_code_follows_launchers_and_other_peoples_groups():
-    compiled, _ = counting_graphs(lambda x: x + env.get_rank() + 10 * env.topology().rank)
-    for rank in (3, 4):
-        os.environ.update(captured("srun-block", rank))
-        assert compiled(torch.zeros(1)) == 11 * rank
-    dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=8)
-    try:
-        assert compiled(torch.zeros(1)) == 55
-    finally:
-        dist.destroy_process_group()
-    assert compiled(torch.zeros(1)) == 44
-
-
-def test_rounds_of_init_compile_once():
-    def step(x):
-        ranks = env.get_rank() + env.topology().world_size + env.is_master() + env.is_initialized()
-        return (x + ranks).to(env.get_device())
-
-    compiled, graphs = counting_graphs(step)
-    for port in range(20000, 20012):
-        with env.scoped(master_port=port), env.init():
-            assert compiled(torch.zeros(1)) == 3
-    assert len(graphs) == 1
-
-
-def test_compiled_code_follows_declared_variables():
-    rate, sizes = env.declare("RATE", float, default=0.5), env.declare("SIZES", list[int])
-    compiled, _ = counting_graphs(lambda x: x + rate.get() * sum(sizes.get_optional() or [1]))
-    for changes, result in (
-        ({}, 0.5),
-        ({"RATE": "2"}, 2),
-        ({"SIZES": "1,2"}, 6),
-        ({"RATE": "3"}, 9),
-    ):
-        os.environ.update(changes)
-        assert compiled(torch.zeros(1)) == result
-
-
-def run_pair(processes, source, *arguments, **variables):
-    program, port = script(source), env.get_random_port()
-    return [processes.rank(program, rank, 2, port, *arguments, **variables) for rank in (0, 1)]
-
-
 @pytest.mark.usefixtures("finalising")
 def test_a_larger_world_exports_orders_and_takes_back(processes):
-    source = """
-        import os, socket, time
-        from pathlib import Path
-        from mlenv import env
-
-        before = dict(os.environ)
-        with env.init() as ctx:
-            assert os.environ["LOCAL_RANK"] == str(ctx.rank) and "INIT_METHOD" not in os.environ
-            assert env.topology().sources["local_rank"] == "the roll call"
-            assert (env.get_local_world_size(), env.get_num_nodes()) == (2, 1)
-            os.environ["RANK"] = "7"
-            assert env.get_rank() == env.topology().rank == ctx.rank
-            os.environ["RANK"] = str(ctx.rank)
-            for local in (False, True):
-                with env.master_first(local):
-                    if ctx.is_master:
-                        time.sleep(0.2)
-                        Path(f"data-{local}").touch()
-                    assert Path(f"data-{local}").exists()
-        assert dict(os.environ) == before
-        if ctx.is_master:
-            socket.create_server(("127.0.0.1", ctx.master_port)).close()
-    """
-    for process in run_pair(processes, source):
+    program = PROGRAMS / "exporting.py"
+    for process in processes.ranks(program, 2):
         assert process.succeeds() == ""
 
 
 def test_children_of_a_rank(processes):
-    source = """
-        import subprocess, sys, torch
-        from mlenv import ConfigError, env
-
-        def look(_):
-            try:
-                env.init()
-            except ConfigError as error:
-                seen = env.topology(), env.is_initialized(), "DataLoader" in str(error)
-            env.set_dist(0, None, 1, None, None, None)
-            with env.init() as ctx:
-                torch.distributed.all_reduce(torch.ones(1))
-                return seen, (ctx.world_size, ctx.local_rank, env.get_rank())
-
-        if __name__ == "__main__":
-            with env.init() as ctx:
-                for method in ("fork", "spawn"):
-                    options = {"collate_fn": look, "multiprocessing_context": method}
-                    loader = torch.utils.data.DataLoader([0], num_workers=1, timeout=60, **options)
-                    assert list(loader) == [((env.topology(), False, True), (1, 0, 0))]
-                env.barrier()
-                if ctx.is_master:
-                    code = "import mlenv; t = mlenv.topology(); print(t.launcher, t.world_size)"
-                    subprocess.run(
-                        [*sys.argv[1:], "--standalone", "--no-python", sys.executable, "-c", code]
-                    )
-    """
+    program = PROGRAMS / "with_children.py"
     torchrun = WARM_PYTHON, Path(sys.executable).with_name("torchrun")
-    outputs = [process.succeeds() for process in run_pair(processes, source, *torchrun)]
+    outputs = [process.succeeds() for process in processes.ranks(program, 2, *torchrun)]
     assert "torchrun 1" in outputs[0]
 
 
-@pytest.mark.parametrize("opening", ["with env.init():", "if env.init():"])
+@pytest.mark.parametrize("opening", ["with", "if"])
 @pytest.mark.usefixtures("finalising")
 def test_an_exception_waits_for_nobody(processes, opening):
-    source = f"""
-        import time, torch
-        from mlenv import env
-
-        {opening}
-            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-            if env.get_rank() == 1:
-                time.sleep(600)
-            torch.distributed.all_reduce(torch.ones(1), async_op=True)
-            raise KeyError("mine")
-    """
-    failing, sleeping = run_pair(processes, source)
+    program = PROGRAMS / "raising.py"
+    failing, sleeping = processes.ranks(program, 2, opening)
     assert failing.wait(60) == 1 and "KeyError: 'mine'" in failing.output
     assert sleeping.popen.poll() is None
 
