@@ -51,6 +51,7 @@ class _Agent:
         self._running: Launch | None = None
         self._ending = 0  # the signal that ends the job
         self._signals: list[int] = []  # since the ranks last started, or were about to
+        self._unsent: list[int] = []
 
     def run(self) -> int:
         self._handle_signals()
@@ -87,8 +88,8 @@ class _Agent:
             if self._ending or end.is_final or failures > counts.budget or not end.needs_restart:
                 if cause is None:
                     return 128 + self._ending if end.was_cut_short else self._console.status
-                spent = f" (after {counts.failures} restart(s))" * bool(counts.failures)
-                self._console.say(cause.text + spent + cause.details)
+                spent = "no restart is left: " if failures > counts.budget > 0 else ""
+                self._console.say(spent + cause.text + cause.details)
                 return cause.status
             if cause:
                 restart = f"restart {failures} of {counts.budget}"
@@ -105,16 +106,15 @@ class _Agent:
 
     def _run_ranks(self, nodes: Nodes, layout: Layout, counts: RestartCounts) -> RoundEnd:
         # A warning that time runs out is as true for these ranks as for those that failed.
-        held, self._signals = tuple(set(self._signals)), []
+        held, self._signals, self._unsent = tuple(set(self._signals)), [], []
         if self._ending:
             raise Interrupted
         has_input = layout.node_rank == 0 or os.isatty(0)
         with new_folder() as folder:
             job = self._plan.job(layout, counts, folder, held)
             with launch(folder, job, stdin=0 if has_input else -1) as running:
-                early, self._running = list(self._signals), running
-                for number in early:
-                    running.pass_on(number)
+                self._running = running
+                self._pass_on()  # what has come meanwhile
                 with nodes.watch(functools.partial(folder.has, FAILING), running.end_the_ranks):
                     outcome = running.wait(
                         *(functools.partial(self._console.write, n) for n in (1, 2))
@@ -143,9 +143,11 @@ class _Agent:
         os.kill(os.getpid(), signal.SIGSTOP)
         self._pass_on(signal.SIGCONT)
 
-    def _pass_on(self, number: int) -> None:
-        if self._running:
-            self._running.pass_on(number)
+    def _pass_on(self, *numbers: int) -> None:
+        self._unsent += numbers
+        with contextlib.suppress(IndexError):  # not asked before, since a handler may cut in
+            while self._running:
+                self._running.pass_on(self._unsent.pop(0))
 
 
 def _cause(outcome: Outcome, job: LocalJob, layout: Layout) -> Cause | None:

@@ -123,7 +123,7 @@ class NodeStore:
 
     def tell(self, work: Callable[[], object]) -> None:
         """For a node that is about to exit, whatever the answer."""
-        with contextlib.suppress(MlenvError):
+        with contextlib.suppress(MlenvError, Interrupted):
             self.ask(work, _TIME_FOR_LAST_WORDS, despite_signal=True)
 
     def _gone(self, reason: str) -> RendezvousError:

@@ -26,7 +26,6 @@ from mlenv.core.parsers import is_loopback
 from mlenv.core.threads import say, start_thread
 from mlenv.core.wording import listed, name_ranks
 from mlenv.errors import ConfigError, RendezvousError, warn
-from mlenv.launch import system
 from mlenv.launch.environment import Layout, new_run_id
 from mlenv.launch.node_store import NodeStore
 from mlenv.launch.placement import Several
@@ -34,7 +33,6 @@ from mlenv.launch.rounds import Cause, Interrupted, RestartCounts, RoundEnd
 from mlenv.rendezvous import network
 
 _TIME_IN_SILENCE = 30.0
-_TIME_TO_LEAVE = 3.0
 _TIME_TO_TRY_HOST = 4.0  # enough for TCP to repeat a lost request twice
 
 
@@ -65,6 +63,7 @@ class SeveralNodes:
         self._round: dist.Store | None = None  # the keys of the one that has begun
         self._seats: list[_Seat] = []  # of the last that this node had a part in
         self._index = 0
+        self._leaving = 0  # how many nodes are about to read the last of the store, and leave
 
     def meet(self, counts: RestartCounts) -> tuple[Layout, RestartCounts]:
         place, store, has_met = self._placement, self._store, threading.Event()
@@ -88,11 +87,12 @@ class SeveralNodes:
             has_met.set()
         counts = RestartCounts(*map(max, zip(*(seat.counts for seat in self._seats), strict=True)))
         if not (counts.budget or place.is_elastic):
+            self._leaving = len(self._seats)
             self.leave("")  # there is nothing more to agree on, and the next job may want the port
         return layout, counts
 
     def _meet(self, counts: RestartCounts) -> Layout:
-        place, self._round = self._placement, None
+        place, self._round, self._leaving = self._placement, None, 0
         end = time.monotonic() + place.timeout
         if not self._store.is_connected:
             self._store.connect(end)
@@ -262,7 +262,7 @@ class SeveralNodes:
                 is_over.set()
 
     def _has_newcomer(self, keys: dist.Store) -> bool:
-        is_wanted = self._placement.is_elastic and not keys.check(["finishing"])
+        is_wanted = len(self._seats) < self._placement.most and not keys.check(["finishing"])
         return bool(is_wanted and self._handler and self._handler.num_nodes_waiting())
 
     def conclude(self, own: RoundEnd) -> RoundEnd:
@@ -304,6 +304,7 @@ class SeveralNodes:
 
         texts = self._store.gather(keys, "end", len(self._seats), are_lost)
         ends = [RoundEnd(*json.loads(text)) for text in texts if text]
+        self._leaving = len(ends)
         causes = [Cause(*end.cause) for end in ends if end.cause]
         if lost := [index for index, text in enumerate(texts) if not text]:
             hosts = listed(sorted({self._seats[index].host for index in lost}))
@@ -329,15 +330,17 @@ class SeveralNodes:
         if store.is_host or not (signal_name and place.is_elastic):
             if signal_name:
                 store.close(f"The mlenv run on {socket.gethostname()} got {signal_name}.")
-            if self._handler:
-                self._handler.shutdown()
-        # The host stays until the others have read what they need.
-        if keys is None:
-            time.sleep(store.is_host * (1 + store.pause))
-        elif keys.add("left", 1) == size and place.file:
+            if self._handler and (signal_name or self._index == 0):
+                self._handler.shutdown()  # which sends away the nodes that wait for a place
+        self._handler = None  # ends its heartbeats
+        if keys and keys.add("left", 1) == size and place.file:
             os.remove(place.file)
+        # The host stays until the others have read what they need.
+        if store.is_host and keys and self._leaving and not signal_name:
+            end = time.monotonic() + place.read_timeout
+            store.poll(lambda: keys.add("left", 0) >= self._leaving, end)
         elif store.is_host:
-            system.wait_until(lambda: keys.add("left", 0) == size, _TIME_TO_LEAVE)
+            time.sleep(1 + store.pause)
 
 
 def _check_ids(ids: Sequence[str]) -> None:

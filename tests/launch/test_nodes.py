@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import signal
 import socket
 import subprocess
 from pathlib import Path
@@ -94,10 +95,29 @@ def test_two_jobs_at_one_port_do_not_train_together(processes):
     assert all("differ in --rdzv-id: 'a', 'b'" in job.fails() for job in jobs)
 
 
-def test_c10d_says_how_many_nodes_came(processes):
+@pytest.mark.parametrize(
+    ("number", "words"),
+    [("", "1 came, and 3 are needed"), ("--node-rank=1", "Missing: nodes 0, 2")],
+)
+def test_c10d_says_which_nodes_came(processes, number, words):
     flags = f"--nnodes=3 --rdzv-backend=c10d --rdzv-endpoint=localhost:{env.get_random_port()}"
-    job = processes.start(*f"{WARM_RUN} -n1 {flags} --rdzv-conf=join_timeout=1".split(), *PLACE)
-    assert "1 came, and 3 are needed" in job.fails()
+    line = f"{WARM_RUN} -n1 {flags} {number} --rdzv-conf=join_timeout=1"
+    assert words in processes.start(*line.split(), *PLACE).fails()
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_a_signal_ends_a_node_that_waits_for_the_others(processes):
+    port = env.get_random_port()
+    job = processes.start(
+        *f"{WARM_RUN} -n1 --nnodes=2 --rdzv-endpoint=127.0.0.1:{port}".split(), *PLACE
+    )
+    eventually(lambda: is_listening(port))
+    job.popen.terminate()
+    assert (job.wait(30), job.output) == (128 + signal.SIGTERM, "")
 
 
 def test_two_nodes_with_one_number_are_refused(processes):

@@ -10,6 +10,8 @@ import pytest
 from launch.helpers import PROGRAMS
 from support import WARM_RUN, eventually, is_running, script
 
+from mlenv import env
+
 FAULTS = PROGRAMS / "faults.py"
 QUICK = "--rdzv-conf=keep_alive_interval=1,last_call_timeout=1"
 
@@ -50,7 +52,7 @@ def test_a_plain_gloo_script_goes_on_after_each_failure(run):
 def test_each_round_reads_the_script_anew_and_keeps_the_logs(run):
     program = shutil.copy(PROGRAMS / "rewrites_itself.py", Path.cwd())
     job = run(program, "-n1", "--max-restarts=1", "--log-dir=logs", method="fork")
-    assert job.wait() == 4 and said(job)[-1].startswith("rank 0 exited with status 4")
+    assert job.wait() == 4 and said(job)[-1] == "no restart is left: rank 0 exited with status 4"
     assert Path("logs/rank-0.log").read_text() == "first\nsecond\n"
     assert Path("logs/rank-0.error.json").read_text() == "first"
 
@@ -77,6 +79,15 @@ def test_a_warning_signal_during_a_restart_reaches_the_new_ranks(run):
     job.popen.send_signal(signal.SIGUSR1)
     Path("go").touch()
     assert job.succeeds() and Path("warned0").exists() and Path("warned1").exists()
+
+
+def test_an_elastic_kubeflow_job_gets_its_range_and_its_restarts(processes):
+    variables = {"PET_NNODES": "1:2", "PET_NPROC_PER_NODE": 1, "PET_MAX_RESTARTS": 1}
+    variables |= {"PET_RDZV_BACKEND": "c10d", "PET_RDZV_ID": "job"}
+    variables["PET_RDZV_ENDPOINT"] = f"127.0.0.1:{env.get_random_port()}"
+    pods = [processes.start(*WARM_RUN.split(), FAULTS, "exit@1", variables=variables) for _ in "ab"]
+    assert all(pod.succeeds() for pod in pods) and rounds(*pods) == [2, 2]
+    assert not any("mlenv: " in pod.output for pod in pods)
 
 
 @pytest.fixture
@@ -111,7 +122,7 @@ def test_every_node_ends_with_the_last_failure_once_the_budget_is_spent(node, fl
     assert [job.wait() for job in jobs] == [9, 9] and rounds(*jobs) == [2, 2]
     for first, last in map(said, jobs):
         assert first == "restart 1 of 1: rank 0 on node01 raised KeyError: 'crash'"
-        assert last.startswith("rank 1 on node02 exited with status 9")
+        assert last == "no restart is left: rank 1 on node02 exited with status 9"
 
 
 @pytest.mark.cluster

@@ -2,104 +2,26 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import PYTHON, script
+from support import PYTHON
 
 from mlenv import SpawnError, env
 from mlenv.testing import run_distributed_test
 
-SUITE = """
-    import logging, os, sys, threading, unittest
-    import pytest
-    from mlenv import env
-    import library
-
-    distributed = pytest.mark.distributed
-
-    class Model:
-        size = 3
-
-    @pytest.fixture
-    def model():
-        return Model()
-
-    @pytest.fixture
-    def lock():
-        return threading.Lock()
-
-    @distributed(world_size=[1, 3])
-    @pytest.mark.parametrize("word", ["a", "b"])
-    def test_arguments(word, model, tmp_path):
-        assert isinstance(model, Model) and tmp_path.is_dir()
-        open(f"ran-{word}-{env.get_rank()}-of-{env.get_world_size()}", "w").close()
-
-    class TestInClass:
-        @distributed
-        def test_method(self):
-            assert library.describe(env.get_rank()) and env.get_world_size() == 2
-
-    @distributed(2)
-    def test_assertion():
-        logging.getLogger("mine").info("logged")
-        env.barrier()
-        assert [env.get_rank() * 41] == [0]
-
-    @distributed(log_from_all_ranks=True)
-    def test_all_log():
-        logging.getLogger("mine").info("everyone")
-
-    @distributed
-    def test_skip():
-        pytest.skip("not today") if env.get_rank() else env.barrier()
-
-    @distributed
-    def test_xfail():
-        pytest.xfail("known") if env.get_rank() else env.barrier()
-
-    @distributed
-    @pytest.mark.xfail(raises=KeyError, strict=True)
-    def test_marked_xfail():
-        raise KeyError
-
-    @distributed(backend="nccl")
-    def test_nccl(): ...
-
-    @distributed
-    def test_lock(lock): ...
-
-    @distributed
-    def test_capsys(capsys): ...
-
-    @distributed(world_sizes=2)
-    class TestUnittest(unittest.TestCase):
-        def test_case(self): ...
-
-    @pytest.mark.parametrize("_", range(2))
-    def test_clean(_, clean_registry):
-        assert env.topology() == env.resolve({})
-        env.set_rank(0)
-
-    def test_our_own_process_is_as_it_was():
-        assert "torch" not in sys.modules and (env.get_rank(), env.get_master_port()) == (1, 1234)
-"""
-LIBRARY = """
-    def describe(rank):
-        if rank == 0:
-            return "master"
-        return "worker"
-"""
+PROGRAMS = Path(__file__).parent / "programs"
 
 
 @pytest.mark.parametrize(
     "options", [("--import-mode=importlib",), ("-n", "2", "--cov-branch")], ids=["own", "xdist"]
 )
 def test_a_users_suite(processes, options):
-    script(SUITE, "test_suite.py")
-    script(LIBRARY, "library.py")
+    shutil.copy(PROGRAMS / "suite.py", "test_suite.py")
+    shutil.copy(PROGRAMS / "library.py", "library.py")
     Path(".env").write_text("MASTER_PORT=1234")
     variables = {"COLUMNS": 200, "SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2}
     coverage = ("--cov=library", "--cov-report=json")

@@ -1,0 +1,4 @@
+def describe(rank):
+    if rank == 0:
+        return "master"
+    return "worker"
