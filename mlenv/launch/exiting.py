@@ -29,8 +29,11 @@ def keep_modules_with_their_globals(inherited_modules: Collection[str]) -> None:
     The collector leaves inherited objects alone, so a hook or a cache among them keeps globals
     alive. Python empties such globals all the same, but only if their module is still there.
     """
+    # Globals without functions are freed in order. In a circle, a file may close before its gzip.
+    held = {id(item.__globals__) for item in gc.get_objects() if type(item) is types.FunctionType}
     for name in sys.modules.keys() - inherited_modules | {"__main__"}:
-        if type(module := sys.modules.get(name)) is types.ModuleType:
+        module = sys.modules.get(name)
+        if type(module) is types.ModuleType and id(vars(module)) in held:
             vars(module)["__own_module__"] = module
 
 
