@@ -41,7 +41,7 @@ def main() -> None:
         optimizer = torch.optim.AdamW(network.parameters())
         step = 0
         if CHECKPOINT.get().exists():
-            state = torch.load(CHECKPOINT.get(), map_location=ctx.device)
+            state = torch.load(CHECKPOINT.get(), map_location=ctx.device, weights_only=True)
             network.load_state_dict(state["network"])
             optimizer.load_state_dict(state["optimizer"])
             step = state["step"]

@@ -202,7 +202,7 @@ class TorchRendezvous:
         return Attempt(lambda: self._make_group(stores.pop()), cut, self._settings)
 
     def _open_store(self) -> dist.Store:
-        time_left = timedelta(seconds=max(self._deadline.left(), 0.5))
+        time_left = timedelta(seconds=max(self._deadline.left(), 1))  # older torch rounds down
         store, _, _ = next(dist.rendezvous(self._url, self._rank, self._size, timeout=time_left))
         return dist.PrefixStore("default_pg", store)  # as `init_process_group` has it
 

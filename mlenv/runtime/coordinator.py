@@ -112,6 +112,8 @@ class Inquiries:
         if not self._alarms:
             return
         is_complete = len(self._answers.keys() | ranks.gone.keys()) == ranks.size
+        if self._inquiry.has_failed and not ranks.gone:
+            is_complete = False  # others may be about to fail with the same timeout
         is_overdue = ranks.clock.now >= self._asked_at + time_to_answer(ranks.size)
         if not (is_complete or is_overdue or ranks.rank in ranks.gone):
             return

@@ -42,7 +42,7 @@ from mlenv.runtime.shared_settings import (
     gloo_interface_count,
     shared_settings,
 )
-from mlenv.runtime.teardown import Teardown
+from mlenv.runtime.teardown import Teardown, free_earlier_groups
 from mlenv.runtime.watch import Watched
 
 # These go wrong, ignite in silence, unless `dist.get_backend()` is a single name such as "nccl".
@@ -63,6 +63,7 @@ class Creation:
     def run(self, endpoint: Endpoint | None, timeout: float, *, roll_call: bool) -> Session:
         if default_group() is not None:
             dist.group.WORLD = None  # a copy left by fork; destroying it could harm the parent
+        free_earlier_groups()
         if endpoint and roll_call:
             take_suspended()
             return self._after_roll_call(endpoint, timeout)

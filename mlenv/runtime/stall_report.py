@@ -26,7 +26,8 @@ def ranks_of(statuses: Iterable[Status]) -> str:
 
 
 def is_held_up(status: Status) -> bool:
-    return status.state == "waits" and status.waited > 0
+    """Also one that has left because its wait has failed."""
+    return status.waited > 0
 
 
 def report(alarm: Alarm, sender: int, statuses: Mapping[int, Status]) -> tuple[str, str]:
@@ -40,6 +41,8 @@ def report(alarm: Alarm, sender: int, statuses: Mapping[int, Status]) -> tuple[s
         waits.sort(key=lambda ranks: (-len(ranks), ranks[0].operation != "master_first()"))
         at_fault = waits.pop()
     at_fault = at_fault or [each for each in concerned if not is_held_up(each)]
+    if alarm.has_failed:  # the others are then on their way out
+        at_fault = [each for each in at_fault if each.is_gone] or at_fault
     usual = waits[0][0] if waits else wait
 
     # The absent and the few are the likeliest to be at fault.

@@ -23,9 +23,14 @@ _TIME_TO_FREE_TENSORS = 0.1
 _TIME_TO_CLOSE = 0.3
 _TIME_TO_ABORT = 5.0
 
+# Seen on 2.4 and 2.7. The destructor also waits for gloo's threads, which need the GIL to free the
+# last collective's tensors.
+_DESTRUCTOR_KEEPS_GIL = torch.__version__ < "2.10"
+
 _abandoned: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 # Destroyed groups that a model still holds. By process, since a forked child must not free them.
 _kept: dict[int, Sequence[dist.ProcessGroup | None]] = {}
+_undestroyed: dict[int, Sequence[dist.ProcessGroup]] = {}  # that may have a collective pending
 
 
 class Teardown:
@@ -48,10 +53,11 @@ class Teardown:
             self._tasks.put(None)
 
     def run(self, *, failed: bool, is_at_exit: bool) -> None:
-        if torch.__version__ < "2.10":
-            # Seen on 2.4 and 2.7: gloo's destructor keeps the GIL, and deadlocks with a thread of
-            # its own that still needs it to free the last collective's tensors.
+        if _DESTRUCTOR_KEEPS_GIL:
             time.sleep(_TIME_TO_FREE_TENSORS)
+            if self._spare and (failed or is_at_exit):  # no deadline could end its wait
+                _undestroyed[os.getpid()] = torch_private.all_groups()
+                _abandoned.update(_undestroyed[os.getpid()])
         if not self._spare or not (failed or is_at_exit):
             _destroy()
         elif failed:
@@ -101,6 +107,11 @@ class Teardown:
         done = self._in_thread(abort)
         forgotten.wait(_TIME_TO_ABORT)
         done.wait(_TIME_TO_CLOSE)
+
+
+def free_earlier_groups() -> None:
+    """Before another `init()`, so that the other ranks see the old connections close."""
+    _undestroyed.pop(os.getpid(), None)
 
 
 def _destroy() -> None:

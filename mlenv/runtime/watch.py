@@ -161,7 +161,7 @@ class Watch:
         if error is None:
             return dataclasses.replace(self._status_at([]), state="left", where="")
         cause = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
-        status = self._status_at(stacks.of_error(error))
+        status = self._failure or self._status_at(stacks.of_error(error))
         return dataclasses.replace(status, state="failed", detail=cause[:300])
 
     def _status_at(self, stack: Stack) -> Status:

@@ -155,7 +155,7 @@ def test_a_mesh_dimension_has_its_name(stall):
     ranks = stall("mesh", culprit=3, size=4)
     dp, tp = ('mesh "dp"', 'mesh "tp"') if torch.__version__ >= "2.5" else ("group",) * 2
     report_saying(
-        rf"{blames(3, ranks, 'is at')}(?=.*ranks 0-1 have.*{dp}).*rank 2 has.*{tp}", ranks
+        rf"{blames(3, ranks, 'is at')}(?=.*1 ha\w+ waited.*{dp}).*rank 2 has.*{tp}", ranks
     )
 
 

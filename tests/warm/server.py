@@ -58,7 +58,8 @@ def watch(pid, connection, descriptors):
 def kill_after(connection, pid):
     with contextlib.suppress(OSError):
         connection.recv(1)
-    os.killpg(pid, signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
 
 
 def become(descriptors, client, numbers, directory, environ, arguments):
