@@ -26,6 +26,9 @@ WARM_PYTHON = f"/tmp/mlenv-warm-{os.getpid()}/python"
 # For tests that are not about how ranks are started.
 WARM_RUN = f"{WARM_PYTHON} {Path(PYTHON).with_name('mlenv')} run --start-method=fork"
 DEADLINE = 180
+TORCHS_CHATTER = re.compile(
+    r"(?m)^.*\[c10d\] The hostname of the client socket cannot.*\n|\[Gloo\] Rank \d+ is connected.*\n"
+)
 THREAD_FAILURE = re.compile(r"mlenv: the \S+ thread has failed.*|Exception in thread mlenv.*")
 
 
@@ -94,7 +97,7 @@ class Process:
     @property
     def output(self):
         text = os.pread(self._output.fileno(), 1 << 26, 0).decode(errors="replace")
-        return re.sub(r"(?m)^.*\[c10d\] The hostname of the client socket cannot.*\n", "", text)
+        return TORCHS_CHATTER.sub("", text)
 
     def wait(self, seconds=DEADLINE):
         try:

@@ -241,7 +241,8 @@ def _turn_recorder_on() -> None:
     if torch.__version__ < "2.11" and not any(
         map(os.environ.get, torch_private.RECORDER_VARIABLES)
     ):
-        state.export(dict.fromkeys(torch_private.RECORDER_VARIABLES, ("2000", "init()")))
+        new, old = torch_private.RECORDER_VARIABLES  # torch warns of the old name once it has both
+        state.export({new if torch.__version__ >= "2.8" else old: ("2000", "init()")})
 
 
 def _await_gloo(deadline: Deadline) -> None:

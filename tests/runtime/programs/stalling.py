@@ -24,7 +24,8 @@ def one():
 
 
 def in_loader():
-    next(iter(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=read_shard)))
+    options = {"collate_fn": read_shard, "multiprocessing_context": "fork"}
+    next(iter(torch.utils.data.DataLoader([0], num_workers=1, **options)))
 
 
 def raising():
