@@ -128,10 +128,9 @@ if TYPE_CHECKING:
     from mlenv.registry.topology import Topology, resolve, topology
     from mlenv.registry.variables import Variable, declare
     from mlenv.rendezvous.network import get_random_port
-    from mlenv.runtime.collectives import all_gather, all_reduce, barrier, broadcast
+    from mlenv.runtime.collectives import all_gather, all_reduce, barrier, broadcast, master_first
     from mlenv.runtime.helpers import get_device, master_only, print_master
     from mlenv.runtime.logs import RankFilter, configure_logging
-    from mlenv.runtime.ordering import master_first
     from mlenv.runtime.session import Context, is_initialized, reset, shutdown
     from mlenv.runtime.startup import init
     from mlenv.runtime.stopping import get_stop_reason, request_stop, requeue, should_stop, stop_on

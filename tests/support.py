@@ -27,7 +27,8 @@ WARM_PYTHON = f"/tmp/mlenv-warm-{os.getpid()}/python"
 WARM_RUN = f"{WARM_PYTHON} {Path(PYTHON).with_name('mlenv')} run --start-method=fork"
 DEADLINE = 180
 TORCHS_CHATTER = re.compile(
-    r"(?m)^.*\[c10d\] The hostname of the client socket cannot.*\n|\[Gloo\] Rank \d+ is connected.*\n"
+    r"(?m)^.*\[c10d\] The hostname of the client socket cannot.*\n"
+    r"|\[Gloo\] Rank \d+ is connected.*\n"
 )
 THREAD_FAILURE = re.compile(r"mlenv: the \S+ thread has failed.*|Exception in thread mlenv.*")
 

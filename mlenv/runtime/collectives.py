@@ -1,18 +1,25 @@
-"""Values across ranks: for metrics and control, not gradients."""
+"""What all ranks call together: barriers, and values for metrics and control."""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, TypeVar, cast
 
 from mlenv.core.wording import name_ranks
-from mlenv.registry.getters import get_rank
+from mlenv.errors import NotSetError
+from mlenv.registry.getters import get_local_rank_optional, get_rank, is_master
 from mlenv.runtime import dtensors, reduction
+from mlenv.runtime.helpers import has_peers
 from mlenv.runtime.pickling import Parcel, check_pickled, unpack
+from mlenv.runtime.session import open_session
 from mlenv.runtime.transport import Peers
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
+
+    from mlenv.runtime.messages import Awaited
 
 T = TypeVar("T")
 
@@ -89,3 +96,32 @@ def any_rank(flag: bool) -> bool:
 
     peers = Peers("should_stop()", None)
     return bool(peers.reduce(torch.tensor([int(flag)], device=peers.device()), "sum").item())
+
+
+def wait_long(call: str, awaited: Awaited) -> bool:
+    """Wait outside torch, if there are links. Tell if some left, and none failed."""
+    session = open_session()
+    if monitor := session and session.linked_monitor:
+        return monitor.waiter.wait(call, awaited, min(monitor.watch.times))
+    return False
+
+
+@contextlib.contextmanager
+def master_first(local: bool = False) -> Iterator[None]:
+    """Run the block on rank 0, or with `local=True` on each local rank 0, before the others."""
+    if not has_peers("master_first()"):
+        yield
+        return
+    if local and get_local_rank_optional() is None:
+        raise NotSetError("master_first(local=True) needs the local rank. Set LOCAL_RANK.")
+
+    def meet() -> None:
+        wait_long("master_first()", "local masters" if local else "rank 0")
+        barrier()  # which fails if that wait has ended because a rank has gone
+
+    is_first = get_local_rank_optional() == 0 if local else is_master()
+    if not is_first:
+        meet()
+    yield
+    if is_first:  # but not after an exception: the others must not go on with half of the work
+        meet()

@@ -21,11 +21,11 @@ class Waiter:
         self.arrived = Arrived(0, "all", 0)
         self.heard_at = 0.0
         self._uplink, self._masters_pid, self._timeout = uplink, masters_pid, timeout
-        self._release = Release(0, is_whole=True)
+        self._release = Release(0, have_some_left=False)
         self._news = threading.Event()
 
     def wait(self, call: str, awaited: Awaited, patience: float) -> bool:
-        """Return once those ranks have come or left, or any has failed. Tell if all are there."""
+        """Return once those ranks have come or left, or any has failed. See `wait_long()`."""
         uplink = self._uplink
         self.arrived = Arrived(self.arrived.turn + 1, awaited, min(patience, self._timeout))
         self.heard_at, self.call = uplink.clock.now, call
@@ -41,7 +41,9 @@ class Waiter:
                 self._news.clear()
         finally:
             self.call = ""
-        return self._release.turn >= self.arrived.turn and self._release.is_whole
+        if self._release.turn < self.arrived.turn:
+            return {status.state for status in uplink.gone.values()} == {"left"}
+        return self._release.have_some_left
 
     def announce(self) -> None:
         if self.call:
@@ -89,9 +91,10 @@ class Releases:
         else:
             awaited = [0] if wait.awaited == "rank 0" else list(ranks.hellos)
         late = {rank for rank in awaited if self._turns[rank] < wait.turn} - ranks.gone.keys()
-        if not late or any(status.state == "failed" for status in ranks.gone.values()):
+        endings = {status.state for status in ranks.gone.values()}
+        if not late or "failed" in endings:
             self._released, self._open, self._pinged = wait.turn, None, None
-            ranks.broadcast(Release(wait.turn, is_whole=not ranks.gone))
+            ranks.broadcast(Release(wait.turn, have_some_left=endings == {"left"}))
         elif self._pinged is None and ranks.clock.now >= self._next_ping:
             self._pinged = late
             self._next_ping = ranks.clock.now + wait.patience / _PINGS_IN_PATIENCE

@@ -144,7 +144,7 @@ class Alive(Message):
 @dataclass(frozen=True)
 class Release(Message):
     turn: int
-    is_whole: bool  # no rank has gone
+    have_some_left: bool  # and none has failed
 
 
 FromRank = Status | Alarm | Recovered | Survey | StopRequest | Reached | Arrived | Ping

@@ -17,10 +17,9 @@ from mlenv.registry.current import current
 from mlenv.registry.getters import is_master
 from mlenv.registry.state import state
 from mlenv.registry.torch_bridge import traceable
-from mlenv.runtime.collectives import all_gather, any_rank, barrier, broadcast
+from mlenv.runtime.collectives import all_gather, any_rank, barrier, broadcast, wait_long
 from mlenv.runtime.helpers import has_peers
 from mlenv.runtime.options import seconds
-from mlenv.runtime.ordering import wait_long
 from mlenv.runtime.session import open_session, parents_context
 from mlenv.runtime.stop_requests import requests
 
@@ -120,9 +119,9 @@ def requeue() -> bool:
         with contextlib.suppress(OSError, ValueError):
             stream.flush()  # Slurm may end this process at any moment from here
     # Where a rank has left, no collective can end. Then each of the others asks for itself.
-    is_whole = has_peers("requeue()") and wait_long("requeue()", "all")
+    is_whole = has_peers("requeue()") and not wait_long("requeue()", "all")
     if is_whole:
-        barrier()
+        barrier()  # which fails after a crash, or a broken job would requeue itself for ever
     if not requests.is_requeued:
         answer = _ask_slurm() if is_master() or not is_whole else (False, "")
         requests.is_requeued, refusal = broadcast(answer) if is_whole else answer

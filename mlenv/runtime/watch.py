@@ -18,13 +18,12 @@ import torch
 import torch.distributed as dist
 
 from mlenv.core.threads import say
-from mlenv.runtime import stacks, stall_report, torch_private
+from mlenv.runtime import progress, stall_report, torch_private
 from mlenv.runtime.channels import Uplink
 from mlenv.runtime.long_waits import Waiter
 from mlenv.runtime.messages import Alarm, Inquiry, Recovered, Reported, Status
 from mlenv.runtime.options import StallTimes
-from mlenv.runtime.progress import Progress
-from mlenv.runtime.stacks import Stack
+from mlenv.runtime.progress import Progress, Stack
 from mlenv.runtime.stop_agreement import Agreement
 
 EXIT_STATUS = 124  # as `timeout` has it
@@ -151,7 +150,7 @@ class Watch:
     def report_failure(self, error: BaseException) -> None:
         """Have the rank at fault named, before this one's end breaks the links."""
         if min(self.times) < math.inf and self._uplink.links:
-            stack = stacks.of_error(error)
+            stack = progress.of_error(error)
             status = self._in_wait(self._status_at(stack), stack, "a collective", has_failed=True)
             self._failure = dataclasses.replace(status, waited=max(1.0, self._waited()))
             self._raise_alarm(self._failure, is_past_limit=False)
@@ -161,7 +160,7 @@ class Watch:
         if error is None:
             return dataclasses.replace(self._status_at([]), state="left", where="")
         cause = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
-        status = self._failure or self._status_at(stacks.of_error(error))
+        status = self._failure or self._status_at(progress.of_error(error))
         return dataclasses.replace(status, state="failed", detail=cause[:300])
 
     def _status_at(self, stack: Stack) -> Status:
@@ -171,7 +170,7 @@ class Watch:
             hello.host,
             hello.pid,
             state="runs",
-            where=stacks.users_line(stack),
+            where=progress.users_line(stack),
             detail=_awaited_worker(stack),
             share=self._progress.share,
             uptime=time.time() - self._began,
@@ -194,7 +193,7 @@ class Watch:
                 is_certain=True,
                 peers=peers,
             )
-        if call is None or not stack or stacks.kind_of_call(stack[0][0]) != call:
+        if call is None or not stack or progress.kind_of_call(stack[0][0]) != call:
             return status
         wait = self._in_wait(status, stack, _OPERATIONS.get(call, "a wait for the GPU"))
         if call == "other" and not wait.number:
@@ -209,7 +208,7 @@ class Watch:
     ) -> Status:
         """Add what the frames of `torch.distributed` tell, and then what the recorder does."""
         status = dataclasses.replace(status, state="waits", operation=operation)
-        calls = [frame for frame, _ in stack if stacks.module_of(frame) == stacks.C10D]
+        calls = [frame for frame, _ in stack if progress.module_of(frame) == progress.C10D]
         if frame := next((each for each in calls if "group" in each.f_code.co_varnames), None):
             arguments, name = frame.f_locals, frame.f_code.co_name
             group = arguments.get("group") or dist.group.WORLD
@@ -263,7 +262,7 @@ def _in_group(status: Status, group: object) -> Status:
 
 def _awaited_worker(stack: Stack) -> str:
     for frame, _ in stack:
-        is_loaders = stacks.module_of(frame) == "torch.utils.data.dataloader"
+        is_loaders = progress.module_of(frame) == "torch.utils.data.dataloader"
         if is_loaders and frame.f_code.co_name == "_get_data":
             pid = torch_private.awaited_worker(frame)
             return "a DataLoader worker" + (f" (pid {pid})" if pid else "")

@@ -176,6 +176,11 @@ def test_the_ranks_that_remain_stop(processes, leaving):
     assert stop.endswith("SIGTERM on rank 2")
 
 
+def test_a_crash_does_not_lead_to_a_requeue(processes):
+    first, *_ = processes.ranks(STOPPING, 3, "crashing")
+    assert "in requeue" in first.fails()
+
+
 def test_a_loaders_worker_says_that_it_cannot_ask(processes):
     for process in processes.ranks(STOPPING, 2, "asking_in_worker"):
         assert process.succeeds().count("cannot reach the rank") == 2

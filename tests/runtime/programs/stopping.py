@@ -73,6 +73,15 @@ def leaving():
             return step
 
 
+def crashing():
+    if env.get_rank() == 1:
+        raise KeyError
+    signal.raise_signal(signal.SIGTERM)  # as a launcher does after a failure
+    for step in itertools.count():
+        if env.should_stop(step):
+            return env.requeue()
+
+
 def ask(_):
     env.request_stop()
     return 0
