@@ -140,7 +140,7 @@ else:
         *("errors", "registry.getters", "registry.setters", "registry.exports"),
         *("registry.topology", "registry.variables", "rendezvous.network", "runtime.logs"),
         *("registry.explain", "registry.slurm_job", "runtime.session", "runtime.helpers"),
-        *("runtime.collectives", "runtime.ordering", "runtime.stopping", "runtime.startup"),
+        *("runtime.collectives", "runtime.stopping", "runtime.startup"),
         "launch.spawning",
     )
 

@@ -41,6 +41,15 @@ def test_the_public_surface_is_pinned():
     assert all(getattr(mlenv, name) is getattr(mlenv.env, name) for name in mlenv.env.__all__)
 
 
+def test_each_public_name_is_the_one_that_type_checkers_see():
+    for node in ast.walk(ast.parse(Path(mlenv.env.__file__).read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("mlenv"):
+            module = importlib.import_module(node.module)
+            assert all(
+                getattr(mlenv.env, each.name) is getattr(module, each.name) for each in node.names
+            )
+
+
 def test_the_registry_imports_neither_torch_nor_dotenv(processes):
     source = """
         import sys, mlenv, mlenv.cli, mlenv.testing
