@@ -42,7 +42,7 @@ from mlenv.runtime.shared_settings import (
     gloo_interface_count,
     shared_settings,
 )
-from mlenv.runtime.teardown import Teardown
+from mlenv.runtime.teardown import Teardown, free_earlier_groups
 from mlenv.runtime.watch import Watched
 
 # These go wrong, ignite in silence, unless `dist.get_backend()` is a single name such as "nccl".
@@ -63,6 +63,7 @@ class Creation:
     def run(self, endpoint: Endpoint | None, timeout: float, *, roll_call: bool) -> Session:
         if default_group() is not None:
             dist.group.WORLD = None  # a copy left by fork; destroying it could harm the parent
+        free_earlier_groups()
         if endpoint and roll_call:
             take_suspended()
             return self._after_roll_call(endpoint, timeout)
@@ -240,7 +241,8 @@ def _turn_recorder_on() -> None:
     if torch.__version__ < "2.11" and not any(
         map(os.environ.get, torch_private.RECORDER_VARIABLES)
     ):
-        state.export(dict.fromkeys(torch_private.RECORDER_VARIABLES, ("2000", "init()")))
+        new, old = torch_private.RECORDER_VARIABLES  # torch warns of the old name once it has both
+        state.export({new if torch.__version__ >= "2.8" else old: ("2000", "init()")})
 
 
 def _await_gloo(deadline: Deadline) -> None:
