@@ -169,6 +169,17 @@ def test_srun_does_not_wait_for_a_killed_launcher(cluster):
 
 
 @pytest.mark.cluster
+def test_scancel_restarts_nothing(cluster):
+    line = ("srun", "-N2", "mlenv", "run", "-n1", "--max-restarts=3", FAULTS, "loop")
+    job = cluster("login", *line)
+    eventually(lambda: rounds(job) == [2])
+    step = cluster("login", "squeue", "-h", "-s", "-o", "%i").succeeds().strip()
+    cluster("login", "scancel", "--signal=TERM", step).succeeds()
+    assert job.wait() == 128 + signal.SIGTERM and rounds(job) == [2]
+    assert not re.search(r"restart \d", job.output)
+
+
+@pytest.mark.cluster
 def test_a_node_joins_a_range_and_one_leaves_it(node):
     faults = ("loop", "loop", "loop")
     first = node(0, RANGE, *faults)

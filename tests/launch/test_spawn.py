@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from launch.helpers import METHODS, PROGRAMS
-from support import PYTHON, captured, eventually, is_running
+from support import PYTHON, TORCHS_CHATTER, captured, eventually, is_running
 
 from mlenv import ConfigError, SpawnError, env
 from mlenv.registry.state import state
@@ -47,7 +47,7 @@ def test_results_come_in_rank_order_from_an_initialised_world(method, capsys):
     results = spawn(work, args=(10,), kwargs={"offset": 1}, start_method=method)
     assert results == [(0, 3, True, 500), (10, 3, True, 500)]
     output = capsys.readouterr()
-    assert sorted(output.out.splitlines()) == ["out 0 é", "out 1 é"]
+    assert sorted(TORCHS_CHATTER.sub("", output.out).splitlines()) == ["out 0 é", "out 1 é"]
     assert output.err.count("err\n") == 2
     assert dict(os.environ) == before and not dist.is_initialized()
 
@@ -305,7 +305,7 @@ def test_a_notebooks_function_runs_and_prints_into_its_cell(caplog):
                     texts[index] += content.get("text", "") + content.get("evalue", "")
 
             kernel.execute_interactive(cell, timeout=120, output_hook=collect)
-    assert texts[1] == "hello\nhello\n[10, 5]\n"
+    assert TORCHS_CHATTER.sub("", texts[1]) == "hello\nhello\n[10, 5]\n"
     assert "Rank 0 raised ZeroDivisionError" in texts[2] and "return base // d" in texts[2]
 
 
