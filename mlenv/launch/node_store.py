@@ -115,6 +115,7 @@ class NodeStore:
         answers, silent_ticks = self._answers, 0
         while not wait([result], 0.1).done:  # counted, since the job may be suspended
             if self._is_ending() and not despite_signal:
+                wait([result], 1)  # it stops at its next poll, and should not lose the store before
                 raise Interrupted
             silent_ticks, answers = (silent_ticks + 1) * (answers == self._answers), self._answers
             if silent_ticks > patience * 10:
