@@ -7,12 +7,12 @@ import os
 import random
 import re
 import subprocess
-import threading
 import time
 from datetime import datetime
 
 from mlenv.core.fields import RANK, WORLD_SIZE
 from mlenv.core.parsers import is_digits
+from mlenv.core.threads import start_thread
 from mlenv.core.values import Environment
 from mlenv.errors import ConfigError, MlenvError
 from mlenv.launchers.slurm import job_reference
@@ -36,10 +36,10 @@ def get_job_end_time() -> float | None:
         _ask_first(job, environ)
     due, end_time = state.end_times[job]
     if time.monotonic() >= due:
-        due = time.monotonic() + _interval()
+        due, last = time.monotonic() + _interval(), end_time
         state.note_end_time(job, due, end_time)
         with contextlib.suppress(RuntimeError):  # from Python 3.12, no thread starts at exit
-            threading.Thread(target=_renew, args=(job, due, end_time), daemon=True).start()
+            start_thread("squeue", lambda: _renew(job, due, last), "the end time may be outdated")
     return end_time
 
 
