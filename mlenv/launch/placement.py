@@ -301,7 +301,8 @@ def _numbers(
         )
     launched = starter.values.get(RANK) if starter else None
     if is_c10d and not (node or launched):
-        return _Numbers(None, span, starter, False, "")
+        reading = f"If more nodes have come than {nodes} allows, this one may have no place."
+        return _Numbers(None, span, starter, False, reading if nodes else "")
     number = node.parse(parse_index) if node else launched.get() if launched else 0
     span = span or ((size.get(), size.get()) if size else None)
     said_number, said_count = node or launched or "no --node-rank, so 0,", nodes or size
