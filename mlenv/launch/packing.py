@@ -66,15 +66,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.by_value: list[ModuleType] = []
         self.of_main: dict[str, object] = {}  # the classes and functions, by their names there
-        self._seen = set(cloudpickle.list_registry_pickle_by_value())
+        self.seen_modules = set(cloudpickle.list_registry_pickle_by_value())
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, CodeType):
             name = item.co_filename
             lines = [] if os.path.exists(name) else linecache.getlines(name)
             return _load_code, (marshal.dumps(item), lines)
-        if isinstance(item, FunctionType | type) and item.__module__ not in self._seen:
-            self._seen.add(item.__module__)
+        if isinstance(item, FunctionType | type) and item.__module__ not in self.seen_modules:
+            self.seen_modules.add(item.__module__)
             module = sys.modules.get(item.__module__)
             if module is not None and module.__name__ == item.__module__ and _must_travel(module):
                 cloudpickle.register_pickle_by_value(module)
