@@ -29,6 +29,7 @@ def test_the_commands_flags_are_pinned(processes):
     for command, flags in {
         "show": "--json --import",
         "doctor": "",
+        "status": "--json",
         "run": "-n --start-method --prefix -m --module --nproc-per-node --no-python --standalone "
         "--nnodes --node-rank --master-addr --master-port --rdzv-endpoint --rdzv-backend --rdzv-id "
         "--log-dir --local-ranks-filter -t --tee -r --redirects --role --shutdown-timeout "
