@@ -128,10 +128,13 @@ def running() -> None:
 
 def running_job() -> None:
     found = json.loads(output_of(*MLENV_RUN[:-1], 2, HERE / "running_job.py"))
-    for case in ("idle", "training"):
+    for case in ("idle", "training", "waiting", "after 2,000 groups"):
         row(f"the stall watch's CPU time, {case} / the wall clock", found[case], 100, "%", 1 / 100)
     row("`should_stop()` / an all-reduce of one number", *found["should_stop"], "µs", 1 / 20)
     row("`all_reduce()` of 20 metrics / 20 of torch's", *found["metrics"], "ms", 1)
+    row("`mlenv status` / `import torch`", *found["status"], "s", 1 / 2)
+    times = json.loads(output_of(PYTHON, HERE / "many_ranks.py"))
+    row("20 metrics on 8,192 simulated ranks / on 8", *times, "ms", 2)
 
 
 def spawning() -> None:

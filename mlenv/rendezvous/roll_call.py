@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import os
@@ -52,6 +53,14 @@ class _Earlier:
 
 # By process: in a forked child, the destructor of the parent's store would wait for ever.
 _earlier: dict[int, _Earlier] = defaultdict(_Earlier)
+
+
+@atexit.register
+def _close_kept_links() -> None:
+    earlier = _earlier[os.getpid()]
+    if earlier.links:
+        earlier.links.close()
+    earlier.links = None
 
 
 def _error(
@@ -230,9 +239,7 @@ class RollCall:
                     Fault("roll call", f"The link of {who} has broken. See the output there.")
                 )
         self._links = Links(self._hello, self._coordinators, peers, self._admission.masters_pid)
-        if self._earlier.links:
-            self._earlier.links.close()
-        self._earlier.links = None
+        _close_kept_links()
         return self._links
 
     def _end_trial(self) -> None:

@@ -99,7 +99,7 @@ class Session(BaseSession):
         with ExitStack() as parts:  # which are closed from the last to the first
             parts.callback(state.take_back_exports)
             if self._roll_call:
-                parts.callback(self._roll_call.close, keep_links=failure is None)
+                parts.callback(self._roll_call.close, keep_links=not (failure or is_at_exit))
             parts.callback(requests.stop_listening)
             if self._teardown:
                 parts.callback(self._teardown.close)
