@@ -295,9 +295,10 @@ class _Ranks:
         if any(-failure.status in system.PASSED_ON for failure in outcome.failures):
             self._wait(system.SAME_SIGNAL_SECONDS, self._ranks_know)  # it may have gone to all
         if not self._ranks_know():
-            # One that has failed is on its way out, and may still be printing why.
-            others = [index for index in self._running if not self._folder.has("failure", index)]
-            self._send(signal.SIGTERM, others)
+            # One that has failed by itself is on its way out, and may still be printing why.
+            failures = self._ordered_failures()
+            spared = {each.index for each in failures if each.is_echo == failures[0].is_echo}
+            self._send(signal.SIGTERM, self._running.keys() - spared)
         if system.IS_POSIX:
             self._send(signal.SIGCONT)  # a stopped rank would not act on it
         self._wait_for_shutdown()

@@ -13,28 +13,34 @@ from mlenv.registry.state import state
 
 def get_rank() -> int:
     """Return this process's number in the job; 0 if nothing supplies it."""
-    if (session := state.session) is not None and not session.is_compiling():
-        groups, ours = session.probes
-        if (group := groups.WORLD) is ours() and group is not None:
-            return session.rank
+    if (session := state.session) is not None:
+        is_compiling = session.is_compiling
+        if not is_compiling():
+            groups, ours = session.probes
+            if (group := groups.WORLD) is ours() and group is not None:
+                return session.rank
     return _rank()
 
 
 def get_world_size() -> int:
     """Return the number of processes in the job; 1 if nothing supplies it."""
-    if (session := state.session) is not None and not session.is_compiling():
-        groups, ours = session.probes
-        if (group := groups.WORLD) is ours() and group is not None:
-            return session.world_size
+    if (session := state.session) is not None:
+        is_compiling = session.is_compiling
+        if not is_compiling():
+            groups, ours = session.probes
+            if (group := groups.WORLD) is ours() and group is not None:
+                return session.world_size
     return _world_size()
 
 
 def is_master() -> bool:
     """Tell whether this is rank 0."""
-    if (session := state.session) is not None and not session.is_compiling():
-        groups, ours = session.probes
-        if (group := groups.WORLD) is ours() and group is not None:
-            return session.is_master
+    if (session := state.session) is not None:
+        is_compiling = session.is_compiling
+        if not is_compiling():
+            groups, ours = session.probes
+            if (group := groups.WORLD) is ours() and group is not None:
+                return session.is_master
     return _is_master()
 
 
