@@ -76,10 +76,12 @@ class SeveralNodes:
         start_thread("notice", say_if_slow, "a message is lost")
         try:
             layout = store.ask(lambda: self._meet(counts), place.timeout + 10)
-        except RendezvousError as error:
+        except (ConfigError, RendezvousError) as error:
             if store.is_host:  # the others would only see the store go
                 store.tell(functools.partial(store.close, str(error)))
                 time.sleep(1 + store.pause)
+            if isinstance(error, ConfigError):
+                raise
             raise RendezvousError(
                 f"{error}\n{'' if self._seats else place.reading}".strip()
             ) from None
