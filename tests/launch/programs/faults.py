@@ -75,4 +75,6 @@ elif fault == "slow":
 if fault != "late":
     total(1)
 child.kill(), child.wait()
+if torch.__version__ < "2.10":
+    time.sleep(0.2)  # there gloo's destructor deadlocks with a thread that still frees a tensor
 dist.destroy_process_group()
