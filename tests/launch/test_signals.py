@@ -1,5 +1,6 @@
 """Signals to `mlenv run`, and a console that does not take its output."""
 
+import contextlib
 import os
 import re
 import signal
@@ -48,7 +49,8 @@ def test_nohup_still_protects_the_job(processes):
 
 def signal_job(job, number, *, to_all):
     for pid in reversed(family(job.pid)) if to_all else [job.pid]:
-        os.kill(pid, number)
+        with contextlib.suppress(ProcessLookupError):  # an earlier one's death has ended it
+            os.kill(pid, number)
 
 
 @pytest.mark.parametrize("to_all", [False, True])
