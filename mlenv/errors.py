@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
+STALL_STATUS = 124  # with which ranks exit at the stall limit, as `timeout` has it
 _PACKAGE = os.path.dirname(__file__) + os.sep
 
 

@@ -33,7 +33,6 @@ from mlenv.launch.rounds import Cause, Interrupted, RestartCounts, RoundEnd
 from mlenv.rendezvous import network
 
 _TIME_IN_SILENCE = 30.0
-_TIME_TO_TRY_HOST = 4.0  # enough for TCP to repeat a lost request twice
 
 
 class _Seat(NamedTuple):
@@ -223,10 +222,10 @@ class SeveralNodes:
         if len(addresses) == 1 or all(map(is_loopback, addresses)):
             return None
         host, port = seats[(index + 1) % len(seats)].trial
-        if connection := network.connect(host, port, _TIME_TO_TRY_HOST):
+        if connection := network.connect(host, port, network.TIME_TO_TRY_HOST):
             connection.close()
         keys.set(f"trial/{index}", "cut off" if port and not connection else "fine")
-        end = max(end, time.monotonic() + 2 * _TIME_TO_TRY_HOST)
+        end = max(end, time.monotonic() + 2 * network.TIME_TO_TRY_HOST)
         trials = self._store.gather(keys, "trial", len(seats), lambda _: time.monotonic() > end)
         if network.named_for_gloo() or (mine.trial[0] and "cut off" not in trials):
             return None

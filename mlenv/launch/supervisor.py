@@ -22,6 +22,7 @@ from dataclasses import dataclass
 
 from mlenv.core.threads import start_thread
 from mlenv.core.wording import name_ranks
+from mlenv.errors import STALL_STATUS
 from mlenv.launch import internals, starting, system
 from mlenv.launch.job import ERROR_FILE, Failure, Folder, LocalJob, Outcome
 from mlenv.launch.output import LogFile, Relay, Screen, open_channel, write_all
@@ -29,7 +30,6 @@ from mlenv.launch.rank import Rank
 
 END_THE_RANKS = 0  # on the lifeline, where any other byte is a signal to pass on
 FAILING = "failing"  # marked in the folder as soon as the ranks are being ended for a failure
-_STALL_STATUS = 124
 
 # How long a rank's broken connection waits for the failure that caused it.
 _TIME_FOR_CAUSE = 2.0
@@ -198,7 +198,7 @@ class _Ranks:
 
     def _on_exit(self, index: int, status: int, when: float) -> None:
         pid, noted = self._running.pop(index), self._folder.failure(index)
-        if status == _STALL_STATUS and (stall := self._error_message(index)):
+        if status == STALL_STATUS and (stall := self._error_message(index)):
             self._failures[index] = Failure(index, when, status, stall=stall)
         elif noted:
             self._failures[index] = noted

@@ -14,6 +14,7 @@ from mlenv.core.values import Environment, without_other_keys
 from mlenv.errors import ConfigError
 
 GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+TIME_TO_TRY_HOST = 4.0  # enough for TCP to repeat a lost request twice
 _SIOCGIFADDR = 0x8915
 
 

@@ -35,7 +35,6 @@ from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
 _GRACE = 1.0
 # How long a master that finds its port taken looks for a roll call of its own job there.
 _TIME_TO_IDENTIFY = 1.5
-_TIME_TO_TRY_HOST = 4.0  # enough for TCP to repeat a lost request twice
 
 _Result = TypeVar("_Result")
 
@@ -191,7 +190,7 @@ class RollCall:
         return len(self._coordinators) > 0, len(self._coordinators) > 1
 
     def _time_to_try(self) -> float:
-        return min(_TIME_TO_TRY_HOST, self._deadline.seconds / 3)
+        return min(network.TIME_TO_TRY_HOST, self._deadline.seconds / 3)
 
     def confirm(self, readiness: Readiness) -> Go:
         """Wait until every rank has its device, and agrees with the others."""

@@ -50,6 +50,11 @@ def innermost_frames() -> dict[int, FrameType]:
         gc.enable()
 
 
+def python_threads() -> set[int | None]:
+    """Return the ids of those that Python has started, which torch's own threads are not."""
+    return {thread.ident for thread in threading.enumerate() if "Dummy" not in thread.name}
+
+
 def of_frame(frame: FrameType | None) -> Stack:
     return list(traceback.walk_stack(frame)) if frame else []
 
@@ -186,8 +191,7 @@ class Progress:
         frame = frames.get(self.thread)
         if self._on_gpu and frame and kind_of_call(frame) == "backward":
             # There a thread of autograd's does the work, and has frames while it runs Python.
-            ours = {each.ident for each in threading.enumerate() if "Dummy" not in each.name}
-            frame = next((frames[thread] for thread in frames.keys() - ours), frame)
+            frame = next((frames[thread] for thread in frames.keys() - python_threads()), frame)
         frames.clear()  # it holds this very frame, which holds it
         return frame
 

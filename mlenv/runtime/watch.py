@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from mlenv.core.threads import say
+from mlenv.errors import STALL_STATUS
 from mlenv.runtime import progress, stall_report, torch_private
 from mlenv.runtime.channels import Uplink
 from mlenv.runtime.long_waits import Waiter
@@ -26,7 +27,6 @@ from mlenv.runtime.options import StallTimes
 from mlenv.runtime.progress import Progress, Stack
 from mlenv.runtime.stop_agreement import Agreement
 
-EXIT_STATUS = 124  # as `timeout` has it
 _TIME_TO_FLUSH = 0.5
 _STILL_ENOUGH = 0.5  # to spend the time that reading the recorder takes
 _MOST_PEERS = 250  # that a message lists
@@ -220,10 +220,7 @@ class Watch:
                 )
         if not has_failed and self._waited() < _STILL_ENOUGH:
             return status
-        others = {
-            str(thread.ident) for thread in threading.enumerate() if "Dummy" not in thread.name
-        }
-        others.discard(str(self._progress.thread))
+        others = set(map(str, progress.python_threads() - {self._progress.thread}))
         ours = [
             each
             for each in torch_private.recorded_collectives(self._began)
@@ -286,4 +283,4 @@ def _exit(cause: str) -> NoReturn:
         writer = threading.Thread(target=leave_word, daemon=True)
         writer.start()
         writer.join(_TIME_TO_FLUSH)
-    os._exit(EXIT_STATUS)
+    os._exit(STALL_STATUS)

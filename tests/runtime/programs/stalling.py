@@ -142,7 +142,7 @@ def chain(meet):
 def main():
     global side
     timeout = float(os.environ.get("TIMEOUT", 0)) or None
-    with env.init(timeout=timeout, device=os.environ.get("DEVICE")) as ctx:
+    with env.init(timeout=timeout) as ctx:
         side = dist.new_group() if fault == "thread" else None
         dist.all_reduce(one())
         globals()[wait](FAULTS[fault] if ctx.rank == culprit else bool)
