@@ -129,17 +129,16 @@ if TYPE_CHECKING:
     from mlenv.registry.variables import Variable, declare
     from mlenv.rendezvous.network import get_random_port
     from mlenv.runtime.collectives import all_gather, all_reduce, barrier, broadcast, master_first
-    from mlenv.runtime.helpers import get_device, master_only, print_master
-    from mlenv.runtime.logs import RankFilter, configure_logging
-    from mlenv.runtime.session import Context, is_initialized, reset, shutdown
+    from mlenv.runtime.master import RankFilter, configure_logging, master_only, print_master
+    from mlenv.runtime.session import Context, get_device, is_initialized, reset, shutdown
     from mlenv.runtime.startup import init
     from mlenv.runtime.stopping import get_stop_reason, request_stop, requeue, should_stop, stop_on
 else:
     # Lightest first, since each is imported until one has the name.
     _MODULES = (
         *("errors", "registry.getters", "registry.setters", "registry.exports"),
-        *("registry.topology", "registry.variables", "rendezvous.network", "runtime.logs"),
-        *("registry.explain", "registry.slurm_job", "runtime.session", "runtime.helpers"),
+        *("registry.topology", "registry.variables", "rendezvous.network"),
+        *("registry.explain", "registry.slurm_job", "runtime.session", "runtime.master"),
         *("runtime.collectives", "runtime.stopping", "runtime.startup"),
         "launch.spawning",
     )

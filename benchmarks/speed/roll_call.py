@@ -6,10 +6,10 @@ import time
 import torch.distributed as dist
 
 from mlenv import env
+from mlenv.core.threads import Deadline
 from mlenv.rendezvous import hosting, protocol
 from mlenv.rendezvous.collector import Collector
 from mlenv.rendezvous.protocol import CHECK_INS, VERSION, Admission, CheckIn, Go, Queue, Readiness
-from mlenv.rendezvous.waiting import Deadline
 
 size, port = int(sys.argv[1]), env.get_random_port()
 ranks = [

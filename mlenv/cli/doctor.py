@@ -9,9 +9,9 @@ import sys
 import time
 from argparse import Namespace
 
+from mlenv.core.threads import Deadline, Overdue, wait_for
 from mlenv.core.wording import format_table
 from mlenv.errors import MlenvError, RendezvousError
-from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
 from mlenv.runtime import options as init_options
 from mlenv.runtime import status_socket
 from mlenv.runtime.collectives import all_gather, barrier

@@ -12,7 +12,7 @@ from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Sequence
 
-from mlenv.core.parsers import is_digits
+from mlenv.core.fields import is_digits
 from mlenv.core.wording import format_table, name_ranks
 from mlenv.errors import MlenvError
 from mlenv.rendezvous import protocol

@@ -1,12 +1,18 @@
-"""mlenv's background threads. None is a subclass of `Thread`, whose private names could clash."""
+"""Background threads, and waits that end on time, on Ctrl-C, and never in silence.
+
+No thread is a subclass of `Thread`, whose private names could clash.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
+from typing import TypeVar
 
 
 def say(text: str) -> None:
@@ -32,3 +38,85 @@ def start_thread(
     thread = threading.Thread(target=run, name=f"mlenv-{name}", daemon=True)
     thread.start()
     return thread
+
+
+FIRST_REPORT = 10.0
+
+_Result = TypeVar("_Result")
+
+
+class Overdue(Exception):
+    """The deadline has passed."""
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._start = time.monotonic()
+        self._next_report = FIRST_REPORT
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._start
+
+    def left(self) -> float:
+        return self.seconds - self.elapsed()
+
+    def report_if_due(self, describe: Callable[[], str | None]) -> None:
+        if self.elapsed() >= self._next_report and self.left() > 0:
+            self._next_report = 2 * self._next_report + FIRST_REPORT
+            if text := describe():
+                sys.stderr.write(
+                    f"mlenv: after {self.elapsed():.0f} s of {self.seconds:g}, {text}\n"
+                )
+                sys.stderr.flush()
+
+
+def wait_until(
+    has_happened: Callable[[float], object],
+    deadline: Deadline,
+    describe: Callable[[], str | None] = lambda: None,
+    grace: float = 0.0,
+) -> None:
+    """`has_happened` may block for the seconds that it is given."""
+    while not has_happened(0.05):
+        if deadline.left() + grace <= 0:
+            raise Overdue
+        deadline.report_if_due(describe)
+
+
+def wait_for(
+    work: Callable[[], _Result],
+    deadline: Deadline,
+    describe: Callable[[], str | None] = lambda: None,
+    *,
+    grace: float = 0.0,
+    interrupt: Callable[[], None] | None = None,
+    meanwhile: Callable[[], object] = bool,
+) -> _Result:
+    """Run `work` in a daemon thread, since torch's calls can ignore timeouts and signals.
+
+    If the wait is given up, `interrupt` should make `work` return: a thread that comes back from
+    torch while the interpreter exits aborts the process.
+    """
+    results: list[_Result] = []
+    errors: list[BaseException] = []
+    done = threading.Event()
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+        done.set()
+
+    threading.Thread(target=run, name="mlenv-rendezvous", daemon=True).start()
+    try:
+        wait_until(lambda pause: meanwhile() or done.wait(pause), deadline, describe, grace)
+    except BaseException:
+        if interrupt is not None:
+            interrupt()
+            done.wait(0.2)
+        raise
+    if errors:
+        raise errors.pop()
+    return results.pop()

@@ -13,9 +13,8 @@ from collections.abc import Iterator
 from mlenv.errors import MlenvError, RendezvousError, warn
 from mlenv.launch import system, zygote
 from mlenv.launch.caller import Launch, launch
-from mlenv.launch.environment import Layout, new_run_id
 from mlenv.launch.flags import BadValue, Flags
-from mlenv.launch.job import LocalJob, Outcome, new_folder
+from mlenv.launch.job import Layout, LocalJob, Outcome, new_folder, new_run_id
 from mlenv.launch.output import Console
 from mlenv.launch.placement import Alone, Several
 from mlenv.launch.plan import Plan

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
-from mlenv.core.parsers import parse_seconds
+from mlenv.core.fields import parse_seconds
 from mlenv.errors import ConfigError, warn
 from mlenv.launch import system
 

@@ -10,15 +10,13 @@ from mlenv.core.fields import (
     INIT_METHOD,
     LAUNCHER,
     LOCAL_WORLD_SIZE,
+    LOOPBACK,
     MASTER_ADDR,
     MASTER_PORT,
     RANK,
     WORLD,
     WORLD_SIZE,
     T,
-)
-from mlenv.core.parsers import (
-    LOOPBACK,
     parse_count,
     parse_host,
     parse_index,
@@ -30,8 +28,8 @@ from mlenv.errors import ConfigError, warn
 from mlenv.launch.flags import Flags, Given
 from mlenv.launchers.base import Launcher, Source
 from mlenv.launchers.torchrun import NODE_COUNT
-from mlenv.registry.checks import check_launcher
 from mlenv.registry.current import current
+from mlenv.registry.resolution import check_launcher
 from mlenv.registry.setters import scoped
 from mlenv.registry.topology import current_values
 from mlenv.rendezvous.endpoint import find_endpoint

@@ -10,14 +10,21 @@ import socket
 import sys
 from string import Template
 
-from mlenv.core.fields import Field
-from mlenv.core.parsers import parse_count, parse_index, parse_seconds_or_zero
+from mlenv.core.fields import Field, parse_count, parse_index, parse_seconds_or_zero
 from mlenv.errors import ConfigError, warn
 from mlenv.launch import placement, system, work
 from mlenv.launch.caller import START_METHODS, choose_start_method
-from mlenv.launch.environment import Layout, rank_environ
 from mlenv.launch.flags import BadValue, Flags, Given
-from mlenv.launch.job import ERROR_FILE, Folder, LocalJob, RankSetup, StartMethod, Work
+from mlenv.launch.job import (
+    ERROR_FILE,
+    Folder,
+    Layout,
+    LocalJob,
+    RankSetup,
+    StartMethod,
+    Work,
+    rank_environ,
+)
 from mlenv.launch.preloading import COMPILER, COMPILERS_VARIABLES, Preload
 from mlenv.launch.rounds import RestartCounts
 from mlenv.launch.spawning import visible_gpus

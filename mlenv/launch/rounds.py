@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple, Protocol, get_args
 
-from mlenv.launch.environment import Layout
+from mlenv.launch.job import Layout
 
 # Each would explain those after it. An echo is a rank's broken connection.
 _Kind = Literal["stall", "lost node", "failure", "echo"]

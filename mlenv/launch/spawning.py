@@ -12,14 +12,24 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
-from mlenv.core.fields import MASTER_ADDR, MASTER_PORT, WORLD_SIZE
-from mlenv.core.parsers import LOOPBACK
+from mlenv.core.fields import LOOPBACK, MASTER_ADDR, MASTER_PORT, WORLD_SIZE
 from mlenv.core.wording import name_ranks
 from mlenv.errors import ConfigError, SpawnError, call_site, warn
 from mlenv.launch import packing, system
 from mlenv.launch.caller import Sink, choose_start_method, launch
-from mlenv.launch.environment import Layout, new_run_id, rank_environ, without_identity
-from mlenv.launch.job import Failure, Folder, LocalJob, Outcome, RankSetup, StartMethod, new_folder
+from mlenv.launch.job import (
+    Failure,
+    Folder,
+    Layout,
+    LocalJob,
+    Outcome,
+    RankSetup,
+    StartMethod,
+    new_folder,
+    new_run_id,
+    rank_environ,
+    without_identity,
+)
 from mlenv.launch.preloading import Preload
 from mlenv.launch.work import Call, count_gpus, run_stored_call
 from mlenv.launchers.torchrun import PRIVATE_RUN

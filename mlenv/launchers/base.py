@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from mlenv.core import fields
-from mlenv.core.fields import AnyField
-from mlenv.core.parsers import parse_host
+from mlenv.core.fields import AnyField, parse_host
 from mlenv.core.values import Environment, Value, Values, known
 from mlenv.errors import ConfigError
 

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from mlenv.core import fields
-from mlenv.core.fields import Field
-from mlenv.core.parsers import parse_count, parse_host, parse_index, split_tcp_url
+from mlenv.core.fields import Field, parse_count, parse_host, parse_index, split_tcp_url
 from mlenv.core.values import Environment, Values, known
 from mlenv.errors import ConfigError
 from mlenv.launchers.base import (

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from mlenv.core import fields
-from mlenv.core.parsers import parse_host
+from mlenv.core.fields import parse_host
 from mlenv.core.values import Environment, Value, Values
-from mlenv.launchers import hostlist
+from mlenv.launchers import slurm
 from mlenv.launchers.base import (
     Allocator,
     Launcher,
@@ -66,7 +66,7 @@ class OpenMPI(Launcher):
         master = None
         if environ.text("OMPI_COMM_WORLD_LOCAL_SIZE") != environ.text("OMPI_COMM_WORLD_SIZE"):
             # Slurm's step holds only mpirun's remote daemons, so ranks disagree on its hosts.
-            master = environ.derive(fields.MASTER_ADDR, "SLURM_JOB_NODELIST", hostlist.first_host)
+            master = environ.derive(fields.MASTER_ADDR, "SLURM_JOB_NODELIST", slurm.first_host)
         namespace = environ.text("PMIX_NAMESPACE") or ""
         return Source(
             values,

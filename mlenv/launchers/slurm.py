@@ -1,17 +1,15 @@
-"""Slurm: a task of an srun step, or a lone process in an allocation."""
+"""Slurm: a task of an srun step, a lone process in an allocation, and its lists of hosts."""
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Literal
 
 from mlenv.core import fields
-from mlenv.core.fields import Field
-from mlenv.core.parsers import is_digits
+from mlenv.core.fields import Field, is_digits, parse_host
 from mlenv.core.values import Environment, Value, Values
-from mlenv.launchers import hostlist
 from mlenv.launchers.base import Launcher, Source, derive_port
 
 if TYPE_CHECKING:
@@ -74,7 +72,7 @@ class Slurm(Launcher):
     def _task(self, environ: Environment, values: Values, step: Value[int] | None) -> Source:
         job = values.get(fields.JOB_ID)
         launch_id = f"Slurm step {job.text if job else '?'}.{step.text if step else '?'}"
-        master = environ.derive(fields.MASTER_ADDR, "SLURM_STEP_NODELIST", hostlist.first_host)
+        master = environ.derive(fields.MASTER_ADDR, "SLURM_STEP_NODELIST", first_host)
         return Source(
             Values(environ.read(fields.WORLD_SIZE, "SLURM_NTASKS"), _local_size(environ), *values),
             self,
@@ -96,7 +94,7 @@ class Slurm(Launcher):
                     "MLENV_LAUNCHER=none if one process is what you want."
                 )
         job = values.get(fields.JOB_ID)
-        master = environ.derive(fields.MASTER_ADDR, "SLURM_JOB_NODELIST", hostlist.first_host)
+        master = environ.derive(fields.MASTER_ADDR, "SLURM_JOB_NODELIST", first_host)
         return Source(
             values.only([fields.JOB_ID, fields.RESTART_COUNT]),
             self,
@@ -120,7 +118,7 @@ class Slurm(Launcher):
 
     def serves_store(self, environ: Environment, host: str) -> bool | None:
         # The node list is sorted, so its first host need not hold rank 0.
-        first = environ.derive(fields.MASTER_ADDR, "SLURM_STEP_NODELIST", hostlist.first_host)
+        first = environ.derive(fields.MASTER_ADDR, "SLURM_STEP_NODELIST", first_host)
         local_rank, position = environ.text("SLURM_LOCALID"), _position(environ)
         if first is None or local_rank is None or position is None or host != first.get():
             return None
@@ -132,7 +130,7 @@ class Slurm(Launcher):
         if not (counts and nodelist):
             return {}
         try:
-            pairs = zip(hostlist.hosts(nodelist), hostlist.task_counts(counts), strict=True)
+            pairs = zip(hosts(nodelist), task_counts(counts), strict=True)
             return dict(itertools.islice(pairs, 100_000))
         except ValueError:
             return {}
@@ -190,8 +188,8 @@ def _step_is_the_submitters(environ: Environment) -> bool:
     if not (node and nodelist and counts) or environ.text("SLURM_PROCID") != "0":
         return False
     try:
-        position = hostlist.position_of(node, nodelist)
-        return position is None or hostlist.tasks_on_node(counts, position) != 1
+        position = position_of(node, nodelist)
+        return position is None or tasks_on_node(counts, position) != 1
     except ValueError:
         return False  # the getter that needs the bad value reports it
 
@@ -238,7 +236,7 @@ def _local_size(environ: Environment) -> Value[int] | None:
 
     def count(counts: str) -> int:
         index = node.get() if node and position is None else position
-        return hostlist.tasks_on_node(counts, index or 0)
+        return tasks_on_node(counts, index or 0)
 
     return environ.read(fields.LOCAL_WORLD_SIZE, "SLURM_STEP_TASKS_PER_NODE", count)
 
@@ -250,9 +248,119 @@ def _position(environ: Environment) -> int | None:
     if not (name and nodelist):
         return None
     try:
-        position = hostlist.position_of(name, nodelist)
+        position = position_of(name, nodelist)
         if position is None:
-            position = hostlist.position_of(name.partition(".")[0], nodelist)
+            position = position_of(name.partition(".")[0], nodelist)
     except ValueError:
         return None
     return position
+
+
+# Slurm's compressed lists: hosts (`node[01-03,07]`) and task counts (`3(x2),1`).
+# Nothing is expanded up front, so a range of a billion hosts costs no more than one host.
+
+# First number, last number, and the width that both are padded to.
+Span = tuple[int, int, int]
+# The text before each pair of brackets with the spans inside it, then the text after them.
+Pattern = tuple[list[tuple[str, list[Span]]], str]
+
+_MOST_BRACKETS = 100
+
+
+def _malformed(reason: str) -> ValueError:
+    return ValueError(
+        f"is not a Slurm node list: {reason}. "
+        "Leave the variable as Slurm set it, or name the master in MASTER_ADDR"
+    )
+
+
+def _parse_spans(text: str) -> list[Span]:
+    spans = []
+    for part in text.split(","):
+        first, dash, last = part.partition("-")
+        last = last if dash else first
+        if not (is_digits(first) and is_digits(last) and int(first) <= int(last)):
+            raise _malformed(f"{part[:40]!r} is not a number or a rising range")
+        spans.append((int(first), int(last), len(first)))
+    return spans
+
+
+def _parse(nodelist: str) -> list[Pattern]:
+    patterns = []
+    # An unpaired bracket becomes part of a name here, and is refused below.
+    for entry in re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", nodelist):
+        pieces = re.split(r"\[([^\[\]]*)\]", entry)
+        literals, ranges = pieces[::2], pieces[1::2]
+        if any("[" in literal or "]" in literal for literal in literals):
+            raise _malformed("its brackets do not pair up")
+        if len(ranges) > _MOST_BRACKETS:
+            raise _malformed(f"a name has over {_MOST_BRACKETS} ranges")
+        groups = [(literals[index], _parse_spans(text)) for index, text in enumerate(ranges)]
+        patterns.append((groups, literals[-1]))
+    if not patterns:
+        raise _malformed("it names no host")
+    return patterns
+
+
+def _names(groups: list[tuple[str, list[Span]]], order: list[int]) -> Iterator[dict[int, str]]:
+    """Yield the text of each group, for every combination. The first in `order` counts slowest."""
+    if not order:
+        yield {}
+        return
+    prefix, spans = groups[order[0]]
+    for first, last, width in spans:
+        for number in range(first, last + 1):
+            for rest in _names(groups, order[1:]):
+                yield {order[0]: prefix + str(number).zfill(width), **rest}
+
+
+def hosts(nodelist: str) -> Iterator[str]:
+    """Yield the hosts in the order of `scontrol show hostnames`."""
+    for groups, suffix in _parse(nodelist):
+        # In Slurm the last bracket counts fastest, then the others from the left.
+        order = [*reversed(range(len(groups) - 1)), len(groups) - 1] if groups else []
+        for parts in _names(groups, order):
+            yield "".join(text for _, text in sorted(parts.items())) + suffix
+
+
+def first_host(nodelist: str) -> str:
+    host = next(hosts(nodelist))
+    try:
+        return parse_host(host)
+    except ValueError:
+        raise _malformed(f"{host[:80]!r} is not a host name") from None
+
+
+def position_of(host: str, nodelist: str, limit: int = 100_000) -> int | None:
+    """Return the place of `host` among the first `limit` hosts of the list."""
+    for position, candidate in zip(range(limit), hosts(nodelist), strict=False):
+        if candidate == host:
+            return position
+    return None
+
+
+def _runs(counts: str) -> list[tuple[int, int]]:
+    runs = []
+    for part in counts.split(","):
+        tasks, repeats, nodes = part.partition("(x")
+        closed = not repeats or nodes.endswith(")")
+        nodes = nodes[:-1] if repeats else "1"
+        if not (closed and is_digits(tasks) and is_digits(nodes)):
+            raise ValueError("is not a list of task counts like 3(x2),1. Leave it as Slurm set it")
+        runs.append((int(tasks), int(nodes)))
+    return runs
+
+
+def task_counts(counts: str) -> Iterator[int]:
+    for task_count, node_count in _runs(counts):
+        yield from (task_count for _ in range(node_count))
+
+
+def tasks_on_node(counts: str, node: int) -> int:
+    """Return the entry for `node` in a list of task counts."""
+    remaining = node
+    for task_count, node_count in _runs(counts):
+        if 0 <= remaining < node_count and task_count:
+            return task_count
+        remaining -= node_count
+    raise ValueError(f"gives node {node} no tasks. Leave it and SLURM_NODEID as Slurm set them")

@@ -8,10 +8,10 @@ import stat
 from collections.abc import Collection, Iterator
 from typing import Final, NamedTuple
 
+from mlenv.core import process
 from mlenv.core.fields import DOTENV, STANDARD_VARIABLES, Field, T
 from mlenv.core.values import Value, significant
 from mlenv.errors import ConfigError, short_path
-from mlenv.registry import process
 from mlenv.registry.dotenv_syntax import OPT_OUT, SIZE_LIMIT, Contents, Entry, parse
 
 TORCH_PREFIXES = ("NCCL_", "GLOO_", "TORCH_")

@@ -13,11 +13,10 @@ from mlenv.core.values import HIDDEN, Value, without_other_keys
 from mlenv.core.wording import format_table
 from mlenv.errors import ConfigError
 from mlenv.registry import warnings
-from mlenv.registry.checks import check_complete, checked_values
 from mlenv.registry.current import Current, current
 from mlenv.registry.declaration import AnyDeclaration
 from mlenv.registry.misspellings import misspelt_names
-from mlenv.registry.resolution import DEFAULT
+from mlenv.registry.resolution import DEFAULT, check_complete, checked_values
 from mlenv.registry.state import state
 
 

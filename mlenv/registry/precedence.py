@@ -13,6 +13,7 @@ from mlenv.core.fields import (
     LOCAL,
     LOCAL_RANK,
     LOCAL_WORLD_SIZE,
+    LOOPBACK,
     MASTER_ADDR,
     MASTER_PORT,
     NODE,
@@ -25,8 +26,9 @@ from mlenv.core.fields import (
     WORLD_SIZE,
     Field,
     T,
+    is_loopback,
+    split_tcp_url,
 )
-from mlenv.core.parsers import LOOPBACK, is_loopback, split_tcp_url
 from mlenv.core.values import Environment, Value, Values, deferred, known
 from mlenv.errors import ConfigError
 from mlenv.launchers import detect

@@ -27,7 +27,7 @@ from mlenv.core.fields import (
 from mlenv.core.values import HIDDEN, Value, Values, known
 from mlenv.errors import AlreadySetError, ConfigError, call_site
 from mlenv.launchers.base import Launcher, NodeLauncher, RankLauncher
-from mlenv.registry.checks import check_ranges
+from mlenv.registry.resolution import check_ranges
 from mlenv.registry.state import state
 
 

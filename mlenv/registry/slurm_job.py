@@ -10,8 +10,7 @@ import subprocess
 import time
 from datetime import datetime
 
-from mlenv.core.fields import RANK, WORLD_SIZE
-from mlenv.core.parsers import is_digits
+from mlenv.core.fields import RANK, WORLD_SIZE, is_digits
 from mlenv.core.threads import start_thread
 from mlenv.core.values import Environment
 from mlenv.errors import ConfigError, MlenvError

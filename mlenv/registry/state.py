@@ -9,11 +9,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Final, NamedTuple
 
 from mlenv import launchers
+from mlenv.core import process
 from mlenv.core.fields import LOCAL, NODE, STANDARD_VARIABLES, WORLD
 from mlenv.core.values import Environment, Values
 from mlenv.errors import ConfigError, warn
 from mlenv.launchers.base import Launcher
-from mlenv.registry import dotenv_file, inheritance, process
+from mlenv.registry import dotenv_file, inheritance
 from mlenv.registry.dotenv_file import Dotenv
 from mlenv.registry.torch_bridge import BaseSession, Group, default_group
 

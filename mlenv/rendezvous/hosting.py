@@ -14,7 +14,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from mlenv.core.parsers import LOOPBACK, is_loopback
+from mlenv.core.fields import LOOPBACK, is_loopback
 
 
 def _wants_libuv(url: str, descriptor: int | None) -> bool:

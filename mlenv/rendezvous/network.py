@@ -9,7 +9,7 @@ import socket
 import struct
 import sys
 
-from mlenv.core.parsers import is_loopback
+from mlenv.core.fields import is_loopback
 from mlenv.core.values import Environment, without_other_keys
 from mlenv.errors import ConfigError
 

@@ -117,7 +117,7 @@ class Readiness(Message):
     gpu: str
     problem: str
     check: str = "gpu"  # the one that `problem` fails
-    settings: str = ""  # see `roster.Setting`
+    settings: str = ""  # see `settings.Setting`
     is_cut_off: bool = False  # its trial failed
     needs_plain_backend: bool = False
     is_linked: bool = False

@@ -16,13 +16,12 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from mlenv.core.fields import INIT_METHOD, RANK, WORLD_SIZE
-from mlenv.core.torch_errors import is_broken_connection
+from mlenv.core.threads import Deadline, Overdue, wait_for, wait_until
 from mlenv.core.values import Values
-from mlenv.errors import RendezvousError
+from mlenv.errors import RendezvousError, is_broken_connection
 from mlenv.registry.state import usable_group
 from mlenv.rendezvous import hosting
 from mlenv.rendezvous.endpoint import Endpoint
-from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for, wait_until
 from mlenv.runtime.teardown import Teardown
 from mlenv.runtime.torch_private import forget_failed_groups
 

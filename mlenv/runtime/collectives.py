@@ -10,9 +10,8 @@ from mlenv.core.wording import name_ranks
 from mlenv.errors import NotSetError
 from mlenv.registry.getters import get_local_rank_optional, get_rank, is_master
 from mlenv.runtime import dtensors, reduction
-from mlenv.runtime.helpers import has_peers
 from mlenv.runtime.pickling import Parcel, check_pickled, unpack
-from mlenv.runtime.session import open_session
+from mlenv.runtime.session import has_peers, open_session
 from mlenv.runtime.transport import Peers
 
 if TYPE_CHECKING:

@@ -14,34 +14,33 @@ import torch
 import torch.distributed as dist
 
 from mlenv.core import RELEASE
-from mlenv.core.fields import JOB_ID, LOCAL, LOCAL_RANK, NODE, RANK, WORLD_SIZE
-from mlenv.core.parsers import LOOPBACK
+from mlenv.core.fields import JOB_ID, LOCAL, LOCAL_RANK, LOOPBACK, NODE, RANK, WORLD_SIZE
+from mlenv.core.threads import Deadline, Overdue, wait_for
 from mlenv.core.values import Values, known
 from mlenv.core.wording import name_ranks
 from mlenv.errors import ConfigError
-from mlenv.registry.checks import check_ranges
 from mlenv.registry.current import current
 from mlenv.registry.exports import export_topology
-from mlenv.registry.resolution import Resolution
+from mlenv.registry.resolution import Resolution, check_ranges
 from mlenv.registry.state import state
 from mlenv.registry.torch_bridge import default_group
-from mlenv.rendezvous import network, roster
+from mlenv.rendezvous import network
 from mlenv.rendezvous.endpoint import Endpoint
 from mlenv.rendezvous.links import Links
 from mlenv.rendezvous.protocol import Admission, Readiness
 from mlenv.rendezvous.roll_call import RollCall
-from mlenv.rendezvous.waiting import Deadline, Overdue, wait_for
+from mlenv.rendezvous.settings import (
+    encode,
+    gloo_connects_lazily,
+    gloo_interface_count,
+    shared_settings,
+)
 from mlenv.runtime import device as devices
 from mlenv.runtime import torch_private
 from mlenv.runtime.attempt import Attempt, TorchRendezvous, explained, take_suspended
 from mlenv.runtime.monitor import Monitor
 from mlenv.runtime.options import TORCHS_TIMEOUT, Options
 from mlenv.runtime.session import Session, new_context
-from mlenv.runtime.shared_settings import (
-    gloo_connects_lazily,
-    gloo_interface_count,
-    shared_settings,
-)
 from mlenv.runtime.teardown import Teardown, free_earlier_groups
 from mlenv.runtime.watch import Watched
 
@@ -220,7 +219,7 @@ class Creation:
             str(self._device),
             gpu=self._placement.unshared_gpu(self._device, self._launcher),
             problem="",
-            settings=roster.encode(shared_settings(self._placement.backends, self._size)),
+            settings=encode(shared_settings(self._placement.backends, self._size)),
             is_cut_off=call.is_cut_off(),
             is_linked=is_linked,
             is_linked_to_deputy=is_linked_to_deputy,

@@ -6,8 +6,7 @@ import threading
 from collections import defaultdict
 
 from mlenv.errors import RendezvousError
-from mlenv.runtime.channels import TICK, Downlinks, Uplink
-from mlenv.runtime.messages import Alive, Arrived, Awaited, Ping, Release
+from mlenv.runtime.messages import TICK, Alive, Arrived, Awaited, Downlinks, Ping, Release, Uplink
 from mlenv.runtime.progress import task_state
 
 _PINGS_IN_PATIENCE = 4

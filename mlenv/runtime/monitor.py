@@ -1,24 +1,33 @@
-"""Each rank's thread, which answers whatever the program is doing. It never calls torch's store."""
+"""The threads of a running job. They answer whatever the program does, and never call the store."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import random
 import selectors
 import socket
 
 from mlenv.core.threads import start_thread
-from mlenv.core.torch_errors import is_failed_collective
+from mlenv.errors import is_failed_collective
 from mlenv.rendezvous.links import Link, Links, keep_from_children
 from mlenv.runtime import messages, status_socket
-from mlenv.runtime.channels import TICK, Uplink
-from mlenv.runtime.coordinator import Coordinator
-from mlenv.runtime.long_waits import Waiter
-from mlenv.runtime.messages import Status, Survey, ToRank
+from mlenv.runtime.long_waits import Releases, Waiter
+from mlenv.runtime.messages import (
+    TICK,
+    Alarm,
+    Downlinks,
+    FromRank,
+    Inquiry,
+    Status,
+    Survey,
+    ToRank,
+    Uplink,
+)
 from mlenv.runtime.options import StallTimes
-from mlenv.runtime.stop_agreement import Agreement
-from mlenv.runtime.stop_requests import requests
+from mlenv.runtime.stall_report import Inquiries
+from mlenv.runtime.stop_requests import Agreement, Decisions, requests
 from mlenv.runtime.watch import Watch, Watched
 
 _TIME_TO_END = 2.0
@@ -138,3 +147,57 @@ class Monitor:
         for survey in surveys or ():
             for rank in self._uplink.coordinators[survey.through_deputy :][:1]:
                 self._uplink.send(survey, rank)
+
+
+class Coordinator:
+    """Decides for all ranks on stalls, stops and long waits, until its own rank has left."""
+
+    def __init__(self, links: Links) -> None:
+        self._ranks = ranks = Downlinks(links)
+        self._stalls, self._stops, self._waits = Inquiries(ranks), Decisions(ranks), Releases(ranks)
+        loss = "this rank no longer reports stalls or agrees on stops for the others"
+        self._thread = start_thread("coordinator", self._run, loss, self._give_up)
+
+    def close(self) -> None:
+        self._thread.join(_TIME_TO_END)
+
+    def _give_up(self) -> None:
+        own = self._ranks.last_known(self._ranks.rank)
+        self._ranks.broadcast(dataclasses.replace(own, state="left", inquiry=self._ranks.size))
+
+    def _run(self) -> None:
+        ranks = self._ranks
+        with selectors.DefaultSelector() as selector:
+            for rank, link in ranks.links.items():
+                selector.register(link.socket, selectors.EVENT_READ, rank)
+            while ranks.rank not in ranks.gone:
+                for key, _ in selector.select(TICK):
+                    received = ranks.links[key.data].receive()
+                    if received is None:
+                        received = [dataclasses.replace(ranks.last_known(key.data), state="failed")]
+                    for message in received:
+                        self._hear(key.data, message)
+                    if key.data in ranks.gone:
+                        selector.unregister(key.fileobj)
+                ranks.clock.advance()
+                for part in (self._stalls, self._stops, self._waits):
+                    part.tick()
+        ranks.broadcast(dataclasses.replace(ranks.gone[ranks.rank], inquiry=ranks.size))
+
+    def _hear(self, rank: int, message: FromRank) -> None:
+        ranks = self._ranks
+        match message:
+            case Status(is_gone=True):
+                ranks.gone[rank] = message
+            case Status() if message.inquiry < ranks.size:
+                ranks.send(message.inquiry, message)
+            case messages.Survey():
+                for other in ranks.links:
+                    ranks.send(rank, dataclasses.replace(ranks.last_known(other), inquiry=rank))
+                ranks.broadcast(Inquiry(rank))
+            case Status() | Alarm() | messages.Recovered():
+                self._stalls.hear(rank, message)
+            case messages.StopRequest() | messages.Reached():
+                self._stops.hear(rank, message)
+            case _:
+                self._waits.hear(rank, message)

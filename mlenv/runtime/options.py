@@ -7,8 +7,14 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import NamedTuple
 
-from mlenv.core.fields import RENDEZVOUS_TIMEOUT, ROLL_CALL, STALL_LIMIT, STALL_WARNING, Field
-from mlenv.core.parsers import LONGEST_WAIT
+from mlenv.core.fields import (
+    LONGEST_WAIT,
+    RENDEZVOUS_TIMEOUT,
+    ROLL_CALL,
+    STALL_LIMIT,
+    STALL_WARNING,
+    Field,
+)
 from mlenv.errors import ConfigError, call_site
 from mlenv.registry.current import current
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from mlenv.runtime.dtensors import Named, is_dtensor
-from mlenv.runtime.helpers import get_device
+from mlenv.runtime.session import get_device
 from mlenv.runtime.transport import Peers
 
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ from types import CodeType, FrameType
 from typing import Literal
 
 from mlenv.errors import short_path
-from mlenv.runtime.channels import TICK
+from mlenv.runtime.messages import TICK
 
 Stack = Sequence[tuple[FrameType, int]]  # with the line of each; the innermost comes first
 Call = Literal["communication", "backward", "gpu", "other"]

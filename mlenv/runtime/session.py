@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mlenv.core.values import Values
-from mlenv.errors import call_site
+from mlenv.errors import NotSetError, call_site
 from mlenv.registry import setters
-from mlenv.registry.state import state
-from mlenv.registry.topology import Topology, to_topology
+from mlenv.registry.current import current
+from mlenv.registry.getters import get_local_rank_optional, get_world_size
+from mlenv.registry.state import state, usable_group
+from mlenv.registry.topology import Topology, current_values, to_topology
 from mlenv.registry.torch_bridge import BaseSession, default_group, traceable
+from mlenv.runtime import device as devices
 from mlenv.runtime.stop_requests import requests
 
 if TYPE_CHECKING:
@@ -123,6 +126,30 @@ def parents_context() -> Context | None:
 def is_initialized() -> bool:
     """Tell whether this process is between `init()` and `shutdown()`."""
     return state.session is not None and state.session.is_live()
+
+
+@traceable
+def get_device() -> torch.device:
+    """Return this rank's device; before `init()`, the one that it would choose."""
+    if (session := open_session()) and session.is_live():
+        return session.context.device
+    if usable_group() is not None:
+        return devices.of_existing_group(get_local_rank_optional())[0]
+    if context := parents_context():
+        return context.device
+    resolution, values = current_values()
+    return devices.place(None, None).device(values, resolution.launcher_in_use())
+
+
+def has_peers(helper: str) -> bool:
+    if usable_group() is not None:
+        return get_world_size() > 1
+    if current().resolution.is_alone():
+        return False
+    raise NotSetError(
+        f"{helper} at {call_site()} needs a process group, and this process is one of several "
+        "with none. Call init() first; a rank's child, such as a DataLoader worker, cannot."
+    )
 
 
 def shutdown() -> None:

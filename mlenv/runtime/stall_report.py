@@ -6,8 +6,17 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
+from mlenv.core.threads import say
 from mlenv.core.wording import listed, name_ranks
-from mlenv.runtime.messages import Alarm, Status
+from mlenv.runtime.messages import (
+    Alarm,
+    Downlinks,
+    Inquiry,
+    Recovered,
+    Reported,
+    Status,
+    time_to_answer,
+)
 
 _MOST_LINES = 4  # for the ranks at fault, and again for those that wait
 # In others, such as gather and all_to_all, ranks may pass different shapes.
@@ -154,3 +163,74 @@ def _about_stopping(statuses: Iterable[Status]) -> list[str]:
     else:
         fix = "Pass it only steps that every rank passes"
     return [f"In should_stop(), {parts}. {fix}."]
+
+
+class Inquiries:
+    """Asks every rank where it is, and prints one report for all the alarms of a stall."""
+
+    def __init__(self, ranks: Downlinks) -> None:
+        self._ranks = ranks
+        self._alarms: dict[int, Alarm] = {}  # by rank; these await the open inquiry
+        self._answers: dict[int, Status] = {}
+        self._inquiry, self._asked_at = Inquiry(ranks.size), 0.0
+        self._quiet_until = 0.0
+        self._has_reported_failure = False
+
+    def hear(self, rank: int, message: Status | Alarm | Recovered) -> None:
+        ranks = self._ranks
+        if isinstance(message, Status):
+            if message.inquiry == self._inquiry.id:
+                self._answers[rank] = message
+        elif not isinstance(message, Alarm):
+            self._quiet_until = 0.0
+        elif self._alarms:
+            self._alarms[rank] = message
+            ranks.send(rank, self._inquiry)  # again, since it may have failed meanwhile
+        elif self._is_news(message):
+            number, self._asked_at = self._inquiry.id + 1, ranks.clock.now
+            self._alarms, self._answers = {rank: message}, {}
+            self._inquiry = Inquiry(
+                number, message.backend, message.group, message.number, message.has_failed
+            )
+            ranks.broadcast(self._inquiry)
+        else:
+            ranks.send(rank, Reported())
+
+    def _is_news(self, alarm: Alarm) -> bool:
+        if alarm.has_failed:
+            return not self._has_reported_failure
+        return alarm.is_past_limit or self._ranks.clock.now >= self._quiet_until
+
+    def tick(self) -> None:
+        ranks = self._ranks
+        if not self._alarms:
+            return
+        is_complete = len(self._answers.keys() | ranks.gone.keys()) == ranks.size
+        if self._inquiry.has_failed and not ranks.gone:
+            is_complete = False  # others may be about to fail with the same timeout
+        is_overdue = ranks.clock.now >= self._asked_at + time_to_answer(ranks.size)
+        if not (is_complete or is_overdue or ranks.rank in ranks.gone):
+            return
+        if cause := self._report():
+            ranks.broadcast(Reported(cause))
+        for rank in self._alarms:
+            ranks.send(rank, Reported())
+        self._alarms = {}
+
+    def _report(self) -> str:
+        """Print the report, unless the stall has passed meanwhile. Return a cause to exit for."""
+        ranks = self._ranks
+        statuses = {rank: ranks.last_known(rank) for rank in ranks.links} | self._answers
+        stalled = [
+            rank for rank, each in self._alarms.items() if statuses[rank].waited >= each.waited
+        ]
+        if not stalled:
+            return ""
+        sender = max(stalled, key=lambda rank: self._alarms[rank].is_past_limit)
+        alarm = self._alarms[sender]
+        cause, text = report(alarm, sender, statuses)
+        say(text)
+        self._has_reported_failure |= alarm.has_failed
+        # The rank that has waited longest is next heard when that time has doubled.
+        self._quiet_until = self._asked_at + 0.6 * max(each.waited for each in statuses.values())
+        return cause if alarm.is_past_limit else ""

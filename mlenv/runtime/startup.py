@@ -8,15 +8,13 @@ from contextlib import ExitStack
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from mlenv.core.fields import ENDPOINT, LOCAL_RANK, RANK, WORLD, WORLD_SIZE
-from mlenv.core.parsers import is_digits
+from mlenv.core.fields import ENDPOINT, LOCAL_RANK, RANK, WORLD, WORLD_SIZE, is_digits
 from mlenv.core.values import Values
 from mlenv.errors import ConfigError, call_site
-from mlenv.registry.checks import check_complete, check_launcher
 from mlenv.registry.current import current
 from mlenv.registry.exports import export_topology, export_torch_settings
 from mlenv.registry.misspellings import misspelt_names
-from mlenv.registry.resolution import Resolution
+from mlenv.registry.resolution import Resolution, check_complete, check_launcher
 from mlenv.registry.state import held, state, usable_group, world_variables
 from mlenv.registry.topology import current_values, to_topology
 from mlenv.registry.torch_bridge import default_group

@@ -18,9 +18,8 @@ from mlenv.registry.getters import is_master
 from mlenv.registry.state import state
 from mlenv.registry.torch_bridge import traceable
 from mlenv.runtime.collectives import all_gather, any_rank, barrier, broadcast, wait_long
-from mlenv.runtime.helpers import has_peers
 from mlenv.runtime.options import seconds
-from mlenv.runtime.session import open_session, parents_context
+from mlenv.runtime.session import has_peers, open_session, parents_context
 from mlenv.runtime.stop_requests import requests
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from mlenv.errors import ConfigError, call_site
 from mlenv.registry.getters import get_rank
 from mlenv.runtime.device import parse_backends
-from mlenv.runtime.helpers import get_device, has_peers
+from mlenv.runtime.session import get_device, has_peers
 
 if TYPE_CHECKING:
     import torch

@@ -20,21 +20,24 @@ import torch.distributed as dist
 from mlenv.core.threads import say
 from mlenv.errors import STALL_STATUS
 from mlenv.runtime import progress, stall_report, torch_private
-from mlenv.runtime.channels import Uplink
 from mlenv.runtime.long_waits import Waiter
-from mlenv.runtime.messages import Alarm, Inquiry, Recovered, Reported, Status
+from mlenv.runtime.messages import (
+    Alarm,
+    Inquiry,
+    Recovered,
+    Reported,
+    Status,
+    Uplink,
+    time_to_answer,
+)
 from mlenv.runtime.options import StallTimes
 from mlenv.runtime.progress import Progress, Stack
-from mlenv.runtime.stop_agreement import Agreement
+from mlenv.runtime.stop_requests import Agreement
 
 _TIME_TO_FLUSH = 0.5
 _STILL_ENOUGH = 0.5  # to spend the time that reading the recorder takes
 _MOST_PEERS = 250  # that a message lists
 _OPERATIONS = {"communication": "Work.wait", "backward": "backward"}
-
-
-def time_to_answer(size: int) -> float:
-    return 1.2 + size / 1000
 
 
 class Watched(NamedTuple):

@@ -1,12 +1,14 @@
-"""`run_distributed_test()`."""
+"""`run_distributed_test()`, and the coverage of its ranks."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -15,7 +17,6 @@ from mlenv import env
 from mlenv.core.fields import WORLD_SIZE
 from mlenv.errors import SpawnError
 from mlenv.registry.setters import number
-from mlenv.testing.covering import Measurement
 
 
 class SkipOrXfail(Exception):
@@ -101,3 +102,66 @@ def _kind_of_skip(error: BaseException) -> str | None:
         return "unittest"
     kinds = ("skip", "xfail") if pytest else ()
     return next((k for k in kinds if isinstance(error, getattr(pytest, k).Exception)), None)
+
+
+_OPTIONS = ("branch", "source", "source_pkgs", "include", "omit")
+
+
+def _current() -> Any:
+    coverage = sys.modules.get("coverage")
+    return coverage and coverage.Coverage.current()
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Adds the lines that ranks run to the coverage that the test's process is measuring."""
+
+    directory: str
+    options: dict[str, Any]
+    relative_files: bool
+
+    @classmethod
+    def of_this_process(cls, directory: str) -> Measurement | None:
+        current = _current()
+        if not current:
+            return None
+        options = {name: current.get_option(f"run:{name}") or None for name in _OPTIONS}
+        return cls(directory, options, current.get_option("run:relative_files"))
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        import coverage
+
+        data_file = os.path.join(self.directory, "rank")
+        measuring = coverage.Coverage(
+            data_file, data_suffix=True, config_file=False, **self.options
+        )
+        measuring.set_option("run:relative_files", self.relative_files)
+        measuring.set_option(
+            "run:disable_warnings",
+            ["module-not-imported", "module-not-measured", "no-data-collected", "include-ignored"],
+        )
+        measuring.start()
+        try:
+            yield
+        finally:
+            measuring.stop()
+            measuring.save()
+
+    def merge(self) -> None:
+        import coverage
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of modules that later tests will import
+            ours = _current().get_data()
+        for name in os.listdir(self.directory):
+            theirs = coverage.CoverageData(os.path.join(self.directory, name))
+            with contextlib.suppress(coverage.CoverageException):  # ended while it was saving
+                theirs.read()
+                # Not `update()`: it leaves the file's hash as it was, and coverage then drops
+                # one xdist worker's file as a duplicate of another's.
+                files = theirs.measured_files()
+                if theirs.has_arcs():
+                    ours.add_arcs({file: theirs.arcs(file) for file in files})
+                elif files:
+                    ours.add_lines({file: theirs.lines(file) for file in files})

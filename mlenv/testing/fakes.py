@@ -15,7 +15,7 @@ from mlenv.errors import ConfigError, call_site
 from mlenv.launchers.base import Launcher
 from mlenv.launchers.fake_rank import FakeRank, numbered_hosts
 from mlenv.registry import inheritance
-from mlenv.registry.checks import check_ranges
+from mlenv.registry.resolution import check_ranges
 from mlenv.registry.setters import before_init, number
 from mlenv.registry.state import held, state
 

@@ -9,7 +9,7 @@ from support import PROBE, ROOT
 
 import mlenv
 from mlenv import env
-from mlenv.rendezvous.roster import Setting, disagreement, encode
+from mlenv.rendezvous.settings import Setting, disagreement, encode
 
 PROGRAMS = Path(__file__).with_name("programs")
 

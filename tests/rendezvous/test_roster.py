@@ -6,8 +6,8 @@ import pytest
 
 from mlenv.core.wording import name_ranks
 from mlenv.rendezvous import protocol
+from mlenv.rendezvous.collector import Roster
 from mlenv.rendezvous.protocol import CheckIn, Readiness
-from mlenv.rendezvous.roster import Roster
 
 
 def arrival(rank, host="a", size=4, **changes):

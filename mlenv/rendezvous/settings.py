@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import hashlib
+import json
 import math
 import os
 import sys
-from collections.abc import Collection, Iterator, Mapping, Set
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from types import EllipsisType
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from mlenv.core.parsers import is_digits
+from mlenv.core.fields import is_digits
 from mlenv.core.values import Value, without_other_keys
+from mlenv.core.wording import listed, name_ranks
 from mlenv.registry.current import current
 from mlenv.registry.declaration import AnyDeclaration
 from mlenv.registry.resolution import DEFAULT
 from mlenv.rendezvous.network import named_for_gloo
-from mlenv.rendezvous.roster import Setting
 
 
 def shared_settings(backends: Collection[str], world_size: int) -> list[Setting]:
@@ -97,3 +101,60 @@ def gloo_interface_count() -> int:
 
 def gloo_connects_lazily() -> bool:
     return _is_on("TORCH_GLOO_LAZY_INIT") and torch.__version__ >= "2.8"
+
+
+_LONGEST_SHOWN = 80
+_MOST_LISTED = 4  # of settings, and of values for each
+
+
+class Setting(NamedTuple):
+    name: str
+    digest: str  # of what is compared
+    shown: str
+    source: str
+
+    @classmethod
+    def of(cls, name: str, compared: str, text: str, source: str) -> Setting:
+        digest = hashlib.sha256(compared.encode(errors="backslashreplace")).hexdigest()[:16]
+        shown = text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+        return cls(name, digest, shown, source)
+
+
+def encode(settings: Iterable[Setting]) -> str:
+    return json.dumps(list(settings), separators=(",", ":"))
+
+
+def _decode(text: str) -> list[Setting]:
+    try:
+        return [Setting(*map(str, entry)) for entry in json.loads(text)]
+    except (ValueError, TypeError, RecursionError):
+        return []
+
+
+def disagreement(texts_by_rank: Mapping[int, str]) -> str | None:
+    """Compare each setting among the ranks that have it."""
+    ranks_by_text: dict[str, list[int]] = defaultdict(list)
+    for rank, text in sorted(texts_by_rank.items()):
+        ranks_by_text[text].append(rank)
+    by_name: dict[str, dict[Setting, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for text, ranks in ranks_by_text.items():
+        for setting in _decode(text):
+            by_name[setting.name][setting] += ranks
+    differences = [
+        f"{name} differs: {_describe(variants)}."
+        for name, variants in by_name.items()
+        if len({setting.digest for setting in variants}) > 1
+    ]
+    if not differences:
+        return None
+    return f"{listed(differences, ' ', _MOST_LISTED)} Give every rank the same."
+
+
+def _describe(variants: Mapping[Setting, list[int]]) -> str:
+    # One of each value first, so that a cut list still shows a difference.
+    firsts = {setting.digest: setting for setting in reversed(list(variants))}
+    parts = [
+        f"{each.shown}{each.source and f' (from {each.source})'} on {name_ranks(variants[each])}"
+        for each in sorted(variants, key=lambda setting: firsts[setting.digest] is not setting)
+    ]
+    return listed(parts, "; ", 2 * _MOST_LISTED)

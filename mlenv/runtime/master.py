@@ -1,12 +1,58 @@
-"""Logging that knows the rank."""
+"""What only rank 0 should do: run a function, print, and log below the level of warnings."""
 
 from __future__ import annotations
 
+import functools
 import logging
 import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
-from mlenv.errors import ConfigError
-from mlenv.registry.getters import get_rank_optional
+from mlenv.errors import ConfigError, call_site
+from mlenv.registry.getters import (
+    get_rank_optional,
+    is_local_master,
+    is_master,
+)
+
+if TYPE_CHECKING:
+    pass
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+@overload
+def master_only(
+    function: Callable[_Parameters, _Result], *, local: bool = False
+) -> Callable[_Parameters, _Result | None]: ...
+@overload
+def master_only(
+    *, local: bool = False
+) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result | None]]: ...
+def master_only(
+    function: Callable[..., object] | None = None, *, local: bool = False
+) -> Callable[..., object]:
+    """Make `function` run only on rank 0, or each local rank 0, and return None elsewhere."""
+    if function is None:
+        return functools.partial(master_only, local=local)
+    if not callable(function):
+        raise ConfigError(
+            f"master_only({function!r}) at {call_site()} got no function. Write @master_only or "
+            "@master_only(local=True)."
+        )
+
+    @functools.wraps(function)
+    def on_rank_0(*args: object, **kwargs: object) -> object:
+        return function(*args, **kwargs) if (is_local_master if local else is_master)() else None
+
+    return on_rank_0
+
+
+def print_master(*args: object, **kwargs: Any) -> None:
+    """`print` on rank 0."""
+    if is_master():
+        print(*args, **kwargs)
 
 
 def _rank() -> int | None:
