@@ -6,7 +6,6 @@ import json
 import os
 import socket
 import statistics
-import subprocess
 import sys
 from argparse import Namespace
 from collections import defaultdict
@@ -15,15 +14,15 @@ from collections.abc import Sequence
 from mlenv.core.fields import is_digits
 from mlenv.core.wording import format_table, name_ranks
 from mlenv.errors import MlenvError
+from mlenv.registry.slurm_job import NOT_STARTED, SQUEUE_TIME_LIMIT, run_command
 from mlenv.rendezvous import protocol
 from mlenv.runtime import status_socket
 from mlenv.runtime.messages import Status
-from mlenv.runtime.stall_report import absence, grouped, ranks_of
+from mlenv.runtime.stall_report import absence, alike, ranks_of
 from mlenv.runtime.status_socket import Address, Answers
 
 _MOST_ROWS = 12
 _STANDS_OUT = 0.3  # by this much less of its time spent waiting
-_TIME_FOR_SQUEUE = 5.0
 _TIME_FOR_SRUN = 9.0
 
 
@@ -65,15 +64,13 @@ def _ask_through_slurm(job: str) -> list[Answers]:
     # An allocation's variables, or the user's filters, would change what these commands do.
     prefixes = ("SLURM_", "SQUEUE_", "SRUN_")
     environ = {n: v for n, v in os.environ.items() if not n.startswith(prefixes) or "_CONF" in n}
-    try:
-        listing = _output(
-            ["squeue", "-h", "-j", job, "-o", "%A %T %U %D"], environ, _TIME_FOR_SQUEUE
-        )
-    except OSError:
+    command = ["squeue", "-h", "-j", job, "-o", "%A %T %U %D"]
+    listing = run_command(command, SQUEUE_TIME_LIMIT, environ)
+    if listing.returncode == NOT_STARTED:
         return []
-    rows = [line.split() for line in listing[0].splitlines()]
+    rows = [line.split() for line in listing.stdout.splitlines()]
     if (row := next((row for row in rows if len(row) == 4 and row[0] == job), None)) is None:
-        reason = listing[1].strip() or "it is not in the queue"
+        reason = listing.stderr.strip() or "it is not in the queue"
         raise MlenvError(f"job {job} has no rank here, and Slurm says: {reason}.")
     _, state, user, nodes = row
     if user != str(os.geteuid()):
@@ -83,32 +80,18 @@ def _ask_through_slurm(job: str) -> list[Answers]:
     step = ["--overlap", f"--jobid={job}", f"--nodes={nodes}", f"--ntasks={nodes}", "--quiet"]
     step += ["--ntasks-per-node=1", "--cpus-per-task=1", "--gres=none", "--job-name=mlenv-status"]
     command = ["srun", *step, "--mpi=none", sys.executable, "-m", __name__, job]
-    lines, complaint = _output(command, environ, _TIME_FOR_SRUN)
+    answer = run_command(command, _TIME_FOR_SRUN, environ)
     worlds: dict[str, Answers] = defaultdict(Answers)
-    for words in (line.split(" ", 2) for line in lines.splitlines()):
+    for words in (line.split(" ", 2) for line in answer.stdout.splitlines()):
         if len(words) == 3 and (status := protocol.decode(words[2].encode(), Status)):
             worlds[words[0]].size = int(words[1])
             worlds[words[0]].add(status)
     if not worlds:
         raise MlenvError(
             f"no rank of Slurm job {job} is between an init() with a roll call and its shutdown(). "
-            f"{complaint}".strip()
+            f"{answer.stderr}".strip()
         )
     return list(worlds.values())
-
-
-def _output(command: list[str], environ: dict[str, str], seconds: float) -> tuple[str, str]:
-    """Return what has come by the deadline."""
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        command, env=environ, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe
-    ) as process:
-        try:
-            streams = process.communicate(timeout=seconds)
-        except subprocess.TimeoutExpired as late:
-            process.kill()
-            streams = late.stdout or b"", f"{command[0]} did not end in {seconds:g} s".encode()
-    return streams[0].decode(errors="replace"), streams[1].decode(errors="replace")
 
 
 def _print_own_ranks(job: str) -> None:
@@ -210,7 +193,7 @@ def render(statuses: Sequence[Status], asked: str | None = None) -> str:
         title += f", up {_duration(uptime)}"
     # A rank that waits much less than most gets a row of its own, wherever it is just now.
     usual = statistics.median(status.share for status in statuses)
-    groups = grouped(statuses, lambda each: (_now(each), each.share + _STANDS_OUT <= usual))
+    groups = alike(statuses, lambda each: (_now(each), each.share + _STANDS_OUT <= usual))
     groups.sort(
         key=lambda ranks: (_is_live(ranks[0]), ranks[0].share + _STANDS_OUT > usual, -len(ranks))
     )

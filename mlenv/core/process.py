@@ -1,10 +1,16 @@
-"""Facts about this process that `os.environ` does not hold."""
+"""What only the operating system knows of a process, and of the descriptors that it holds."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from mlenv.core.values import Environment
+
+if TYPE_CHECKING:
+    import socket
 
 
 def environment() -> Environment:
@@ -17,11 +23,7 @@ def environment() -> Environment:
 
 def startup_environment() -> Environment:
     """Return the variables that the process started with; none where the system cannot tell."""
-    try:
-        with open("/proc/self/environ", "rb") as file:
-            entries = os.fsdecode(file.read()).split("\0")
-    except OSError:
-        entries = []
+    entries = read_proc("self/environ").split("\0")
     return Environment(dict(entry.split("=", 1) for entry in entries if "=" in entry))
 
 
@@ -32,51 +34,67 @@ def working_directory() -> str | None:
         return None
 
 
-def _peer_pid(descriptor: str) -> int | None:
-    """Return the id of the process at the other end of an inherited Unix socket."""
-    import socket
-    import struct
+def after_fork(in_child: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=in_child)
 
+
+def read_proc(path: str) -> str:
+    """Return a file below /proc; nothing if the process is gone, or the system has no such file."""
     try:
-        connection = socket.socket(fileno=int(descriptor))
-    except (OSError, ValueError, OverflowError):
-        return None
+        with open(f"/proc/{path}", "rb") as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""
+
+
+def _stat(task: int | str, column: int) -> str:
+    columns = read_proc(f"{task}/stat").rpartition(")")[2].split()  # the name before is any text
+    return columns[column] if column < len(columns) else ""
+
+
+def task_state(task: int | str) -> str:
+    """Return the letter that Linux has for a process or thread, such as S for asleep."""
+    return _stat(task, 0)
+
+
+def loaded_library(prefix: str, *, or_by_ancestor: bool = False) -> str | None:
+    """Return the path of a shared library that this process has loaded, by its name's start."""
+    pid = "self"
+    while pid not in ("", "0"):
+        for line in filter(None, read_proc(f"{pid}/maps").split("\n")):
+            if os.path.basename(path := line.split(maxsplit=5)[-1]).startswith(prefix):
+                return path
+        pid = _stat(pid, 1) if or_by_ancestor else ""
+    return None
+
+
+@contextlib.contextmanager
+def borrowed_socket(descriptor: int) -> Iterator[socket.socket]:
+    """Use a socket that something else owns, and leave it open."""
+    import socket
+
+    was_blocking = os.get_blocking(descriptor)
+    connection = socket.socket(fileno=descriptor)
     try:
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        return int(struct.unpack("3i", credentials)[0])
-    except (OSError, AttributeError):
-        return None
+        connection.setblocking(was_blocking)  # a default timeout has changed that
+        yield connection
     finally:
-        connection.setblocking(True)  # a default socket timeout would have changed this
         connection.detach()
 
 
-def ancestors() -> list[str]:
-    """Return the ids of this process's parent, its parent, and so on."""
-    pids = ["self"]
-    while pids[-1] != "0" and len(pids) < 16:
-        try:
-            with open(f"/proc/{pids[-1]}/stat", errors="replace") as file:
-                pids.append(file.read().rpartition(")")[2].split()[1])
-        except OSError:
-            break
-    return pids[1:]
+def peer_of(connection: socket.socket) -> tuple[int, int]:
+    """Return the ids of the process at the other end of a Unix socket, and of its user."""
+    import socket
+
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, user, _ = memoryview(credentials).cast("I")
+    return pid, user
 
 
-def loaded_library(prefix: str, pid: str) -> str | None:
-    """Return the path of a shared library that process `pid` has loaded, by its name's start."""
+def _peer_pid(descriptor: str) -> int | None:
     try:
-        with open(f"/proc/{pid}/maps", errors="replace") as file:
-            paths = [line.rstrip("\n").split(maxsplit=5)[-1] for line in file]
-    except OSError:
+        with borrowed_socket(int(descriptor)) as connection:
+            return peer_of(connection)[0]
+    except (OSError, ValueError, OverflowError, AttributeError):
         return None
-    return next((path for path in paths if os.path.basename(path).startswith(prefix)), None)
-
-
-def machine_id() -> str:
-    """Tell apart machines that share a host name, as cloned images do."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            return file.read().strip()
-    except OSError:
-        return ""

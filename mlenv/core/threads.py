@@ -12,13 +12,23 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import TypeVar
+from typing import IO, Generic
+
+from mlenv.core.fields import T
+
+FIRST_REPORT = 10.0
 
 
 def say(text: str) -> None:
     """Write to the process's stderr, but not through `sys.stderr`: a stuck thread may hold that."""
     with contextlib.suppress(OSError):
         os.write(2, f"{text}\n".encode(errors="replace"))
+
+
+def flush(*streams: IO[str] | None) -> None:
+    for stream in filter(None, streams):
+        with contextlib.suppress(Exception):  # the program may have put anything there
+            stream.flush()
 
 
 def start_thread(
@@ -40,9 +50,41 @@ def start_thread(
     return thread
 
 
-FIRST_REPORT = 10.0
+class Task(Generic[T]):
+    """Runs `work` in a daemon thread, since torch's calls can ignore timeouts and signals.
 
-_Result = TypeVar("_Result")
+    Unlike a `Future`, it lets go of what it hands over, which may hold a store and so its port.
+    """
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self.done = threading.Event()
+        self.errors: list[Exception] = []  # at most one
+        self._results: list[T] = []
+        self.thread = threading.Thread(None, self._run, "mlenv-task", [work], daemon=True)
+        self.thread.start()
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            self._results.append(work())
+        except Exception as error:
+            self.errors.append(error)
+        self.done.set()
+
+    def result(self) -> T:
+        if self.errors:
+            raise self.errors.pop()
+        return self._results.pop()
+
+
+def poll(condition: Callable[[], object], seconds: float | None) -> bool:
+    """Tell whether `condition` came true in time. It is asked less often as time passes."""
+    start = time.monotonic()
+    while not condition():
+        waited = time.monotonic() - start
+        if seconds is not None and waited > seconds:
+            return False
+        time.sleep(min(0.0005 + waited / 10, 0.05))
+    return True
 
 
 class Overdue(Exception):
@@ -85,38 +127,25 @@ def wait_until(
 
 
 def wait_for(
-    work: Callable[[], _Result],
+    work: Callable[[], T],
     deadline: Deadline,
     describe: Callable[[], str | None] = lambda: None,
     *,
     grace: float = 0.0,
     interrupt: Callable[[], None] | None = None,
     meanwhile: Callable[[], object] = bool,
-) -> _Result:
-    """Run `work` in a daemon thread, since torch's calls can ignore timeouts and signals.
+) -> T:
+    """Return the result of a `Task`.
 
     If the wait is given up, `interrupt` should make `work` return: a thread that comes back from
     torch while the interpreter exits aborts the process.
     """
-    results: list[_Result] = []
-    errors: list[BaseException] = []
-    done = threading.Event()
-
-    def run() -> None:
-        try:
-            results.append(work())
-        except BaseException as error:
-            errors.append(error)
-        done.set()
-
-    threading.Thread(target=run, name="mlenv-rendezvous", daemon=True).start()
+    task = Task(work)
     try:
-        wait_until(lambda pause: meanwhile() or done.wait(pause), deadline, describe, grace)
+        wait_until(lambda pause: meanwhile() or task.done.wait(pause), deadline, describe, grace)
     except BaseException:
         if interrupt is not None:
             interrupt()
-            done.wait(0.2)
+            task.done.wait(0.2)
         raise
-    if errors:
-        raise errors.pop()
-    return results.pop()
+    return task.result()

@@ -3,6 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from mlenv.core.fields import T
+
+_Key = TypeVar("_Key")
+
+
+def grouped(pairs: Iterable[tuple[_Key, T]]) -> dict[_Key, list[T]]:
+    """Return the items of each key, both in the order in which they come."""
+    groups: dict[_Key, list[T]] = {}
+    for key, item in pairs:
+        groups.setdefault(key, []).append(item)
+    return groups
 
 
 def listed(items: Sequence[str], separator: str = ", ", most: int = 12) -> str:
@@ -22,6 +35,12 @@ def name_ranks(ranks: Iterable[int], most: int = 12) -> str:
     return ("rank " if len(texts) == 1 and "-" not in texts[0] else "ranks ") + listed(
         texts, most=most
     )
+
+
+def who_has(texts_by_rank: Iterable[tuple[int, str]]) -> list[str]:
+    """Return `gloo on ranks 0-2` for each of the different texts."""
+    ranks_by_text = grouped((text, rank) for rank, text in texts_by_rank)
+    return [f"{text} on {name_ranks(ranks)}" for text, ranks in ranks_by_text.items()]
 
 
 def format_table(rows: list[list[str]]) -> str:

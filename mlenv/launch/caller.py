@@ -11,7 +11,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from mlenv.core.threads import start_thread
+from mlenv.core.process import after_fork
+from mlenv.core.threads import poll, start_thread
 from mlenv.errors import ConfigError, SpawnError, call_site
 from mlenv.launch import starting, system, zygote
 from mlenv.launch.job import Folder, LocalJob, Outcome, StartMethod
@@ -140,13 +141,10 @@ class Launch:
         while self._open_streams and time.monotonic() < end:
             self._take_chunk((len, len, len))
         if self._supervisor and not self._open_streams:
-            system.wait_until(self._supervisor.has_ended, _TIME_TO_CLEAR_UP)
+            poll(self._supervisor.has_ended, _TIME_TO_CLEAR_UP)
 
 
-def _after_fork() -> None:
+@after_fork
+def _renew_lock() -> None:
     global _forking
     _forking = threading.Lock()
-
-
-if system.IS_POSIX:
-    os.register_at_fork(after_in_child=_after_fork)

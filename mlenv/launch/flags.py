@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from mlenv.core.fields import parse_seconds
+from mlenv.core.fields import T, parse_seconds
 from mlenv.errors import ConfigError, warn
 from mlenv.launch import system
-
-_T = TypeVar("_T")
 
 
 class Flag(NamedTuple):
@@ -80,7 +78,7 @@ class Given(NamedTuple):
             return f"{self.name}={self.text} (from the environment)"
         return f"{self.name} {self.text}" if BY_NAME[self.name[2:]].value else self.name
 
-    def parse(self, parse: Callable[[str], _T]) -> _T:
+    def parse(self, parse: Callable[[str], T]) -> T:
         try:
             return parse(self.text)
         except ValueError as problem:
@@ -110,7 +108,7 @@ class Flags:
         given = given or Given.of_variable(other_variable)
         return given if given and (flag.value or given.text != "0") else None
 
-    def parse(self, name: str, parse: Callable[[str], _T]) -> _T | None:
+    def parse(self, name: str, parse: Callable[[str], T]) -> T | None:
         given = self.get(name)
         return given.parse(parse) if given else None
 

@@ -15,16 +15,15 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.elastic import rendezvous as elastic
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import create_handler
 
-from mlenv.core.fields import is_loopback
-from mlenv.core.threads import say, start_thread
+from mlenv.core.fields import T, is_loopback
+from mlenv.core.threads import Task, say, start_thread
 from mlenv.core.wording import listed, name_ranks
 from mlenv.errors import ConfigError, MlenvError, RendezvousError, warn
 from mlenv.launch.job import Layout, new_run_id
@@ -356,7 +355,6 @@ def _name_nodes(numbers: Sequence[int]) -> str:
     return name_ranks(numbers).replace("rank", "node")
 
 
-_T = TypeVar("_T")
 _CLOSED = "mlenv/closed"
 _TIME_FOR_LAST_WORDS = 5.0
 
@@ -436,28 +434,22 @@ class NodeStore:
                 "that has it, or give every node another port."
             )
 
-    def ask(self, work: Callable[[], _T], patience: float, *, despite_signal: bool = False) -> _T:
-        """Run `work` in a thread, since a call of the store may ignore signals and its timeout."""
-        result: Future[_T] = Future()
-
-        def run() -> None:
-            try:
-                result.set_result(work())
-            except (MlenvError, Interrupted) as error:
-                result.set_exception(error)
-            except Exception as error:  # torch's have many types
-                result.set_exception(self._gone(str(error).partition("\n")[0] or repr(error)))
-
-        start_thread("nodes", run, "the nodes cannot meet")
-        answers, silent_ticks = self._answers, 0
-        while not wait([result], 0.1).done:  # counted, since the job may be suspended
+    def ask(self, work: Callable[[], T], patience: float, *, despite_signal: bool = False) -> T:
+        """Wait for `work` as long as the store answers."""
+        task, answers, silent_ticks = Task(work), self._answers, 0
+        while not task.done.wait(0.1):  # counted, since the job may be suspended
             if self._is_ending() and not despite_signal:
-                wait([result], 1)  # it stops at its next poll, and should not lose the store before
+                task.done.wait(1)  # it stops at its next poll, and should not lose the store before
                 raise Interrupted
             silent_ticks, answers = (silent_ticks + 1) * (answers == self._answers), self._answers
             if silent_ticks > patience * 10:
                 raise self._gone(f"no answer for {patience:g} s")
-        return result.result()
+        try:
+            return task.result()
+        except (MlenvError, Interrupted):
+            raise
+        except Exception as error:  # torch's have many types
+            raise self._gone(str(error).partition("\n")[0] or repr(error)) from None
 
     def tell(self, work: Callable[[], object]) -> None:
         """For a node that is about to exit, whatever the answer."""

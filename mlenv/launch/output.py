@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 
-from mlenv.core.threads import start_thread
+from mlenv.core.threads import poll, start_thread
 from mlenv.launch import system
 
 if sys.platform != "win32":
@@ -175,7 +175,7 @@ class Console:
             self._write(descriptor, data)
         except OSError as error:
             # The reader may have died of a signal that is still on its way to us.
-            if isinstance(error, BrokenPipeError) and not system.wait_until(
+            if isinstance(error, BrokenPipeError) and not poll(
                 lambda: self.is_signalled, system.SAME_SIGNAL_SECONDS
             ):
                 raise

@@ -20,6 +20,7 @@ from typing import NoReturn
 
 import cloudpickle
 
+from mlenv.core.threads import flush
 from mlenv.errors import is_broken_connection
 from mlenv.launch import internals, preloading, system
 from mlenv.launch.job import Failure, Folder, LocalJob
@@ -203,25 +204,18 @@ def exit_quickly(status: int, inherited_modules: Collection[str]) -> NoReturn:
         if not status:
             internals.join_threads()
         internals.run_exit_handlers()
-        _flush()
+        flush(sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
         for item in sorted(_unclosed(), key=_layer):
             ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(item))
         # An extension's object, such as a video writer, closes only when it is let go.
         for name in sys.modules.keys() - inherited_modules:
             del sys.modules[name]
         gc.collect()
-        _flush()
+        flush(sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
         if system.IS_POSIX:
             ctypes.CDLL(None).fflush(None)
     finally:
         os._exit(status)
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(Exception):
-            if stream is not None:
-                stream.flush()
 
 
 def _unclosed() -> list[object]:

@@ -12,6 +12,8 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from mlenv.core.process import after_fork
+from mlenv.core.threads import flush, poll
 from mlenv.launch import internals, system
 
 _ENTRY = os.path.join(os.path.dirname(__file__), "entry.py")
@@ -52,7 +54,7 @@ class Child:
     def kill(self) -> None:
         if not self.has_ended():
             system.send(self.pid, system.KILL)
-        system.wait_until(self.has_ended, 5)
+        poll(self.has_ended, 5)
         with contextlib.suppress(OSError):
             os.remove(self._file)  # it had not got as far as reading that
 
@@ -102,9 +104,7 @@ def load(path: str) -> Role:
 
 
 def _fork(role: Role, standard: Sequence[int], keep: Sequence[int]) -> int:
-    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
+    flush(sys.__stdout__, sys.__stderr__)
     if pid := os.fork():
         return pid
     try:
@@ -127,10 +127,7 @@ def close_private(descriptor: int) -> None:
     os.close(descriptor)
 
 
-def _after_fork() -> None:
+@after_fork
+def _close_all_private() -> None:
     system.close_all(private)
     private.clear()
-
-
-if system.IS_POSIX:
-    os.register_at_fork(after_in_child=_after_fork)

@@ -20,7 +20,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from mlenv.core.threads import start_thread
+from mlenv.core.threads import poll, start_thread
 from mlenv.core.wording import name_ranks
 from mlenv.errors import STALL_STATUS
 from mlenv.launch import internals, starting, system
@@ -110,7 +110,7 @@ class _OwnSignals:
     def went_to_all(self, number: int) -> bool:
         """Tell whether the signal that the caller has just got went to every process."""
         times, oldest = self._received[number], time.monotonic() - _CALLERS_DELAY
-        while system.IS_POSIX and system.wait_until(lambda: times, system.SAME_SIGNAL_SECONDS):
+        while system.IS_POSIX and poll(lambda: times, system.SAME_SIGNAL_SECONDS):
             if times.pop(0) > oldest:
                 return True
         return False
@@ -369,7 +369,7 @@ class _Ranks:
     def _collect_stacks(self) -> None:
         if system.STACK_SIGNAL:
             self._send(system.STACK_SIGNAL)
-            system.wait_until(lambda: all(map(self._folder.stack, self._running)), _TIME_FOR_STACKS)
+            poll(lambda: all(map(self._folder.stack, self._running)), _TIME_FOR_STACKS)
             time.sleep(0.05)  # a stack is written a line at a time
 
     def kill_all(self) -> None:

@@ -10,8 +10,11 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
+
+from mlenv.core.process import read_proc, task_state
+from mlenv.core.threads import poll
 
 IS_POSIX = os.name == "posix"
 # macOS's system libraries do not survive a fork.
@@ -37,17 +40,6 @@ _TIME_FOR_TRACKERS = 3.0
 _TIME_TO_DIE = 30.0  # freeing a GPU's memory takes a while
 
 
-def wait_until(condition: Callable[[], object], seconds: float | None) -> bool:
-    """Tell whether `condition` came true in time. It is asked less often as time passes."""
-    start = time.monotonic()
-    while not condition():
-        waited = time.monotonic() - start
-        if seconds is not None and waited > seconds:
-            return False
-        time.sleep(min(0.0005 + waited / 10, 0.05))
-    return True
-
-
 def hold_signals(hold: bool) -> None:
     if IS_POSIX:
         signal.pthread_sigmask(signal.SIG_BLOCK if hold else signal.SIG_UNBLOCK, HELD)
@@ -55,7 +47,7 @@ def hold_signals(hold: bool) -> None:
 
 def has_handler(pid: int, number: int) -> bool:
     """False where the system does not tell."""
-    caught = re.search(rb"SigCgt:\s*(\w+)", _read(f"/proc/{pid}/status"))
+    caught = re.search(r"SigCgt:\s*(\w+)", read_proc(f"{pid}/status"))
     return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
 
 
@@ -73,32 +65,18 @@ def inherited_traits() -> tuple[object, ...]:
     limits = (number for name, number in vars(resource).items() if name.startswith("RLIMIT_"))
     traits += map(resource.getrlimit, limits)
     # `os.umask()` reads by writing, under other threads' feet.
-    traits += re.findall(rb"(?:Umask|Cpus_allowed):.*", _read("/proc/thread-self/status"))
+    traits += re.findall(r"(?:Umask|Cpus_allowed):.*", read_proc("thread-self/status"))
     return tuple(traits)
-
-
-def _read(path: str) -> bytes:
-    """Return a file of /proc; nothing if the process is gone, or the system has no such file."""
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
-
-
-def _status(task: Path) -> list[bytes]:
-    """Return a task's state, parent, process group and session."""
-    return _read(f"{task}/stat").rpartition(b")")[2].split()[:4]
 
 
 def wait_for_native_threads() -> None:
     """Leave the GIL to the threads of C libraries until all of them sleep."""
     ours = {threading.get_native_id(), *(thread.native_id for thread in threading.enumerate())}
-    tasks = [task for task in Path("/proc/self/task").glob("*") if int(task.name) not in ours]
+    tasks = [task.name for task in Path("/proc/self/task").glob("*") if int(task.name) not in ours]
     end, quiet_rounds = time.monotonic() + _TIME_FOR_THREADS, 0
     while tasks and quiet_rounds < 2 and time.monotonic() < end:
         time.sleep(0.001)
-        is_busy = any(_status(task)[:1] in ([b"R"], [b"D"]) for task in tasks)
+        is_busy = any(task_state(f"self/task/{task}") in ("R", "D") for task in tasks)
         quiet_rounds = 0 if is_busy else quiet_rounds + 1
 
 
@@ -133,14 +111,15 @@ def _members(sessions: Collection[int]) -> list[int]:
     found = []
     for name in filter(str.isdigit, os.listdir("/proc")) if sys.platform == "linux" else ():
         with contextlib.suppress(OSError):
-            if os.getsid(int(name)) in sessions and _is_alive(Path("/proc", name)):
+            if os.getsid(int(name)) in sessions and _is_alive(name):
                 found.append(int(name))
     return found
 
 
-def _is_alive(process: Path) -> bool:
+def _is_alive(pid: str) -> bool:
     """Its memory is freed only with its last thread, which may outlast the main one."""
-    return any(_status(task)[:1] not in ([], [b"Z"]) for task in (process / "task").iterdir())
+    tasks = os.listdir(f"/proc/{pid}/task")
+    return any(task_state(f"{pid}/task/{task}") not in ("", "Z") for task in tasks)
 
 
 def session_is_running(pid: int) -> bool:
@@ -155,15 +134,15 @@ def kill_sessions(pids: Collection[int]) -> None:
         members = _members(pids)
         for pid in members:
             # That of `multiprocessing` removes the others' shared memory, and then ends by itself.
-            if not (spares_trackers and b"resource_tracker" in _read(f"/proc/{pid}/cmdline")):
+            if not (spares_trackers and "resource_tracker" in read_proc(f"{pid}/cmdline")):
                 send(pid, KILL)
         return not members
 
     if sys.platform != "linux":
         for pid in pids:
             (send_to_group if IS_POSIX else send)(pid, KILL)
-    elif pids and not wait_until(lambda: are_gone(spares_trackers=True), _TIME_FOR_TRACKERS):
-        wait_until(lambda: are_gone(spares_trackers=False), _TIME_TO_DIE)
+    elif pids and not poll(lambda: are_gone(spares_trackers=True), _TIME_FOR_TRACKERS):
+        poll(lambda: are_gone(spares_trackers=False), _TIME_TO_DIE)
 
 
 def occupy_standard_descriptors() -> None:

@@ -14,6 +14,7 @@ import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from mlenv.core.threads import poll
 from mlenv.errors import SpawnError
 from mlenv.launch import packing, system
 from mlenv.launch.job import Folder
@@ -43,7 +44,7 @@ class Call:
                 note_failure(folder, index, error, with_exception=True)
                 raise
         if store:  # the others may still need it. If one fails, the supervisor ends this wait.
-            system.wait_until(lambda: all(folder.has("result", n) for n in range(size)), None)
+            poll(lambda: all(folder.has("result", n) for n in range(size)), None)
 
     def _call(self) -> object:
         try:

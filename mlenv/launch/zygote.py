@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mlenv.core.process import after_fork
 from mlenv.core.threads import say
 from mlenv.errors import ConfigError
 from mlenv.launch import preloading, starting, system
@@ -139,6 +140,7 @@ def end_all() -> None:
         zygote.process.kill()
 
 
+@after_fork
 def _forget_all() -> None:
     """A forked child must not keep its parent's zygote alive, or end it."""
     global _lock
@@ -147,7 +149,3 @@ def _forget_all() -> None:
         zygote.requests.close()
         zygote.process.has_ended()  # true here, or `subprocess` would warn of a lost child
     _zygotes.clear()
-
-
-if system.IS_POSIX:
-    os.register_at_fork(after_in_child=_forget_all)

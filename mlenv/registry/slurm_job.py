@@ -8,10 +8,11 @@ import random
 import re
 import subprocess
 import time
+from collections.abc import Mapping
 from datetime import datetime
 
 from mlenv.core.fields import RANK, WORLD_SIZE, is_digits
-from mlenv.core.threads import start_thread
+from mlenv.core.threads import say, start_thread
 from mlenv.core.values import Environment
 from mlenv.errors import ConfigError, MlenvError
 from mlenv.launchers.slurm import job_reference
@@ -23,6 +24,7 @@ SQUEUE_TIME_LIMIT = 5.0
 CACHE_SECONDS = 30.0
 _MOST_RANKS_AT_ONCE = 30  # in a larger job, the ranks but 0 ask that much less often
 _TIME_TO_REQUEUE = 60.0
+_TIMED_OUT, NOT_STARTED = 124, 127
 _UNLIMITED = 364 * 86400  # Slurm lets a job without a limit end in a year
 
 
@@ -36,7 +38,7 @@ def get_job_end_time() -> float | None:
     due, end_time = state.end_times[job]
     if time.monotonic() >= due:
         due, last = time.monotonic() + _interval(), end_time
-        state.note_end_time(job, due, end_time)
+        state.end_times[job] = due, end_time
         with contextlib.suppress(RuntimeError):  # from Python 3.12, no thread starts at exit
             start_thread("squeue", lambda: _renew(job, due, last), "the end time may be outdated")
     return end_time
@@ -45,15 +47,15 @@ def get_job_end_time() -> float | None:
 def _ask_first(job: str, environ: Environment) -> None:
     at_launch, interval = _end_time_at_launch(environ), _interval()
     if interval > CACHE_SECONDS and environ.text("SLURM_JOB_END_TIME"):
-        state.note_end_time(job, time.monotonic() + random.Random().uniform(0, interval), at_launch)
+        state.end_times[job] = time.monotonic() + random.Random().uniform(0, interval), at_launch
     else:
-        state.note_end_time(job, time.monotonic() + interval, _ask_squeue(job, at_launch))
+        state.end_times[job] = time.monotonic() + interval, _ask_squeue(job, at_launch)
 
 
 def _renew(job: str, due: float, last: float | None) -> None:
     end_time = _ask_squeue(job, last)
     if state.end_times.get(job) == (due, last):  # unless `reset()` has come in between
-        state.note_end_time(job, due, end_time)
+        state.end_times[job] = due, end_time
 
 
 def _interval() -> float:
@@ -76,20 +78,30 @@ def get_time_left() -> float | None:
     return None if end_time is None else max(0.0, end_time - time.time())
 
 
+def run_command(
+    words: list[str], seconds: float, environ: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    """Return what has come by the deadline. A failure to start or to end has a shell's status."""
+    try:
+        done = subprocess.run(
+            words, env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds
+        )
+        status, output, complaint = done.returncode, done.stdout, done.stderr
+    except subprocess.TimeoutExpired as late:
+        status, output = _TIMED_OUT, late.stdout or b""
+        complaint = f"{words[0]} did not end in {seconds:g} s".encode()
+    except OSError as error:
+        status, output, complaint = NOT_STARTED, b"", str(error).encode(errors="replace")
+    texts = (stream.decode(errors="replace") for stream in (output, complaint))
+    return subprocess.CompletedProcess(words, status, *texts)
+
+
 def _ask_squeue(job: str, fallback: float | None) -> float | None:
     # The user's SQUEUE_* filters could hide the job.
     environ = {name: text for name, text in os.environ.items() if not name.startswith("SQUEUE_")}
-    try:
-        listing = subprocess.run(
-            ["squeue", "-h", "-j", job, "-o", "%e %l"],
-            env=environ | {"SLURM_TIME_FORMAT": "%s"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=SQUEUE_TIME_LIMIT,
-            check=True,
-        ).stdout.decode(errors="replace")
-    except (OSError, subprocess.SubprocessError):
-        return fallback
+    environ["SLURM_TIME_FORMAT"] = "%s"
+    answer = run_command(["squeue", "-h", "-j", job, "-o", "%e %l"], SQUEUE_TIME_LIMIT, environ)
+    listing = "" if answer.returncode else answer.stdout
     # A heterogeneous job has a line for each component.
     rows = [line.split() for line in listing.splitlines() if line.strip()]
     ends = [_parse_time(end) for end, *limit in rows if limit != ["UNLIMITED"]]
@@ -105,12 +117,8 @@ def _parse_time(text: str) -> float | None:
         return None
 
 
-class Cancelled(Exception):
-    """The job must stay as it is."""
-
-
 def ask_for_requeue() -> bool:
-    """Tell whether there is a job, which then runs again. Raise `MlenvError` if Slurm refuses."""
+    """Tell whether the job will run again. Raise `MlenvError` if Slurm refuses."""
     environ = Environment(os.environ)
     if (job := job_reference(environ)) is None:
         return False
@@ -119,7 +127,8 @@ def ask_for_requeue() -> bool:
     if facts.get("Restarts", restarts) != restarts:
         return True
     if _is_cancelled(facts):
-        raise Cancelled(f"Slurm job {job} was cancelled, so it is not requeued.")
+        say(f"mlenv: Slurm job {job} was cancelled, so it is not requeued.")
+        return False
     answer = _scontrol(job, "requeue", job)
     # Below 0, the requeue itself has ended scontrol, along with the job.
     if answer.returncode <= 0 or _facts(job).get("Restarts", restarts) != restarts:
@@ -146,16 +155,9 @@ def _is_cancelled(facts: dict[str, str]) -> bool:
 
 
 def _scontrol(job: str, *arguments: str) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            ["scontrol", *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TIME_TO_REQUEUE,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
+    answer = run_command(["scontrol", *arguments], _TIME_TO_REQUEUE)
+    if answer.returncode in (_TIMED_OUT, NOT_STARTED):
         raise MlenvError(
-            f"Cannot ask Slurm to requeue job {job}: {error}. Submit it again by hand."
-        ) from None
+            f"Cannot ask Slurm to requeue job {job}: {answer.stderr}. Submit it again by hand."
+        )
+    return answer

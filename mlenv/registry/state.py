@@ -217,9 +217,6 @@ class State:
             _undo(self.data.exports)
             self._commit(self.data.without_exports())
 
-    def begin_session(self, session: BaseSession) -> None:
-        self.session = session
-
     def end_session(self, session: BaseSession) -> bool:
         """Return whether `session` was still the open one, so that only one caller closes it."""
         with self.lock:
@@ -231,9 +228,6 @@ class State:
         """Tidy up after an `init()` whose group somebody else has destroyed."""
         if (session := self.session) is not None and not session.is_live():
             session.close()
-
-    def note_end_time(self, job: str, due: float, end_time: float | None) -> None:
-        self.end_times[job] = due, end_time
 
     # New processes
 

@@ -6,14 +6,14 @@ import contextlib
 import os
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from mlenv.core import RELEASE
 from mlenv.core.fields import is_loopback
 from mlenv.core.threads import Deadline, start_thread
-from mlenv.core.wording import listed, name_ranks
+from mlenv.core.wording import grouped, listed, name_ranks, who_has
 from mlenv.rendezvous import protocol
 from mlenv.rendezvous.protocol import (
     CHECK_INS,
@@ -96,9 +96,7 @@ class Roster:
         return f"{absent}{hosts} ({len(self.present)} of {self.size} have checked in)"
 
     def admissions(self, nonce: str) -> dict[int, Admission]:
-        nodes: dict[tuple[str, str, str], list[int]] = defaultdict(list)
-        for rank, entry in sorted(self.present.items()):
-            nodes[entry.host, entry.machine, entry.node].append(rank)
+        nodes = grouped(((e.host, e.machine, e.node), n) for n, e in sorted(self.present.items()))
         addresses = {
             (entry.host, entry.machine): entry.address
             for entry in self.present.values()
@@ -167,10 +165,8 @@ class Roster:
         return Fault("roll call", message) if message else None
 
     def _device_fault(self) -> Fault | None:
-        by_backend: dict[str, list[int]] = defaultdict(list)
         users: dict[tuple[str, str], int] = {}
         for rank, entry in sorted(self.ready.items()):
-            by_backend[entry.backend].append(rank)
             here = self.present[rank]
             other = users.setdefault((here.machine or here.host, entry.gpu), rank)
             if entry.gpu and other != rank:
@@ -180,9 +176,9 @@ class Roster:
                     f"{self.ready[other].device} and {entry.device}), and {entry.backend} needs "
                     "one for each. Start fewer ranks on the node, or show each its own GPU.",
                 )
-        if len(by_backend) == 1:
+        uses = who_has((rank, entry.backend) for rank, entry in sorted(self.ready.items()))
+        if len(uses) == 1:
             return None
-        uses = [f"{backend} on {name_ranks(ranks)}" for backend, ranks in by_backend.items()]
         return Fault(
             "gpu",
             f"Backends differ: {listed(uses, '; ')}. Check that every rank sees a GPU, or pass "

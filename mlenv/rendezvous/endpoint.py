@@ -20,7 +20,7 @@ from mlenv.core.fields import (
     is_loopback,
     split_tcp_url,
 )
-from mlenv.core.process import ancestors, loaded_library
+from mlenv.core.process import borrowed_socket, loaded_library
 from mlenv.core.threads import Deadline, Overdue, wait_for
 from mlenv.core.values import Value, Values, known
 from mlenv.errors import ConfigError, NotSetError, RendezvousError
@@ -153,14 +153,11 @@ def ask_pmi(rank: int) -> list[tuple[AnyField, str]]:
 
 @contextlib.contextmanager
 def _inherited_socket() -> Iterator[socket.socket]:
-    connection = socket.socket(fileno=int(os.environ["PMI_FD"]))
-    try:
+    with borrowed_socket(int(os.environ["PMI_FD"])) as connection:
         if connection.family != socket.AF_UNIX:
             raise OSError("PMI_FD is not the launcher's socket")
         connection.setblocking(True)  # as MPI libraries expect to find it
         yield connection
-    finally:
-        connection.detach()
 
 
 def _exchange(connection: socket.socket, rank: int) -> list[tuple[AnyField, str]]:
@@ -195,7 +192,7 @@ def _reply(connection: socket.socket) -> dict[str, str]:
 
 def _finalize(pid: int) -> None:
     """Hydra takes an exit without this for a crash. An MPI library sends its own."""
-    if pid == os.getpid() and not loaded_library("libmpi", "self"):
+    if pid == os.getpid() and not loaded_library("libmpi"):
         with contextlib.suppress(OSError, KeyError), _inherited_socket() as connection:
             connection.settimeout(2)
             _request(connection, "cmd=finalize")
@@ -216,8 +213,8 @@ def ask_pmix(rank: int) -> list[tuple[AnyField, str]]:
     """Return the master. Failure is an `OSError`."""
     if not any(name.startswith("PMIX_SERVER_URI") for name in os.environ):
         raise OSError("no PMIX_SERVER_URI is set")
-    paths = (loaded_library("libpmix.so", pid) for pid in ("self", *ancestors()))
-    library = ctypes.CDLL(next(filter(None, paths), "libpmix.so.2"), ctypes.RTLD_GLOBAL)
+    path = loaded_library("libpmix.so", or_by_ancestor=True)
+    library = ctypes.CDLL(path or "libpmix.so.2", ctypes.RTLD_GLOBAL)
     nothing = (None, ctypes.c_size_t(0))
     process = _Process()
     if status := library.PMIx_Init(ctypes.byref(process), *nothing):

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from mlenv.core.fields import LOOPBACK, is_loopback
+from mlenv.core.process import borrowed_socket
 
 
 def _wants_libuv(url: str, descriptor: int | None) -> bool:
@@ -99,12 +100,6 @@ class Connections:
 
     def _open(self) -> Iterator[tuple[object, socket.socket]]:
         for name in os.listdir("/dev/fd") if self._port and os.path.isdir("/dev/fd") else ():
-            with contextlib.suppress(OSError):
-                was_blocking = os.get_blocking(int(name))
-                connection = socket.socket(fileno=int(name))
-                try:
-                    os.set_blocking(int(name), was_blocking)  # a default timeout changes that
-                    if connection.getpeername()[1:2] == (self._port,):
-                        yield connection.getsockname(), connection
-                finally:
-                    connection.detach()
+            with contextlib.suppress(OSError), borrowed_socket(int(name)) as connection:
+                if connection.getpeername()[1:2] == (self._port,):
+                    yield connection.getsockname(), connection

@@ -9,7 +9,6 @@ torch prints a stack trace for each such thread when rank 0 ends first, as it ma
 from __future__ import annotations
 
 import contextlib
-import os
 import socket
 import threading
 import time
@@ -17,6 +16,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from mlenv.core.process import after_fork
 from mlenv.rendezvous import protocol
 from mlenv.rendezvous.protocol import Hello, Message
 
@@ -130,10 +130,7 @@ class Links(NamedTuple):
             connection.close()
 
 
+@after_fork
 def _close_in_child() -> None:
     for inherited in list(_sockets):
         inherited.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_in_child)

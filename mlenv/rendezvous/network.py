@@ -10,6 +10,7 @@ import struct
 import sys
 
 from mlenv.core.fields import is_loopback
+from mlenv.core.process import read_proc
 from mlenv.core.values import Environment, without_other_keys
 from mlenv.errors import ConfigError
 
@@ -101,9 +102,8 @@ def _by_address() -> dict[bytes, str]:
             with contextlib.suppress(OSError):  # it has no IPv4 address
                 reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
                 names[reply[20:24]] = name
-    with contextlib.suppress(OSError), open("/proc/net/if_inet6") as file:
-        names |= {bytes.fromhex(line.split()[0]): line.split()[-1] for line in file}
-    return names
+    rows = map(str.split, read_proc("net/if_inet6").splitlines())
+    return names | {bytes.fromhex(row[0]): row[-1] for row in rows}
 
 
 def get_random_port(default: int = 1337) -> int:

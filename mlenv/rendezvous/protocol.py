@@ -49,7 +49,7 @@ class CheckIn(LaunchIdentity):
     world_size: int
     host: str
     pid: int
-    machine: str
+    machine: str  # tells apart those that share a host name, as cloned images do
     node: str  # the launcher's node rank, if it gave one
     address: str  # with which it reached the master
     rank_origin: str

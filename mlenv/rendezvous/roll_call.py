@@ -17,8 +17,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from mlenv.core.fields import LOCAL_RANK, MASTER_PORT, NODE_RANK, RANK, WORLD_SIZE, is_loopback
-from mlenv.core.process import machine_id
+from mlenv.core.fields import LOCAL_RANK, MASTER_PORT, NODE_RANK, RANK, WORLD_SIZE, T, is_loopback
+from mlenv.core.process import read_proc
 from mlenv.core.threads import Deadline, Overdue, wait_for
 from mlenv.core.values import Values
 from mlenv.core.wording import name_ranks
@@ -46,8 +46,6 @@ from mlenv.rendezvous.protocol import (
 _GRACE = 1.0
 # How long a master that finds its port taken looks for a roll call of its own job there.
 _TIME_TO_IDENTIFY = 1.5
-
-_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass
@@ -121,7 +119,7 @@ class RollCall:
             world_size=int(size),
             host=socket.gethostname(),
             pid=os.getpid(),
-            machine=machine_id(),
+            machine=read_proc("sys/kernel/random/boot_id").strip(),
             node=values[NODE_RANK].text if NODE_RANK in values else "",
             address="",
             rank_origin=str(values[RANK]),
@@ -323,7 +321,7 @@ class RollCall:
                 return (started_with or source.values[MASTER_PORT].text) == str(self._endpoint.port)
         return False
 
-    def _wait(self, work: Callable[[], _Result | Fault]) -> _Result:
+    def _wait(self, work: Callable[[], T | Fault]) -> T:
         attendee = self._attendee
         try:
             result = wait_for(

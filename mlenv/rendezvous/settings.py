@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from mlenv.core.fields import is_digits
 from mlenv.core.values import Value, without_other_keys
-from mlenv.core.wording import listed, name_ranks
+from mlenv.core.wording import grouped, listed, name_ranks
 from mlenv.registry.current import current
 from mlenv.registry.declaration import AnyDeclaration
 from mlenv.registry.resolution import DEFAULT
@@ -133,9 +133,7 @@ def _decode(text: str) -> list[Setting]:
 
 def disagreement(texts_by_rank: Mapping[int, str]) -> str | None:
     """Compare each setting among the ranks that have it."""
-    ranks_by_text: dict[str, list[int]] = defaultdict(list)
-    for rank, text in sorted(texts_by_rank.items()):
-        ranks_by_text[text].append(rank)
+    ranks_by_text = grouped((text, rank) for rank, text in sorted(texts_by_rank.items()))
     by_name: dict[str, dict[Setting, list[int]]] = defaultdict(lambda: defaultdict(list))
     for text, ranks in ranks_by_text.items():
         for setting in _decode(text):

@@ -16,7 +16,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from mlenv.core.fields import INIT_METHOD, RANK, WORLD_SIZE
-from mlenv.core.threads import Deadline, Overdue, wait_for, wait_until
+from mlenv.core.threads import Deadline, Overdue, Task, wait_for, wait_until
 from mlenv.core.values import Values
 from mlenv.errors import RendezvousError, is_broken_connection
 from mlenv.registry.state import usable_group
@@ -40,41 +40,29 @@ class Attempt:
     ) -> None:
         self.settings = settings
         self._disconnect = disconnect
-        self._error: Exception | None = None
-        self._is_suspended = False
+        self._is_made = self._is_suspended = False
         self._finished_group: dist.ProcessGroup | None = None
-        self._lock, self._done = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(
-            target=self._run, args=(make_group,), name="mlenv-rendezvous", daemon=True
-        )
+        self._lock = threading.Lock()
         forget_failed_groups()
-        self._thread.start()
+        self.task = Task(lambda: self._run(make_group))
 
     def _run(self, make_group: Callable[[], None]) -> None:
-        try:
-            make_group()
-        except Exception as error:
-            self._error = error
+        make_group()
         with self._lock:
-            self._done.set()
+            self._is_made = True
             self._hide_group()
 
     def _hide_group(self) -> None:
-        if self._is_suspended and self._done.is_set() and self._error is None:
+        if self._is_suspended and self._is_made:
             self._finished_group, dist.group.WORLD = dist.group.WORLD, None
-
-    @property
-    def has_failed(self) -> bool:
-        return self._error is not None
 
     def wait(self, deadline: Deadline, describe: Callable[[], str]) -> None:
         """Return once the default group stands. Raise torch's error, or `Overdue`."""
         with self._lock:
             self._is_suspended = False
             self._show_group()
-        wait_until(self._done.wait, deadline, describe)
-        if self._error is not None:
-            raise self._error
+        wait_until(self.task.done.wait, deadline, describe)
+        self.task.result()
 
     def _show_group(self) -> None:
         if self._finished_group is not None and dist.group.WORLD is None:
@@ -91,17 +79,17 @@ class Attempt:
         """Make sure that the call leaves no group, now or later."""
         others = usable_group() if self._is_suspended else None
         self._disconnect()
-        self._thread.join(_TIME_TO_RETURN)
-        if self._thread.is_alive():
+        self.task.thread.join(_TIME_TO_RETURN)
+        if self.task.thread.is_alive():
             # It waits for a peer itself. Should that ever answer, the thread ends as torch's C++
             # returns, before the group is put in place.
-            thread = ctypes.c_ulong(self._thread.ident or 0)
+            thread = ctypes.c_ulong(self.task.thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
         self._show_group()
         if usable_group() is not others:
             with contextlib.closing(Teardown(has_peers=True)) as teardown:
                 teardown.run(failed=True, is_at_exit=False)
-        self._error = None  # its traceback holds the store
+        self.task.errors.clear()  # its traceback holds the store
         forget_failed_groups()
 
 
@@ -129,7 +117,7 @@ def take_suspended(settings: object = None) -> Attempt | None:
     """Return the attempt that an earlier `init()` left, if it can go on with `settings`."""
     if (attempt := _suspended.pop(os.getpid(), None)) is None:
         return None
-    if settings is not None and attempt.settings == settings and not attempt.has_failed:
+    if settings is not None and attempt.settings == settings and not attempt.task.errors:
         return attempt
     attempt.abandon()
     return None

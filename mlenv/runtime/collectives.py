@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Literal, cast
 
+from mlenv.core.fields import T
 from mlenv.core.wording import name_ranks
 from mlenv.errors import NotSetError
 from mlenv.registry.getters import get_local_rank_optional, get_rank, is_master
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
     from mlenv.runtime.messages import Awaited
-
-T = TypeVar("T")
 
 
 def barrier(*, group: ProcessGroup | DeviceMesh | None = None) -> None:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import os
 import sys
-import time
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +14,7 @@ import torch.distributed as dist
 
 from mlenv.core import RELEASE
 from mlenv.core.fields import JOB_ID, LOCAL, LOCAL_RANK, LOOPBACK, NODE, RANK, WORLD_SIZE
-from mlenv.core.threads import Deadline, Overdue, wait_for
+from mlenv.core.threads import Deadline, Overdue, poll, wait_for
 from mlenv.core.values import Values, known
 from mlenv.core.wording import name_ranks
 from mlenv.errors import ConfigError
@@ -249,10 +248,8 @@ def _await_gloo(deadline: Deadline) -> None:
     if "cpu:gloo" not in dist.get_backend_config():
         return
     work = dist.all_reduce(torch.zeros(1, device="cpu"), async_op=True)
-    while not work.is_completed():
-        if deadline.left() <= 0:
-            raise Overdue
-        time.sleep(min(0.0005 + deadline.elapsed() / 100, 0.05))
+    if not poll(work.is_completed, deadline.left()):
+        raise Overdue
     work.wait()
 
 

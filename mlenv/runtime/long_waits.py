@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 
+from mlenv.core.process import task_state
 from mlenv.errors import RendezvousError
 from mlenv.runtime.messages import TICK, Alive, Arrived, Awaited, Downlinks, Ping, Release, Uplink
-from mlenv.runtime.progress import task_state
 
 _PINGS_IN_PATIENCE = 4
 
@@ -57,7 +57,7 @@ class Waiter:
     def tick(self) -> None:
         # A rank 0 that holds the GIL is silent too. On its own host that can be told apart.
         is_in_sight = self.call and self._masters_pid and self.arrived.awaited != "all"
-        if is_in_sight and task_state(str(self._masters_pid)) in ("R", "S", "D"):
+        if is_in_sight and task_state(self._masters_pid) in ("R", "S", "D"):
             self.hear(Alive())
 
 

@@ -22,6 +22,7 @@ from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Literal
 
+from mlenv.core.process import task_state
 from mlenv.errors import short_path
 from mlenv.runtime.messages import TICK
 
@@ -148,13 +149,6 @@ def _has_run_bytecode() -> bool:
     if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PySet_Clear, ctypes.py_object(_probe)):
         _probe.clear()
     return True
-
-
-def task_state(path: str) -> str:
-    """Return the letter that Linux has for a process or thread, such as S for asleep."""
-    with contextlib.suppress(OSError, IndexError), open(f"/proc/{path}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].split()[0].decode()
-    return ""
 
 
 class Progress:

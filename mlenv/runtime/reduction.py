@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from mlenv.core.wording import listed, name_ranks
+from mlenv.core.wording import listed, who_has
 from mlenv.runtime import dtensors
 from mlenv.runtime.transport import Peers
 
@@ -179,10 +179,7 @@ def _mismatch(by_rank: Mapping[int, Description]) -> str | None:
         return None
 
     def differing(what: str, texts: Sequence[str]) -> list[str]:
-        ranks_by_text = defaultdict(list)
-        for rank, text in zip(by_rank, texts, strict=True):
-            ranks_by_text[text].append(rank)
-        parts = [f"{text} on {name_ranks(ranks)}" for text, ranks in ranks_by_text.items()]
+        parts = who_has(zip(by_rank, texts, strict=True))
         return [f"{what} is {listed(parts, ' but ', 4)}"] if len(parts) > 1 else []
 
     def shown(shape: tuple[int, ...] | None) -> str:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from mlenv.core.threads import say
-from mlenv.core.wording import listed, name_ranks
+from mlenv.core.wording import grouped, listed, name_ranks
 from mlenv.runtime.messages import (
     Alarm,
     Downlinks,
@@ -23,11 +22,9 @@ _MOST_LINES = 4  # for the ranks at fault, and again for those that wait
 _SAME_SHAPE = ("all_reduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base")
 
 
-def grouped(statuses: Iterable[Status], key: Callable[[Status], Hashable]) -> list[list[Status]]:
-    groups = defaultdict(list)
-    for status in sorted(statuses, key=lambda status: status.rank):
-        groups[key(status)].append(status)
-    return list(groups.values())
+def alike(statuses: Iterable[Status], key: Callable[[Status], Hashable]) -> list[list[Status]]:
+    ordered = sorted(statuses, key=lambda status: status.rank)
+    return list(grouped((key(status), status) for status in ordered).values())
 
 
 def ranks_of(statuses: Iterable[Status]) -> str:
@@ -45,7 +42,7 @@ def report(alarm: Alarm, sender: int, statuses: Mapping[int, Status]) -> tuple[s
     concerned = _concerned(wait, statuses)
     waiting = [status for status in concerned if is_held_up(status)]
     at_fault = [each for each in concerned if not (is_held_up(each) or _has_passed(each, wait))]
-    waits = sorted(grouped(waiting, _wait_key), key=lambda ranks: (-len(ranks), ranks[0].rank))
+    waits = sorted(alike(waiting, _wait_key), key=lambda ranks: (-len(ranks), ranks[0].rank))
     if not at_fault and len(waits) > 1:  # they wait for each other, so it is the fewest
         waits.sort(key=lambda ranks: (-len(ranks), ranks[0].operation != "master_first()"))
         at_fault = waits.pop()
@@ -55,7 +52,7 @@ def report(alarm: Alarm, sender: int, statuses: Mapping[int, Status]) -> tuple[s
     usual = waits[0][0] if waits else wait
 
     # The absent and the few are the likeliest to be at fault.
-    findings = grouped(at_fault, lambda status: _finding(status, usual))
+    findings = alike(at_fault, lambda status: _finding(status, usual))
     findings.sort(key=lambda ranks: (ranks[0].state in ("runs", "waits"), len(ranks)))
     lines = [_blame(ranks, usual) for ranks in findings[:_MOST_LINES]]
     if others := [status for ranks in findings[_MOST_LINES:] for status in ranks]:
@@ -63,7 +60,7 @@ def report(alarm: Alarm, sender: int, statuses: Mapping[int, Status]) -> tuple[s
     if not lines:
         lines.append("the ranks wait for each other. Look at the calls' order, and the network.")
     target = " for it" if len(at_fault) == 1 else " for them" if at_fault else ""
-    for ranks in grouped((s for each in waits for s in each), _shown_key)[:_MOST_LINES]:
+    for ranks in alike((s for each in waits for s in each), _shown_key)[:_MOST_LINES]:
         lines.append(_waiting(ranks, target, alarm.has_failed and wait in ranks))
     lines += _about_stopping(statuses.values())
     if alarm.is_past_limit:
@@ -154,7 +151,7 @@ def _waiting(ranks: Sequence[Status], target: str, has_failed: bool) -> str:
 
 
 def _about_stopping(statuses: Iterable[Status]) -> list[str]:
-    stops = grouped((status for status in statuses if status.stop), lambda status: status.stop)
+    stops = alike((status for status in statuses if status.stop), lambda status: status.stop)
     if len(stops) < 2 or not any(ranks[0].stop.startswith("stopped") for ranks in stops):
         return []
     parts = listed([f"{ranks_of(ranks)} {ranks[0].stop}" for ranks in stops], "; ", _MOST_LINES)

@@ -71,7 +71,7 @@ def init(
             requests.begin_session()
             session = (_create if usable_group() is None else _adopt)(resolution, values, options)
             on_failure.pop_all()
-        state.begin_session(session)
+        state.session = session
     if stall_limit < math.inf and session.world_size > 1 and not session.linked_monitor:
         state.warn_once(f"the stall limit has no effect: {NEEDS_LINKS}.")
     return session.context

@@ -9,7 +9,6 @@ import contextlib
 import os
 import selectors
 import socket
-import struct
 import sys
 import time
 import urllib.parse
@@ -17,6 +16,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mlenv.core.process import peer_of, read_proc
 from mlenv.rendezvous.links import Link, keep_from_children
 from mlenv.rendezvous.protocol import Hello
 from mlenv.runtime.messages import Status, Survey
@@ -62,8 +62,7 @@ def accept(listener: socket.socket) -> socket.socket | None:
 
 
 def _if_own(connection: socket.socket) -> socket.socket | None:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    if struct.unpack("iII", credentials)[1] == os.geteuid():
+    if peer_of(connection)[1] == os.geteuid():
         return connection
     connection.close()
     return None
@@ -72,11 +71,10 @@ def _if_own(connection: socket.socket) -> socket.socket | None:
 def local_ranks() -> list[Address]:
     """Return those of every user."""
     found = set()
-    with contextlib.suppress(OSError), open("/proc/net/unix", errors="replace") as file:
-        for line in file:
-            with contextlib.suppress(ValueError):
-                user, world, rank, size, pid, job = line.partition(f" @{_PREFIX}/")[2].split("/")
-                found.add(Address(int(user), world, int(rank), int(size), int(pid), job.strip()))
+    for line in read_proc("net/unix").split("\n"):
+        with contextlib.suppress(ValueError):
+            user, world, rank, size, pid, job = line.partition(f" @{_PREFIX}/")[2].split("/")
+            found.add(Address(int(user), world, int(rank), int(size), int(pid), job.strip()))
     return sorted(found)
 
 

@@ -17,6 +17,7 @@ import traceback
 from collections.abc import Callable
 from types import FrameType
 
+from mlenv.core.process import after_fork
 from mlenv.errors import RendezvousError
 from mlenv.registry.slurm_job import get_time_left
 from mlenv.runtime.messages import Downlinks, Pause, Reached, Resume, StopAfter, StopRequest, Uplink
@@ -115,8 +116,7 @@ def _obey_only_parent() -> None:
 
 
 requests = Requests()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=requests.after_fork)
+after_fork(requests.after_fork)
 
 
 _TIME_TO_COUNT = 2.0

@@ -10,7 +10,7 @@ import sys
 import threading
 from datetime import timedelta
 
-from mlenv.core.threads import say
+from mlenv.core.threads import flush
 from mlenv.errors import ConfigError, MlenvError, call_site
 from mlenv.registry import slurm_job
 from mlenv.registry.current import current
@@ -114,9 +114,7 @@ def requeue() -> bool:
 
     False where there is no Slurm job, or where somebody has cancelled it.
     """
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()  # Slurm may end this process at any moment from here
+    flush(sys.stdout, sys.stderr)  # Slurm may end this process at any moment from here
     # Where a rank has left, no collective can end. Then each of the others asks for itself.
     is_whole = has_peers("requeue()") and not wait_long("requeue()", "all")
     if is_whole:
@@ -132,8 +130,5 @@ def requeue() -> bool:
 def _ask_slurm() -> tuple[bool, str]:
     try:
         return slurm_job.ask_for_requeue(), ""
-    except slurm_job.Cancelled as cancellation:
-        say(f"mlenv: {cancellation}")
-        return False, ""
     except MlenvError as refusal:
         return False, str(refusal)

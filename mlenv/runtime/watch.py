@@ -17,7 +17,7 @@ from typing import NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
-from mlenv.core.threads import say
+from mlenv.core.threads import Task, flush, say
 from mlenv.errors import STALL_STATUS
 from mlenv.runtime import progress, stall_report, torch_private
 from mlenv.runtime.long_waits import Waiter
@@ -278,12 +278,8 @@ def _exit(cause: str) -> NoReturn:
         text = json.dumps({"message": {"message": cause, "extraInfo": details}})
         with contextlib.suppress(KeyError, OSError):
             Path(os.environ["TORCHELASTIC_ERROR_FILE"]).write_text(text)
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
+        flush(sys.stdout, sys.stderr)
 
     with contextlib.suppress(RuntimeError):
-        writer = threading.Thread(target=leave_word, daemon=True)
-        writer.start()
-        writer.join(_TIME_TO_FLUSH)
+        Task(leave_word).done.wait(_TIME_TO_FLUSH)
     os._exit(STALL_STATUS)
