@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mlenv.core import fields
 from mlenv.core.fields import AnyField, parse_host
 from mlenv.core.values import Environment, Value, Values, known
 from mlenv.errors import ConfigError
-
-if TYPE_CHECKING:
-    from mlenv.launchers.fake_rank import FakeRank
 
 # Above most services; below torch's own 29400 and 29500, Kubernetes' node ports (from 30000)
 # and the ephemeral range (from 32768), in which any outgoing connection might hold our port.
@@ -75,13 +72,6 @@ class Launcher:
     def waiting_hint(self, environ: Environment) -> str:
         """Return a reason why the other ranks may never come."""
         return ""
-
-    def fake(self, rank: FakeRank) -> Mapping[str, object]:
-        """Return what it would set for `rank` beyond its table.
-
-        None takes a variable out, and a list or a dict becomes JSON.
-        """
-        return {}
 
     def variables(self) -> set[str]:
         return {*self.markers, *self.table.values(), *self.also_reads}

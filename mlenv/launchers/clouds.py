@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 from mlenv.core import fields
 from mlenv.core.fields import Field, parse_count, parse_host, parse_index, split_tcp_url
@@ -19,9 +18,6 @@ from mlenv.launchers.base import (
     listed_host,
     port_from,
 )
-
-if TYPE_CHECKING:
-    from mlenv.launchers.fake_rank import FakeRank
 
 
 def _parse_json(text: str) -> Any:
@@ -68,9 +64,6 @@ class Kubeflow(NodeLauncher):
             promised = None
         return self.source(environ, values, promised_ranks=promised)
 
-    def fake(self, rank: FakeRank) -> Mapping[str, object]:
-        return {"PET_NPROC_PER_NODE": "auto"}
-
 
 class Kubernetes(NodeLauncher):
     """A Kubernetes indexed Job. The user gives the number of pods in WORLD_SIZE, and the master."""
@@ -86,9 +79,6 @@ class Kubernetes(NodeLauncher):
         source = super().detect(environ)
         # If a launcher inside the pod has set WORLD_SIZE, it no longer counts pods.
         return source if source and (source.explains or not environ.text("RANK")) else None
-
-    def fake(self, rank: FakeRank) -> Mapping[str, object]:
-        return {"MASTER_ADDR": rank.master_addr, "MASTER_PORT": rank.master_port}
 
 
 class SkyPilot(NodeLauncher):
@@ -108,9 +98,6 @@ class SkyPilot(NodeLauncher):
         first = environ.derive(fields.MASTER_ADDR, listing, lambda ips: listed_host(ips.split()[0]))
         values = Values(counted, *environ.read_table(self.table))
         return self.source(environ, values, first, gpus=environ.text("SKYPILOT_NUM_GPUS_PER_NODE"))
-
-    def fake(self, rank: FakeRank) -> Mapping[str, object]:
-        return {"SKYPILOT_NODE_IPS": "\n".join(rank.hosts)}
 
 
 def _parse_hosts(text: str) -> list[str]:
@@ -174,13 +161,6 @@ class SageMaker(NodeLauncher):
         master = environ.derive(fields.MASTER_ADDR, "SM_HOSTS", first)
         return self.source(environ, values, master, gpus=environ.text("SM_NUM_GPUS"))
 
-    def fake(self, rank: FakeRank) -> Mapping[str, object]:
-        return {
-            "SM_HOSTS": list(rank.hosts),
-            "SM_CURRENT_HOST": rank.hosts[rank.node_rank],
-            **dict.fromkeys(self.table.values()),
-        }
-
 
 # Pools 2 and 3 hold parameter or reduction servers and evaluators.
 _WORKER_POOLS = ("workerpool0", "chief", "master", "workerpool1", "worker")
@@ -225,15 +205,9 @@ class Vertex(NodeLauncher):
         port = environ.derive(fields.MASTER_PORT, spec, lambda text: _vertex_master(text)[1])
         return self.source(environ, Values(*job, node, nodes), host, port)
 
-    def fake(self, rank: FakeRank) -> Mapping[str, object]:
-        first, *others = (f"{host}:{rank.master_port}" for host in rank.hosts)
-        task = {"type": f"workerpool{min(rank.rank, 1)}", "index": max(rank.rank - 1, 0)}
-        cluster = {"workerpool0": [first], "workerpool1": others}
-        return {"CLUSTER_SPEC": {"cluster": cluster, "task": task}}
 
-
-_MAIN_INDEX = "AWS_BATCH_JOB_MAIN_NODE_INDEX"
-_MAIN_ADDRESS = "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"
+MAIN_INDEX = "AWS_BATCH_JOB_MAIN_NODE_INDEX"
+MAIN_ADDRESS = "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"
 
 
 def _without_node(job_id: str) -> str:
@@ -249,12 +223,12 @@ class AwsBatch(NodeLauncher):
         fields.JOB_ID: "AWS_BATCH_JOB_ID",
         fields.RESTART_COUNT: "AWS_BATCH_JOB_ATTEMPT",
     }
-    also_reads = (_MAIN_INDEX, _MAIN_ADDRESS)
+    also_reads = (MAIN_INDEX, MAIN_ADDRESS)
     prefixes = ("AWS_BATCH_",)
 
     def detect(self, environ: Environment) -> Source | None:
         node, _, job, attempt = self.table.values()
-        main = environ.read(fields.NODE_RANK, _MAIN_INDEX)
+        main = environ.read(fields.NODE_RANK, MAIN_INDEX)
 
         def main_first(text: str) -> int:
             """Only the main node has an address that the others know, so it must hold rank 0."""
@@ -267,20 +241,12 @@ class AwsBatch(NodeLauncher):
             environ.read(fields.JOB_ID, job, _without_node),
             environ.derive(fields.RESTART_COUNT, attempt, lambda n: parse_count(n) - 1),
         )
-        master = environ.derive(fields.MASTER_ADDR, _MAIN_ADDRESS, parse_host)
+        master = environ.derive(fields.MASTER_ADDR, MAIN_ADDRESS, parse_host)
         is_main = environ.text(node) == (main.text if main else "0")
         if master is None and is_main and environ.hostname:
             master = known(fields.MASTER_ADDR, environ.hostname, "derived: this is the main node")
         port = environ.derive(fields.MASTER_PORT, job, lambda id: derive_port(_without_node(id)))
         return self.source(environ, values, master, port)
-
-    def fake(self, rank: FakeRank) -> Mapping[str, object]:
-        return {
-            "AWS_BATCH_JOB_ID": f"{rank.job_id}#{rank.rank}",
-            "AWS_BATCH_JOB_ATTEMPT": 1,
-            _MAIN_INDEX: 0,
-            _MAIN_ADDRESS: rank.master_addr if rank.rank else None,
-        }
 
 
 _AZURE_MPI_MASTER = "AZ_BATCHAI_MPI_MASTER_NODE"

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mlenv.core import fields
 from mlenv.core.fields import parse_host
@@ -20,9 +19,6 @@ from mlenv.launchers.base import (
     listed_host,
     port_from,
 )
-
-if TYPE_CHECKING:
-    from mlenv.launchers.fake_rank import FakeRank
 
 
 def _top_hosts(path: str) -> list[str]:
@@ -42,7 +38,7 @@ def _top_hosts(path: str) -> list[str]:
         raise ValueError("does not list hosts. Name the master in MASTER_ADDR") from None
 
 
-class OpenMPI(Launcher):
+class OpenMPI(RankLauncher):
     """Open MPI's mpirun, versions 4 and 5."""
 
     name = "openmpi"
@@ -68,12 +64,7 @@ class OpenMPI(Launcher):
             # Slurm's step holds only mpirun's remote daemons, so ranks disagree on its hosts.
             master = environ.derive(fields.MASTER_ADDR, "SLURM_JOB_NODELIST", slurm.first_host)
         namespace = environ.text("PMIX_NAMESPACE") or ""
-        return Source(
-            values,
-            self,
-            why="OMPI_COMM_WORLD_RANK is set",
-            defines_world=True,
-            derived=Values(master, port_from(job or values.get(fields.WORLD_SIZE))),
+        return self.source(values, master, port_from(job))._replace(
             launch_id=namespace and f"Open MPI job {namespace}",
             process_id=f"{namespace} {values[fields.RANK].text}",
             protocol="pmix",
@@ -188,9 +179,6 @@ class Pals(RankLauncher):
             has_shared_variables=fields.JOB_ID not in values,  # srun and Flux set PALS_* too
         )
 
-    def fake(self, rank: FakeRank) -> Mapping[str, object]:
-        return {"PBS_NODEFILE": rank.host_file(), "PALS_APID": f"app-{rank.job_id}"}
-
 
 def _pals_master(environ: Environment) -> Value[str] | None:
     size = environ.text("PMI_SIZE") or environ.text("WORLD_SIZE")
@@ -238,9 +226,6 @@ class Jsrun(RankLauncher):
                 fields.MASTER_ADDR, "LSB_DJOB_RANKFILE", lambda path: _top_hosts(path)[-1]
             )
         return self.source(environ.read_table(self.table), master)
-
-    def fake(self, rank: FakeRank) -> Mapping[str, object]:
-        return {"LSB_DJOB_RANKFILE": rank.host_file("login")}
 
 
 class Flux(RankLauncher):

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterator
+from typing import Literal
 
 from mlenv.core import fields
 from mlenv.core.fields import Field, is_digits, parse_host
 from mlenv.core.values import Environment, Value, Values
 from mlenv.launchers.base import Launcher, Source, derive_port
-
-if TYPE_CHECKING:
-    from mlenv.launchers.fake_rank import FakeRank
 
 # From here up, ids mark the batch script, salloc's shell and other steps that srun did not start.
 _FIRST_RESERVED_STEP = 0xFFFFFFF0
@@ -139,25 +136,6 @@ class Slurm(Launcher):
         if not environ.text("SLURM_PTY_PORT"):
             return ""
         return " In the shell of `srun --pty` no other rank runs: set MLENV_LAUNCHER=none."
-
-    def fake(self, rank: FakeRank) -> Mapping[str, object]:
-        runs = [(count, len(list(nodes))) for count, nodes in itertools.groupby(rank.counts)]
-        counts = ",".join(
-            f"{count}(x{nodes})" if nodes > 1 else str(count) for count, nodes in runs
-        )
-        nodelist, first = ",".join(rank.hosts), rank.rank - rank.local_rank
-        if rank.num_nodes > 1 and rank.has_numbered_hosts:
-            nodelist = f"node[01-{rank.num_nodes:02}]"
-        return {
-            **dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_STEP_NODELIST"), nodelist),
-            **dict.fromkeys(("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"), counts),
-            **dict.fromkeys(("SLURM_JOB_NUM_NODES", "SLURM_NNODES"), rank.num_nodes),
-            "SLURM_NTASKS": rank.world_size,
-            "SLURM_STEP_ID": 0,
-            "SLURM_GTIDS": ",".join(map(str, range(first, first + rank.local_world_size))),
-            "SLURMD_NODENAME": rank.hosts[rank.node_rank],
-            "SLURM_RESTART_COUNT": None,
-        }
 
 
 def job_reference(environ: Environment) -> str | None:

@@ -2,15 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
 from mlenv.core import fields
 from mlenv.core.values import Environment
 from mlenv.launchers.base import Launcher, Source
-
-if TYPE_CHECKING:
-    from mlenv.launchers.fake_rank import FakeRank
 
 PRIVATE_RUN = "mlenv-spawn"  # how the run id of `spawn()` begins
 NODE_COUNT = "NNODES"  # launch scripts set it for torchrun, beside NODE_RANK
@@ -72,9 +66,6 @@ class MlenvRun(Torchrun):
 
     def detect(self, environ: Environment) -> Source | None:
         return self._read(environ) if _is_mlenvs(environ) else None
-
-    def fake(self, rank: FakeRank) -> Mapping[str, object]:
-        return {"MLENV_RUN_ID": rank.job_id}
 
 
 def _is_mlenvs(environ: Environment) -> bool:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from mlenv import env
 from mlenv.core.fields import DOTENV, LOCAL_RANK, RANK, SETTINGS, WORLD_SIZE
 from mlenv.core.values import Values
 from mlenv.errors import ConfigError, call_site
+from mlenv.launchers import clouds
 from mlenv.launchers.base import Launcher
-from mlenv.launchers.fake_rank import FakeRank, numbered_hosts
 from mlenv.registry import inheritance
 from mlenv.registry.resolution import check_ranges
 from mlenv.registry.setters import before_init, number
@@ -55,7 +57,7 @@ def launcher_named(name: str) -> Launcher:
 def variables_of(name: str, rank: FakeRank) -> dict[str, str]:
     launcher = launcher_named(name)
     table = {variable: getattr(rank, f.name, None) for f, variable in launcher.table.items()}
-    variables = {**table, **launcher.fake(rank)}
+    variables = {**table, **_beyond_table(launcher, rank)}
     return {
         variable: json.dumps(value) if isinstance(value, list | dict) else str(value)
         for variable, value in variables.items()
@@ -84,9 +86,110 @@ def fake_launcher(
         )
     counts = [world_size // nodes + (node < world_size % nodes) for node in range(nodes)]
     with tempfile.TemporaryDirectory(prefix="mlenv-") as directory:
-        variables = variables_of(name, FakeRank(rank, counts, numbered_hosts(nodes), directory))
+        variables = variables_of(name, FakeRank(rank, counts, _numbered_hosts(nodes), directory))
         # Also what mlenv does not read, since the code under test may.
         prefixes = tuple(prefix for each in state.data.launchers for prefix in each.prefixes)
         real = dict.fromkeys(variable for variable in os.environ if variable.startswith(prefixes))
         with isolated(real | variables):
             yield variables
+
+
+@dataclass(frozen=True)
+class FakeRank:
+    """A rank of a job whose ranks fill the nodes in order. An attribute has its field's name."""
+
+    rank: int
+    counts: Sequence[int]  # of ranks, by node
+    hosts: Sequence[str]
+    directory: str  # for host files
+    master_port: int = 29500
+    job_id: str = "4242"
+    restart_count: int = 0
+
+    @property
+    def world_size(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.counts)
+
+    @property
+    def node_rank(self) -> int:
+        return sum(end <= self.rank for end in itertools.accumulate(self.counts))
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank - sum(self.counts[: self.node_rank])
+
+    @property
+    def local_world_size(self) -> int:
+        return self.counts[self.node_rank]
+
+    @property
+    def master_addr(self) -> str:
+        return self.hosts[0]
+
+    def host_file(self, *first: str) -> str:
+        path = os.path.join(self.directory, "-".join(("hosts", *first)))
+        slots = [h for h, count in zip(self.hosts, self.counts, strict=True) for _ in range(count)]
+        with open(path, "w") as file:
+            file.writelines(f"{host}\n" for host in (*first, *slots))
+        return path
+
+
+def _numbered_hosts(count: int) -> list[str]:
+    return [f"node{number:02}" for number in range(1, count + 1)]
+
+
+def _beyond_table(launcher: Launcher, rank: FakeRank) -> Mapping[str, object]:
+    """Return what else it would set. None takes a variable out; a list or a dict becomes JSON."""
+    match launcher.name:
+        case "mlenv":
+            return {"MLENV_RUN_ID": rank.job_id}
+        case "slurm":
+            return _of_slurm(rank)
+        case "pals":
+            return {"PBS_NODEFILE": rank.host_file(), "PALS_APID": f"app-{rank.job_id}"}
+        case "jsrun":
+            return {"LSB_DJOB_RANKFILE": rank.host_file("login")}
+        case "kubeflow":
+            return {"PET_NPROC_PER_NODE": "auto"}
+        case "kubernetes":
+            return {"MASTER_ADDR": rank.master_addr, "MASTER_PORT": rank.master_port}
+        case "skypilot":
+            return {"SKYPILOT_NODE_IPS": "\n".join(rank.hosts)}
+        case "sagemaker":
+            hosts = {"SM_HOSTS": list(rank.hosts), "SM_CURRENT_HOST": rank.hosts[rank.node_rank]}
+            return {**hosts, **dict.fromkeys(launcher.table.values())}
+        case "vertex":
+            first, *others = (f"{host}:{rank.master_port}" for host in rank.hosts)
+            task = {"type": f"workerpool{min(rank.rank, 1)}", "index": max(rank.rank - 1, 0)}
+            cluster = {"workerpool0": [first], "workerpool1": others}
+            return {"CLUSTER_SPEC": {"cluster": cluster, "task": task}}
+        case "awsbatch":
+            return {
+                "AWS_BATCH_JOB_ID": f"{rank.job_id}#{rank.rank}",
+                "AWS_BATCH_JOB_ATTEMPT": 1,
+                clouds.MAIN_INDEX: 0,
+                clouds.MAIN_ADDRESS: rank.master_addr if rank.rank else None,
+            }
+    return {}
+
+
+def _of_slurm(rank: FakeRank) -> Mapping[str, object]:
+    runs = [(count, len(list(nodes))) for count, nodes in itertools.groupby(rank.counts)]
+    counts = ",".join(f"{count}(x{nodes})" if nodes > 1 else str(count) for count, nodes in runs)
+    nodelist, first = ",".join(rank.hosts), rank.rank - rank.local_rank
+    if rank.num_nodes > 1 and rank.hosts == _numbered_hosts(rank.num_nodes):
+        nodelist = f"node[01-{rank.num_nodes:02}]"
+    return {
+        **dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_STEP_NODELIST"), nodelist),
+        **dict.fromkeys(("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"), counts),
+        **dict.fromkeys(("SLURM_JOB_NUM_NODES", "SLURM_NNODES"), rank.num_nodes),
+        "SLURM_NTASKS": rank.world_size,
+        "SLURM_STEP_ID": 0,
+        "SLURM_GTIDS": ",".join(map(str, range(first, first + rank.local_world_size))),
+        "SLURMD_NODENAME": rank.hosts[rank.node_rank],
+        "SLURM_RESTART_COUNT": None,
+    }

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 from support import PROBE, WARM_PYTHON, WARM_RUN, assert_layout
 
-from mlenv.launchers.fake_rank import FakeRank
-from mlenv.testing.fakes import variables_of
+from mlenv.testing.fakes import FakeRank, variables_of
 
 pytestmark = pytest.mark.cluster
 
