@@ -12,8 +12,8 @@ from argparse import Namespace
 from mlenv.core.threads import Deadline, Overdue, wait_for
 from mlenv.core.wording import format_table
 from mlenv.errors import MlenvError, RendezvousError
+from mlenv.runtime import dist, status_socket, torch
 from mlenv.runtime import options as init_options
-from mlenv.runtime import status_socket
 from mlenv.runtime.collectives import all_gather, barrier
 from mlenv.runtime.session import Context, open_session
 from mlenv.runtime.startup import NEEDS_LINKS, init
@@ -91,8 +91,6 @@ def _report_failure(error: MlenvError) -> None:
 
 def _all_reduce(context: Context) -> list[list[str]]:
     """Check a sum on the device, and return every rank's row of the table."""
-    import torch
-    import torch.distributed as dist
 
     total = torch.tensor([context.rank + 1], device=context.device)
     dist.all_reduce(total)

@@ -156,7 +156,7 @@ def _cause(outcome: Outcome, job: LocalJob, layout: Layout) -> Cause | None:
     place = f" on {socket.gethostname()}" * (len(layout.sizes) > 1)
     is_hidden = job.ranks[first.index].prefixes[1] is None
     return Cause(
-        "stall" if first.stall else "echo" if first.is_echo else "failure",
+        "stall" if first.stall else "echo" if first.is_consequence else "failure",
         first.time,
         first.status if first.status > 0 else 128 - first.status,
         first.stall or f"rank {layout.ranks[first.index]}{place} {first.ending()}",

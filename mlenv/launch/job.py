@@ -63,7 +63,7 @@ class Failure:
     status: int  # as `subprocess` gives it: negative for a signal
     summary: str = ""
     traceback: str = ""
-    is_echo: bool = False  # a broken connection, which another rank's end would explain
+    is_consequence: bool = False  # a broken connection, which another rank's end would explain
     exception: bytes = b""
     stall: str = ""  # it left at the stall limit, with this sentence on the rank at fault
 

@@ -49,9 +49,9 @@ class Rank:
         if job.is_function and (
             job.start_method == "fork" or (gains_time and internals.CAN_RUN_EXIT_HANDLERS)
         ):
-            exit_quickly(status, inherited_modules)
+            _exit_quickly(status, inherited_modules)
         if job.start_method != "spawn":
-            atexit.register(keep_modules_with_their_globals, inherited_modules)
+            atexit.register(_keep_modules_with_their_globals, inherited_modules)
         raise ScriptExit(status)
 
     def _start_afresh(self) -> None:
@@ -165,7 +165,7 @@ def note_failure(folder: Folder, index: int, error: BaseException, *, with_excep
         # A syntax error's text begins with the indented source.
         failure.summary = next(t for t in traceback.format_exception_only(error) if t[0] != " ")
         failure.traceback = "".join(traceback.format_exception(_without_our_frames(error)))
-    failure.is_echo = is_broken_connection(error)
+    failure.is_consequence = is_broken_connection(error)
     if with_exception:
         with contextlib.suppress(Exception):
             failure.exception = cloudpickle.dumps(error)
@@ -184,7 +184,7 @@ _LAYERS: dict[type, int] = {
 }
 
 
-def keep_modules_with_their_globals(inherited_modules: Collection[str]) -> None:
+def _keep_modules_with_their_globals(inherited_modules: Collection[str]) -> None:
     """Have Python's exit close what the rank's globals hold, whatever holds them in turn.
 
     The collector leaves inherited objects alone, so a hook or a cache among them keeps globals
@@ -198,7 +198,7 @@ def keep_modules_with_their_globals(inherited_modules: Collection[str]) -> None:
             vars(module)["__own_module__"] = module
 
 
-def exit_quickly(status: int, inherited_modules: Collection[str]) -> NoReturn:
+def _exit_quickly(status: int, inherited_modules: Collection[str]) -> NoReturn:
     """Finish what the rank itself has begun, in less time than Python's exit takes for torch."""
     try:
         if not status:

@@ -193,7 +193,9 @@ def _failures(folder: Folder, ordered: list[Failure]) -> str:
     cause, *others = ordered
     parts = [f"Rank {cause.index} {cause.ending()}", cause.traceback or _stack(folder, cause.index)]
     if later := [
-        failure for failure in others if not failure.is_echo and failure.ending() != cause.ending()
+        failure
+        for failure in others
+        if not failure.is_consequence and failure.ending() != cause.ending()
     ]:
         parts.append("\n".join(f"Then rank {f.index} {f.ending()}" for f in later))
     return "\n\n".join(part.strip() for part in parts if part)

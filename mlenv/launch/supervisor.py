@@ -286,7 +286,9 @@ class _Ranks:
         if self._failures:
             self._wait(
                 _TIME_FOR_CAUSE,
-                until=lambda: self._is_told_to_end or not self._ordered_failures()[0].is_echo,
+                until=lambda: (
+                    self._is_told_to_end or not self._ordered_failures()[0].is_consequence
+                ),
             )
             self._folder.mark(FAILING)
         outcome = Outcome(self._ordered_failures(), [] if self._failures else list(self._running))
@@ -297,7 +299,9 @@ class _Ranks:
         if not self._ranks_know():
             # One that has failed by itself is on its way out, and may still be printing why.
             failures = self._ordered_failures()
-            spared = {each.index for each in failures if each.is_echo == failures[0].is_echo}
+            spared = {
+                each.index for each in failures if each.is_consequence == failures[0].is_consequence
+            }
             self._send(signal.SIGTERM, self._running.keys() - spared)
         if system.IS_POSIX:
             self._send(signal.SIGCONT)  # a stopped rank would not act on it
@@ -364,7 +368,7 @@ class _Ranks:
     def _ordered_failures(self) -> list[Failure]:
         leaving = filter(None, map(self._folder.failure, self._running))
         failures = [*self._failures.values(), *leaving]
-        return sorted(failures, key=lambda each: (not each.stall, each.is_echo, each.time))
+        return sorted(failures, key=lambda each: (not each.stall, each.is_consequence, each.time))
 
     def _collect_stacks(self) -> None:
         if system.STACK_SIGNAL:

@@ -116,7 +116,7 @@ class Slurm(Launcher):
     def serves_store(self, environ: Environment, host: str) -> bool | None:
         # The node list is sorted, so its first host need not hold rank 0.
         first = environ.derive(fields.MASTER_ADDR, "SLURM_STEP_NODELIST", first_host)
-        local_rank, position = environ.text("SLURM_LOCALID"), _position(environ)
+        local_rank, position = environ.text("SLURM_LOCALID"), _own_position(environ)
         if first is None or local_rank is None or position is None or host != first.get():
             return None
         return (position, local_rank) == (0, "0")
@@ -208,7 +208,7 @@ def _local_size(environ: Environment) -> Value[int] | None:
             fields.LOCAL_WORLD_SIZE, "SLURM_GTIDS", lambda ranks: len(ranks.split(","))
         )
     node = environ.read(fields.NODE_RANK, "SLURM_NODEID")
-    position = None if node and not mixed else _position(environ)
+    position = None if node and not mixed else _own_position(environ)
     if node is None and position is None:
         return None
 
@@ -219,7 +219,7 @@ def _local_size(environ: Environment) -> Value[int] | None:
     return environ.read(fields.LOCAL_WORLD_SIZE, "SLURM_STEP_TASKS_PER_NODE", count)
 
 
-def _position(environ: Environment) -> int | None:
+def _own_position(environ: Environment) -> int | None:
     """Return this node's place in the step's node list."""
     name = environ.text("SLURMD_NODENAME") or environ.hostname
     nodelist = environ.text("SLURM_STEP_NODELIST")
@@ -245,7 +245,7 @@ Pattern = tuple[list[tuple[str, list[Span]]], str]
 _MOST_BRACKETS = 100
 
 
-def _malformed(reason: str) -> ValueError:
+def _bad_nodelist(reason: str) -> ValueError:
     return ValueError(
         f"is not a Slurm node list: {reason}. "
         "Leave the variable as Slurm set it, or name the master in MASTER_ADDR"
@@ -258,29 +258,31 @@ def _parse_spans(text: str) -> list[Span]:
         first, dash, last = part.partition("-")
         last = last if dash else first
         if not (is_digits(first) and is_digits(last) and int(first) <= int(last)):
-            raise _malformed(f"{part[:40]!r} is not a number or a rising range")
+            raise _bad_nodelist(f"{part[:40]!r} is not a number or a rising range")
         spans.append((int(first), int(last), len(first)))
     return spans
 
 
-def _parse(nodelist: str) -> list[Pattern]:
+def _parse_nodelist(nodelist: str) -> list[Pattern]:
     patterns = []
     # An unpaired bracket becomes part of a name here, and is refused below.
     for entry in re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", nodelist):
         pieces = re.split(r"\[([^\[\]]*)\]", entry)
         literals, ranges = pieces[::2], pieces[1::2]
         if any("[" in literal or "]" in literal for literal in literals):
-            raise _malformed("its brackets do not pair up")
+            raise _bad_nodelist("its brackets do not pair up")
         if len(ranges) > _MOST_BRACKETS:
-            raise _malformed(f"a name has over {_MOST_BRACKETS} ranges")
+            raise _bad_nodelist(f"a name has over {_MOST_BRACKETS} ranges")
         groups = [(literals[index], _parse_spans(text)) for index, text in enumerate(ranges)]
         patterns.append((groups, literals[-1]))
     if not patterns:
-        raise _malformed("it names no host")
+        raise _bad_nodelist("it names no host")
     return patterns
 
 
-def _names(groups: list[tuple[str, list[Span]]], order: list[int]) -> Iterator[dict[int, str]]:
+def _combinations(
+    groups: list[tuple[str, list[Span]]], order: list[int]
+) -> Iterator[dict[int, str]]:
     """Yield the text of each group, for every combination. The first in `order` counts slowest."""
     if not order:
         yield {}
@@ -288,16 +290,16 @@ def _names(groups: list[tuple[str, list[Span]]], order: list[int]) -> Iterator[d
     prefix, spans = groups[order[0]]
     for first, last, width in spans:
         for number in range(first, last + 1):
-            for rest in _names(groups, order[1:]):
+            for rest in _combinations(groups, order[1:]):
                 yield {order[0]: prefix + str(number).zfill(width), **rest}
 
 
 def hosts(nodelist: str) -> Iterator[str]:
     """Yield the hosts in the order of `scontrol show hostnames`."""
-    for groups, suffix in _parse(nodelist):
+    for groups, suffix in _parse_nodelist(nodelist):
         # In Slurm the last bracket counts fastest, then the others from the left.
         order = [*reversed(range(len(groups) - 1)), len(groups) - 1] if groups else []
-        for parts in _names(groups, order):
+        for parts in _combinations(groups, order):
             yield "".join(text for _, text in sorted(parts.items())) + suffix
 
 
@@ -306,7 +308,7 @@ def first_host(nodelist: str) -> str:
     try:
         return parse_host(host)
     except ValueError:
-        raise _malformed(f"{host[:80]!r} is not a host name") from None
+        raise _bad_nodelist(f"{host[:80]!r} is not a host name") from None
 
 
 def position_of(host: str, nodelist: str, limit: int = 100_000) -> int | None:
@@ -317,7 +319,7 @@ def position_of(host: str, nodelist: str, limit: int = 100_000) -> int | None:
     return None
 
 
-def _runs(counts: str) -> list[tuple[int, int]]:
+def _parse_counts(counts: str) -> list[tuple[int, int]]:
     runs = []
     for part in counts.split(","):
         tasks, repeats, nodes = part.partition("(x")
@@ -330,14 +332,14 @@ def _runs(counts: str) -> list[tuple[int, int]]:
 
 
 def task_counts(counts: str) -> Iterator[int]:
-    for task_count, node_count in _runs(counts):
+    for task_count, node_count in _parse_counts(counts):
         yield from (task_count for _ in range(node_count))
 
 
 def tasks_on_node(counts: str, node: int) -> int:
     """Return the entry for `node` in a list of task counts."""
     remaining = node
-    for task_count, node_count in _runs(counts):
+    for task_count, node_count in _parse_counts(counts):
         if 0 <= remaining < node_count and task_count:
             return task_count
         remaining -= node_count

@@ -35,7 +35,7 @@ class Declaration(Generic[T]):
 
     @property
     def conversion(self) -> Conversion:
-        if conversion := conversion_for(self.kind):
+        if conversion := _conversion_for(self.kind):
             return conversion
         raise ConfigError(
             f"{self.call} has the type {_name_of(self.kind)}. Use str, int, float, bool, Path, an "
@@ -129,7 +129,7 @@ class Conversion(NamedTuple):
     is_custom: bool = False
 
 
-def conversion_for(kind: object) -> Conversion | None:
+def _conversion_for(kind: object) -> Conversion | None:
     """Return None if `kind` is nothing that text can be read as."""
     if typing.get_origin(kind) is list and len(items := typing.get_args(kind)) == 1:
         item = _single(items[0])

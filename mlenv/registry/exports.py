@@ -48,7 +48,7 @@ def load_dotenv(path: str | os.PathLike[str] | None = None, *, override: bool = 
         wanted = [e for e in entries.values() if _may_export(e, resolution, override)]
         texts, warnings = _checked(wanted, resolution)
         state.load(dotenv, texts)
-    warnings += catch_up(texts, snapshot.environ.texts)
+    warnings += _catch_up(texts, snapshot.environ.texts)
     for message in (*about_dotenv(dotenv, state.data.declared), *warnings):
         state.warn_once(message)
 
@@ -58,7 +58,7 @@ def export_torch_settings(resolution: Resolution) -> None:
     ours = [entry for entry in entries if entry.key.startswith(TORCH_PREFIXES) and entry.text]
     texts, warnings = _checked([e for e in ours if not os.environ.get(e.key)], resolution)
     state.export(texts)
-    for message in (*warnings, *catch_up(texts, {})):
+    for message in (*warnings, *_catch_up(texts, {})):
         state.warn_once(message)
 
 
@@ -118,7 +118,7 @@ def has_been_read(variable: str) -> bool:
     return variable.startswith(tuple(f"TORCH_{start}" for start in starts.split()))
 
 
-def catch_up(exported: Texts, before: Mapping[str, str]) -> list[str]:
+def _catch_up(exported: Texts, before: Mapping[str, str]) -> list[str]:
     """Have torch take up what was just exported. Return a warning for each that it cannot."""
     warnings = []
     for variable, (text, source) in exported.items():

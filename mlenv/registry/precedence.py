@@ -34,7 +34,7 @@ from mlenv.errors import ConfigError
 from mlenv.launchers import detect
 from mlenv.launchers.base import Launcher, Source
 from mlenv.registry.inheritance import Inheritance, inherit, mark
-from mlenv.registry.resolution import Inputs, Layers, Resolution
+from mlenv.registry.resolution import Inputs, Resolution
 
 _WORLD = {field.variable for field in WORLD}
 _IDENTITY = _WORLD | {field.variable for field in LOCAL}
@@ -57,25 +57,14 @@ def apply_precedence(inputs: Inputs) -> Resolution:
     dotenv = _what_is_left_to(file, launchers, forced)
 
     # The innermost of these that defines a world supplies it. Others fill in where they agree.
-    layers = _one_world([*own, *launchers, dotenv], launchers)
-    layers = _one_job(layers)
+    sources = [*own, *launchers, dotenv]
+    layers = Resolution(sources, inputs, inheritance, own, found, forced, launchers, file, dotenv)
+    layers = _one_job(_one_world(layers))
 
-    # 3. What follows from the launcher.
+    # 3. What follows from the launcher. 4. The default: see `Resolution.value_or_default`.
     layers = _with_derived_layout(layers)
     layers = _without_laptop_endpoint(layers)
-    layers = _with_derived_endpoint(layers)
-
-    # 4. The default is the field's own: see `Resolution.value_or_default`.
-    return Resolution(
-        layers,
-        inputs=inputs,
-        inheritance=inheritance,
-        found=found,
-        forced=forced,
-        dotenv=dotenv,
-        own=own,
-        file=file,
-    )
+    return _with_derived_endpoint(layers)
 
 
 # 1. The process environment
@@ -200,10 +189,11 @@ def _what_is_left_to(
     return file
 
 
-def _one_world(sources: Sequence[Source], launchers: Sequence[Source]) -> Layers:
+def _one_world(layers: Resolution) -> Resolution:
     """Take rank and size from no further out than the first source that defines a world."""
+    sources = layers.sources
     last = next((i for i, source in enumerate(sources) if source.defines_world), len(sources))
-    world = Layers(sources[: last + 1], launchers)
+    world = layers._replace(sources=sources[: last + 1])
     is_assigned = any(s.defines_world and s.kind in ("group", "assigned") for s in sources)
 
     def counted(position: int, source: Source) -> Source:
@@ -216,10 +206,10 @@ def _one_world(sources: Sequence[Source], launchers: Sequence[Source]) -> Layers
 
         return source.where(counts)
 
-    return Layers((counted(*each) for each in enumerate(sources)), launchers)
+    return layers._replace(sources=[counted(*each) for each in enumerate(sources)])
 
 
-def _one_job(layers: Layers) -> Layers:
+def _one_job(layers: Resolution) -> Resolution:
     """The outermost job id is the one that users look up. The count is whichever restarted."""
     ids = [source.values[JOB_ID] for source in layers.sources if JOB_ID in source.values]
 
@@ -234,7 +224,7 @@ def _one_job(layers: Layers) -> Layers:
 # 3. What follows from the launcher
 
 
-def _with_derived_layout(layers: Layers) -> Layers:
+def _with_derived_layout(layers: Resolution) -> Resolution:
     def derive(field: Field[int]) -> Value[int] | None:
         size = layers.get(WORLD_SIZE)
         if size is None or size == 1:
@@ -250,11 +240,11 @@ def _with_derived_layout(layers: Layers) -> Layers:
     return layers.with_derived(*(deferred(field, derive) for field in (*LOCAL, *NODE)))
 
 
-def _without_laptop_endpoint(layers: Layers) -> Layers:
+def _without_laptop_endpoint(layers: Resolution) -> Resolution:
     return layers.where(lambda s, value: s.kind != "dotenv" or not is_laptop_only(value, layers))
 
 
-def is_laptop_only(value: Value[T], layers: Layers) -> bool:
+def is_laptop_only(value: Value[T], layers: Resolution) -> bool:
     """Tell whether a value from `.env` would tie a job on several nodes to loopback."""
     if value.field is MASTER_ADDR:
         is_local = is_loopback(str(value.get()))
@@ -266,7 +256,7 @@ def is_laptop_only(value: Value[T], layers: Layers) -> bool:
     return is_local and layers.launched_on_several_nodes()
 
 
-def _with_derived_endpoint(layers: Layers) -> Layers:
+def _with_derived_endpoint(layers: Resolution) -> Resolution:
     is_launched = any(s.defines_world and not s.launcher.is_plain for s in layers.launchers)
 
     def derive(field: Field[T]) -> Value[T] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import EllipsisType
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
 from mlenv.core import fields
 from mlenv.core.fields import AnyField, Field, T
@@ -42,18 +42,25 @@ class Inputs(NamedTuple):
         return next(filter(None, (layer.read(field) for layer in layers)), None)
 
 
-class Layers:
+class Resolution(NamedTuple):
     """A field's value is that of the first source that has one."""
 
-    def __init__(self, sources: Iterable[Source], launchers: Sequence[Source]) -> None:
-        self.sources: Final = tuple(sources)
-        self.launchers: Final = launchers  # with all that they say, whether it counts or not
+    sources: Sequence[Source]
+    # What was learnt on the way to those:
+    inputs: Inputs
+    inheritance: Inheritance
+    own: Sequence[Source]  # the group and the setters
+    found: Sequence[Source]  # the launchers, before any was overruled
+    forced: Value[str] | None  # MLENV_LAUNCHER, if it applies
+    launchers: Sequence[Source]  # those that count, with all that they say
+    file: Source
+    dotenv: Source  # the fields that the launcher leaves to the file
 
-    def where(self, counts: Callable[[Source, Value[Any]], bool]) -> Layers:
-        return Layers((s.where(partial(counts, s)) for s in self.sources), self.launchers)
+    def where(self, counts: Callable[[Source, Value[Any]], bool]) -> Resolution:
+        return self._replace(sources=[s.where(partial(counts, s)) for s in self.sources])
 
-    def with_derived(self, *values: Value[Any] | None) -> Layers:
-        return Layers([*self.sources, Source(Values(*values), kind="derived")], self.launchers)
+    def with_derived(self, *values: Value[Any] | None) -> Resolution:
+        return self._replace(sources=[*self.sources, Source(Values(*values), kind="derived")])
 
     def value(self, field: Field[T]) -> Value[T] | None:
         return next((s.values[field] for s in self.sources if field in s.values), None)
@@ -103,31 +110,6 @@ class Layers:
         counts = [source.values.get(fields.NUM_NODES) for source in self.launchers]
         return any(count.get() > 1 for count in counts if count)
 
-
-class Resolution(Layers):
-    """The layers of a process, with what was learnt on the way to them."""
-
-    def __init__(
-        self,
-        layers: Layers,
-        *,
-        inputs: Inputs,
-        inheritance: Inheritance,
-        found: Sequence[Source],
-        forced: Value[str] | None,
-        dotenv: Source,
-        own: Sequence[Source],
-        file: Source,
-    ) -> None:
-        super().__init__(layers.sources, layers.launchers)
-        self.inputs: Final = inputs
-        self.inheritance: Final = inheritance
-        self.found: Final = found  # the launchers, before any was overruled
-        self.forced: Final = forced  # MLENV_LAUNCHER, if it applies
-        self.dotenv: Final = dotenv  # the fields that the launcher leaves to the file
-        self._own: Final = own  # the group and the setters
-        self._file: Final = file
-
     def value_or_default(self, field: Field[T]) -> Value[T] | None:
         """Return the field's value, or its default where that is no guess."""
         if value := self.value(field):
@@ -140,7 +122,7 @@ class Resolution(Layers):
 
     def shadowed(self, field: Field[T]) -> list[Value[T]]:
         """Return the other values on offer for `field`."""
-        sources = (*self._own, *self.launchers, self._file, *self.found)
+        sources = (*self.own, *self.launchers, self.file, *self.found)
         offers = [source.values[field] for source in sources if field in source.values]
         distinct = {(offer.source, offer.text): offer for offer in offers}
         if chosen := self.value(field):
@@ -157,7 +139,7 @@ class Resolution(Layers):
             if starter.launcher.is_plain and self.inheritance.launcher:
                 return self.inheritance.launcher, "the parent process called init()"
             return starter.launcher.name, f"{self.forced} forces it" if self.forced else starter.why
-        for source in (*self._own, *self.launchers, self.dotenv):
+        for source in (*self.own, *self.launchers, self.dotenv):
             stated = next(filter(None, map(source.values.get, fields.WORLD)), None)
             if stated and source.kind != "group":
                 plain = next(each for each in self.inputs.launchers if each.is_plain)
@@ -171,6 +153,8 @@ class Resolution(Layers):
         name = self.launcher()[0]
         return next((each for each in self.inputs.launchers if each.name == name), Launcher())
 
+
+# Checks on combinations of fields
 
 _BELOW = (
     (fields.RANK, fields.WORLD_SIZE),

@@ -112,6 +112,7 @@ def _in_another_process(declaration: Declaration[T]) -> Variable[T]:
     return Variable(declaration)
 
 
+# Classes stand apart from functions, or mypy would take `T` from the default.
 @overload
 def declare(
     name: str,

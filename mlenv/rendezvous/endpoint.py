@@ -100,7 +100,7 @@ def _ask_launcher(resolution: Resolution, values: Values, timeout: float) -> Val
     def ask() -> Values:
         if protocol not in _answers:
             source = f"asking {launcher.name}"
-            answers = (ask_pmi if protocol == "pmi" else ask_pmix)(rank)
+            answers = (_ask_pmi if protocol == "pmi" else _ask_pmix)(rank)
             told = [Value(f, f.variable, text, source) for f, text in answers]
             _answers[protocol] = Values(*told)
         return _answers[protocol]
@@ -130,7 +130,7 @@ def _ask_launcher(resolution: Resolution, values: Values, timeout: float) -> Val
 _LINE_LIMIT = 4096
 
 
-def ask_pmi(rank: int) -> list[tuple[AnyField, str]]:
+def _ask_pmi(rank: int) -> list[tuple[AnyField, str]]:
     """Return the master and the world size. Every rank must ask, once; failure is an `OSError`."""
     try:
         if os.environ.get("PMI_FD"):
@@ -209,7 +209,7 @@ class _Value(ctypes.Structure):  # pmix_value_t, as far as a string goes
     _fields_ = (("kind", ctypes.c_uint16), ("string", ctypes.c_char_p))
 
 
-def ask_pmix(rank: int) -> list[tuple[AnyField, str]]:
+def _ask_pmix(rank: int) -> list[tuple[AnyField, str]]:
     """Return the master. Failure is an `OSError`."""
     if not any(name.startswith("PMIX_SERVER_URI") for name in os.environ):
         raise OSError("no PMIX_SERVER_URI is set")

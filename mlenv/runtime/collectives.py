@@ -10,7 +10,7 @@ from mlenv.core.fields import T
 from mlenv.core.wording import name_ranks
 from mlenv.errors import NotSetError
 from mlenv.registry.getters import get_local_rank_optional, get_rank, is_master
-from mlenv.runtime import dtensors, reduction
+from mlenv.runtime import dist, dtensors, reduction
 from mlenv.runtime.pickling import Parcel, check_pickled, unpack
 from mlenv.runtime.session import has_peers, open_session
 from mlenv.runtime.transport import Peers
@@ -26,8 +26,6 @@ def barrier(*, group: ProcessGroup | DeviceMesh | None = None) -> None:
     """Wait for every rank of the group. Does nothing in a world of one."""
     peers = Peers("barrier()", group)
     if peers.size > 1:
-        import torch.distributed as dist
-
         # Without an index NCCL takes the calling thread's current GPU, which in a new thread is 0.
         index = peers.device().index
         dist.barrier(peers.group, device_ids=None if index is None else [index])
@@ -87,13 +85,6 @@ def broadcast(obj: T, src: int = 0, *, group: ProcessGroup | DeviceMesh | None =
 def _is_alone_without_dtensors(obj: object, peers: Peers) -> bool:
     """A group of one may still hold a part of a DTensor, whose mesh is another group."""
     return peers.size == 1 and not (dtensors.are_in_use() and Parcel(obj).dtensors)
-
-
-def any_rank(flag: bool) -> bool:
-    import torch
-
-    peers = Peers("should_stop()", None)
-    return bool(peers.reduce(torch.tensor([int(flag)], device=peers.device()), "sum").item())
 
 
 def wait_long(call: str, awaited: Awaited) -> bool:

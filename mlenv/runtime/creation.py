@@ -51,9 +51,9 @@ class Creation:
     _device: torch.device
 
     def __init__(
-        self, resolution: Resolution, values: Values, placement: devices.Placement, options: Options
+        self, resolution: Resolution, values: Values, choice: devices.DeviceChoice, options: Options
     ) -> None:
-        self._values, self._placement, self._options = values, placement, options
+        self._values, self._choice, self._options = values, choice, options
         self._resolution, self._launcher = resolution, resolution.launcher_in_use()
         self._rank, self._size = values[RANK].get(), values[WORLD_SIZE].get()
         self._timeout = options.timeout
@@ -77,7 +77,7 @@ class Creation:
         return self._session()
 
     def _session(self, call: RollCall | None = None, links: Links | None = None) -> Session:
-        backend, monitor = self._placement.backend, None
+        backend, monitor = self._choice.backend, None
         context = new_context(self._values, self._resolution.launcher()[0], self._device, backend)
         if links:
             job = self._resolution.get(JOB_ID) or ""
@@ -90,27 +90,27 @@ class Creation:
         )
 
     def _prepare(self, place_on_gpus: int = 0, *, is_compared: bool) -> None:
-        self._device = self._placement.device(
+        self._device = self._choice.device(
             self._values, self._launcher, place_on_gpus, is_compared=is_compared
         )
         devices.select(self._device)
-        backends, exports = self._placement.backends, current().inputs.assigned
+        backends, exports = self._choice.backends, current().inputs.assigned
         nccl = "nccl" in backends and self._size > 1
         network.check_named(gloo="gloo" in backends, nccl=nccl, exports=exports)
 
     def _make_room(self, *, hosts_store: bool) -> bool:
         """The store has a connection to each rank, and so has gloo on each of its interfaces."""
-        connects_all = "gloo" in self._placement.backends and not gloo_connects_lazily()
+        connects_all = "gloo" in self._choice.backends and not gloo_connects_lazily()
         for_each_rank = hosts_store + (gloo_interface_count() if connects_all else 0)
         return network.make_room(for_each_rank * self._size, self._size)
 
     def _needs_plain_backend(self) -> bool:
-        return self._placement.has_added_cpu and any(n in sys.modules for n in _NEED_PLAIN_BACKEND)
+        return self._choice.has_added_cpu and any(n in sys.modules for n in _NEED_PLAIN_BACKEND)
 
     def _use_plain_backend(self) -> None:
-        if self._placement.has_added_cpu:
-            backend = self._placement.backend
-            self._placement = dataclasses.replace(self._placement, torch_backend=backend)
+        if self._choice.has_added_cpu:
+            backend = self._choice.backend
+            self._choice = dataclasses.replace(self._choice, torch_backend=backend)
             self._timeout = self._timeout or TORCHS_TIMEOUT  # NCCL's own default is shorter
 
     def _make_group(self, rendezvous: dist.Store | str) -> None:
@@ -122,19 +122,19 @@ class Creation:
             **({"timeout": timedelta(seconds=self._timeout)} if self._timeout else {}),
             **self._options.for_torch,
         }
-        backend = self._placement.torch_backend
+        backend = self._choice.torch_backend
         dist.init_process_group(backend, rank=self._rank, world_size=self._size, **arguments)
 
     def _after_roll_call(self, endpoint: Endpoint, timeout: float) -> Session:
         if LOCAL_RANK in self._values:
-            self._placement.device(self._values, self._launcher)  # too few GPUs need no waiting
+            self._choice.device(self._values, self._launcher)  # too few GPUs need no waiting
         call = RollCall(
             self._resolution,
             self._values,
             endpoint,
             timeout,
-            uses_gloo="gloo" in self._placement.backends,
-            gpus=self._placement.bound_gpus(self._launcher),
+            uses_gloo="gloo" in self._choice.backends,
+            gpus=self._choice.bound_gpus(self._launcher),
         )
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(call.close, keep_links=False)
@@ -169,7 +169,7 @@ class Creation:
         return admission
 
     def _connect(self, call: RollCall, deadline: Deadline, *, with_device: bool) -> None:
-        backend = self._placement.backend
+        backend = self._choice.backend
         awaited = f"{backend} to connect {name_ranks(range(self._size))}"
         advice = (
             "Every rank reached the master, so one has died since, or ranks cannot reach each "
@@ -214,11 +214,11 @@ class Creation:
         )
         return Readiness(
             self._rank,
-            self._placement.backend,
+            self._choice.backend,
             str(self._device),
-            gpu=self._placement.unshared_gpu(self._device, self._launcher),
+            gpu=self._choice.unshared_gpu(self._device, self._launcher),
             problem="",
-            settings=encode(shared_settings(self._placement.backends, self._size)),
+            settings=encode(shared_settings(self._choice.backends, self._size)),
             is_cut_off=call.is_cut_off(),
             is_linked=is_linked,
             is_linked_to_deputy=is_linked_to_deputy,
@@ -228,9 +228,9 @@ class Creation:
     def _without_roll_call(self, endpoint: Endpoint | None, timeout: float) -> None:
         self._make_room(hosts_store=False)
         export_topology(self._values, self._resolution)
-        if self._placement.backend == "mpi":
+        if self._choice.backend == "mpi":
             endpoint = None  # torch then opens no store
-        settings = self._placement, self._device, self._timeout, self._options.for_torch
+        settings = self._choice, self._device, self._timeout, self._options.for_torch
         TorchRendezvous(self._values, endpoint, timeout, self._make_group, settings).run()
 
 

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mlenv.core.fields import LOCAL_RANK, LOCAL_WORLD_SIZE
 from mlenv.core.values import Environment, Values
 from mlenv.errors import ConfigError, call_site
 from mlenv.launchers.base import Launcher, visible_gpus_named
-
-if TYPE_CHECKING:
-    import torch
+from mlenv.runtime import dist, torch
 
 
 def choose_index(
@@ -66,8 +64,11 @@ def parse_backends(backend: str) -> dict[str, str]:
     return {device_type: name for device_type, _, name in pairs}
 
 
-def default_backend(device_type: str) -> str | None:
-    import torch.distributed as dist
+def backends_of(group: dist.ProcessGroup | None = None) -> dict[str, str]:
+    return parse_backends(dist.get_backend_config(group))
+
+
+def _default_backend(device_type: str) -> str | None:
 
     name = dist.Backend.default_device_backend_map.get(device_type)
     if name is None or (name != "fake" and dist.is_backend_available(name)):
@@ -84,11 +85,9 @@ def default_backend(device_type: str) -> str | None:
 
 def accelerator() -> str | None:
     """Return the type of this machine's accelerator, if torch has a backend of its own for it."""
-    import torch
-    import torch.distributed as dist
 
     for device_type, backend in dist.Backend.default_device_backend_map.items():
-        module = getattr(torch, device_type, None)
+        module = _module(device_type)
         if backend != "gloo" and module is not None and module.is_available():
             return device_type
     return None
@@ -96,17 +95,14 @@ def accelerator() -> str | None:
 
 def visible_gpus() -> int:
     device_type = accelerator()
-    return int(device_module(device_type).device_count()) if device_type else 0
+    return int(_module(device_type).device_count()) if device_type else 0
 
 
-def device_module(device_type: str) -> Any:
-    import torch
-
+def _module(device_type: str) -> Any:
     return getattr(torch, device_type, None)
 
 
 def to_device(device: Any) -> torch.device:
-    import torch
 
     try:
         if isinstance(device, int) and not isinstance(device, bool):
@@ -119,7 +115,7 @@ def to_device(device: Any) -> torch.device:
 
 
 @dataclass(frozen=True)
-class Placement:
+class DeviceChoice:
     """All that can be settled before the local rank is known."""
 
     device_type: str
@@ -133,14 +129,12 @@ class Placement:
         return set(parse_backends(self.torch_backend).values())
 
     def visible(self) -> int:
-        return 0 if self.device_type == "cpu" else device_module(self.device_type).device_count()
+        return 0 if self.device_type == "cpu" else _module(self.device_type).device_count()
 
     def bound_gpus(self, launcher: Launcher) -> str:
         """Name the GPUs that this rank sees, if other ranks of the node may see the same few."""
-        if (
-            self.visible() < 2
-            or launcher.gpu_binding(Environment(os.environ), self.visible()) != "some"
-        ):
+        visible = self.visible()
+        if visible < 2 or launcher.gpu_binding(Environment(os.environ), visible) != "some":
             return ""
         ids = _physical_ids(self.device_type)
         return ",".join(ids) if all(ids) else ""
@@ -164,20 +158,14 @@ class Placement:
         *,
         is_compared: bool = True,
     ) -> torch.device:
-        import torch
 
-        module = device_module(self.device_type)
+        module = _module(self.device_type)
         if self.device_type == "cpu" or not hasattr(module, "set_device"):
             return torch.device(self.device_type)
-        visible = module.device_count()
+        visible, environ = module.device_count(), Environment(os.environ)
         if self.index is None:
             index = choose_index(
-                values,
-                visible,
-                launcher,
-                Environment(os.environ),
-                place_on_gpus,
-                is_compared=is_compared,
+                values, visible, launcher, environ, place_on_gpus, is_compared=is_compared
             )
             return torch.device(self.device_type, index)
         if self.index >= visible:
@@ -189,16 +177,15 @@ class Placement:
         return torch.device(self.device_type, self.index)
 
 
-def place(backend: str | None, device: object, *, add_cpu_backend: bool = True) -> Placement:
+def choose(backend: str | None, device: object, *, add_cpu_backend: bool = True) -> DeviceChoice:
     """Settle device type and backend from whichever of the two was given."""
-    import torch.distributed as dist
 
     if not dist.is_available():
         raise ConfigError("This build of torch lacks torch.distributed. Install another build.")
     backends = {} if backend is None else _checked_backends(backend)
     wanted = None if device is None else to_device(device)
     device_type = wanted.type if wanted else _device_type_for(backends)
-    module = device_module(device_type)
+    module = _module(device_type)
     if device_type != "cpu" and not (module and module.is_available()):
         asked = f"device={device!r}" if wanted else f"backend={backend!r}"
         raise ConfigError(
@@ -206,7 +193,7 @@ def place(backend: str | None, device: object, *, add_cpu_backend: bool = True) 
             "Leave the argument out to run on the CPU.",
             check="gpu",
         )
-    name = backends.get(device_type) or backends.get("") or default_backend(device_type)
+    name = backends.get(device_type) or backends.get("") or _default_backend(device_type)
     serves = dist.Backend.backend_capability.get(name or "", [device_type])
     if name is None or (backends and name != "gloo" and device_type not in serves):
         raise ConfigError(
@@ -217,11 +204,12 @@ def place(backend: str | None, device: object, *, add_cpu_backend: bool = True) 
     adds_cpu = backend is None and name != "gloo" and add_cpu_backend and dist.is_gloo_available()
     if adds_cpu:
         torch_backend = f"cpu:gloo,{device_type}:{name}"
-    return Placement(device_type, wanted.index if wanted else None, name, torch_backend, adds_cpu)
+    return DeviceChoice(
+        device_type, wanted.index if wanted else None, name, torch_backend, adds_cpu
+    )
 
 
 def _checked_backends(backend: object) -> dict[str, str]:
-    import torch.distributed as dist
 
     backends = parse_backends(backend) if isinstance(backend, str) else {"": ""}
     for name in backends.values():
@@ -235,7 +223,6 @@ def _checked_backends(backend: object) -> dict[str, str]:
 
 
 def _device_type_for(backends: dict[str, str]) -> str:
-    import torch.distributed as dist
 
     if not backends:
         return accelerator() or "cpu"
@@ -253,7 +240,7 @@ def _device_type_for(backends: dict[str, str]) -> str:
 def select(device: torch.device) -> None:
     """Make `device` this thread's current one."""
     if device.index is not None:
-        device_module(device.type).set_device(device)
+        _module(device.type).set_device(device)
 
 
 def physical_id(device: torch.device) -> str:
@@ -262,7 +249,7 @@ def physical_id(device: torch.device) -> str:
 
 
 def _physical_ids(device_type: str) -> list[str]:
-    module = device_module(device_type)
+    module = _module(device_type)
     describe = getattr(module, "get_device_properties", lambda _: None)
     ids = [_physical_id(describe(index)) for index in range(module.device_count())]
     return [each if ids.count(each) == 1 else "" for each in ids]  # as on partitions of one GPU
@@ -278,10 +265,8 @@ def _physical_id(properties: object) -> str:
 
 def of_existing_group(local_rank: int | None = None) -> tuple[torch.device, dict[str, str]]:
     """Return the device that someone else's group works on, and its backends by device type."""
-    import torch
-    import torch.distributed as dist
 
-    backends = parse_backends(dist.get_backend_config())
+    backends = backends_of()
     if bound := getattr(dist.group.WORLD, "bound_device_id", None):
         return bound, backends
     device_type = accelerator() if set(backends.values()) != {"gloo"} else None
@@ -292,7 +277,7 @@ def of_existing_group(local_rank: int | None = None) -> tuple[torch.device, dict
 
 def _index_in_use(device_type: str, local_rank: int) -> int:
     """The current device is 0 also where the group's maker has set none, or in another thread."""
-    module = device_module(device_type)
+    module = _module(device_type)
     if not 0 < local_rank < module.device_count():
         return int(module.current_device())
     if not module.is_initialized():

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 from mlenv.core.wording import listed
+from mlenv.runtime import dist, torch
 from mlenv.runtime.transport import Peers
 
 if TYPE_CHECKING:
-    import torch
     from torch.distributed.tensor import DTensor
 
 
@@ -99,7 +99,6 @@ def _shown(outlines: Sequence[_Outline], others: Sequence[_Outline]) -> str:
 
 
 def _full_value(tensor: DTensor) -> torch.Tensor:
-    import torch.distributed as dist
 
     tensor = tensor.detach()  # type: ignore[assignment]
     mesh, placements = tensor.device_mesh, tensor.placements

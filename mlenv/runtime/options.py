@@ -14,6 +14,7 @@ from mlenv.core.fields import (
     STALL_LIMIT,
     STALL_WARNING,
     Field,
+    T,
 )
 from mlenv.errors import ConfigError, call_site
 from mlenv.registry.current import current
@@ -49,14 +50,13 @@ class Options(NamedTuple):
         warning, limit = self.stall_warning, self.stall_limit
         if earlier:
             return StallTimes(warning or earlier.warning, limit or earlier.limit)
-        return StallTimes(
-            warning or _stall_setting(STALL_WARNING, 120.0), limit or _stall_setting(STALL_LIMIT, 0)
-        )
+        warning, limit = warning or _setting(STALL_WARNING, 120), limit or _setting(STALL_LIMIT, 0)
+        return StallTimes(warning or math.inf, limit or math.inf)
 
 
-def _stall_setting(field: Field[float], default: float) -> float:
+def _setting(field: Field[T], default: T) -> T:
     setting = current().setting(field)
-    return (setting.get() if setting else default) or math.inf
+    return setting.get() if setting else default
 
 
 def for_torch(kwargs: Mapping[str, object]) -> Mapping[str, object]:
@@ -87,10 +87,8 @@ def seconds_or_never(name: str, time: object) -> float | None:
 
 
 def rendezvous_seconds(default: float = DEFAULT_RENDEZVOUS_TIMEOUT) -> float:
-    setting = current().setting(RENDEZVOUS_TIMEOUT)
-    return setting.get() if setting else default
+    return _setting(RENDEZVOUS_TIMEOUT, default)
 
 
 def roll_call_enabled() -> bool:
-    setting = current().setting(ROLL_CALL)
-    return setting is None or setting.get()
+    return _setting(ROLL_CALL, True)

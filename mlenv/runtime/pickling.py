@@ -7,14 +7,11 @@ import io
 import pickle
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
+from mlenv.runtime import torch
 from mlenv.runtime.dtensors import Named, is_dtensor
 from mlenv.runtime.session import get_device
 from mlenv.runtime.transport import Peers
-
-if TYPE_CHECKING:
-    import torch
 
 _UNPICKLABLE = b"!"  # in place of an object, so that the other ranks do not wait for it
 
@@ -27,7 +24,6 @@ class Parcel:
     """A pickled object. Nothing here raises, since the other ranks would then wait."""
 
     def __init__(self, obj: object) -> None:
-        import torch
 
         tensors: list[torch.Tensor] = []
 
@@ -50,7 +46,6 @@ class Parcel:
             self._error = error
 
     def to_bytes(self, full_values: Mapping[int, torch.Tensor]) -> bytes:
-        import torch
 
         saved = io.BytesIO()
         try:
@@ -85,7 +80,6 @@ def _names_in(obj: object) -> dict[int, str]:
 
 def _without_unused_storage(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Torch saves all of a view's storage. Copy the views of one that they do not fill."""
-    import torch
 
     def has_plain_storage(tensor: torch.Tensor) -> bool:
         is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -114,7 +108,6 @@ def check_pickled(by_rank: Mapping[int, bytes], peers: Peers) -> None:
 
 
 def unpack(data: bytes) -> object:
-    import torch
 
     def to_own_device(storage: torch.UntypedStorage, location: str) -> object:
         if location == "cpu" or (own := get_device()).type != location.partition(":")[0]:

@@ -14,14 +14,11 @@ import pickle
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from mlenv.core.wording import listed, who_has
-from mlenv.runtime import dtensors
+from mlenv.runtime import dtensors, torch
 from mlenv.runtime.transport import Peers
-
-if TYPE_CHECKING:
-    import torch
 
 _OPS = ("sum", "mean", "min", "max")
 _EXTREMES = ("min", "max")
@@ -195,7 +192,6 @@ def _result_type(path: Path, leaves: Sequence[Leaf], op: str, peers: Peers) -> t
     """Return None if no rank has a tensor here."""
     if not (dtypes := sorted({leaf.dtype for leaf in leaves if leaf.dtype}, key=str)):
         return None
-    import torch
 
     if not all(leaf.dtype for leaf in leaves):  # as wide as the Python numbers beside it
         is_whole = all(isinstance(leaf.number, int) for leaf in leaves) and op != "mean"
@@ -223,7 +219,6 @@ def _combine(terms: Sequence[float], op: str) -> float:
 
 def _combine_by_torch(own: Sequence[float], op: str, peers: Peers) -> list[float]:
     """Every rank has numbers of the same types, whose results a float holds exactly."""
-    import torch
 
     flat = torch.tensor(own, dtype=torch.float64, device=peers.device())
     totals: list[float] = _reduce_floats(flat, op, peers).tolist()
@@ -237,7 +232,6 @@ def _as_result(total: float, dtype: torch.dtype | None, own: torch.Tensor | None
     """`dtype` is that of the ranks with a tensor. The others get an equal Python number."""
     if dtype is None:
         return total
-    import torch
 
     if dtype == torch.int64 and not _SIGN <= total < -_SIGN:
         raise OverflowError(f"{total} in int64")
@@ -254,7 +248,6 @@ def _reduce_tensors(
     """Take one collective for each of three wide types, in which half precision does not round."""
     if not dtypes:
         return {}
-    import torch
 
     batches = defaultdict(list)
     for path, dtype in dtypes.items():
@@ -278,7 +271,6 @@ def _reduce_tensors(
 
 
 def _reduce_floats(flat: torch.Tensor, op: str, peers: Peers) -> torch.Tensor:
-    import torch
 
     if op not in _EXTREMES:
         return peers.reduce(flat, op) / peers.size if op == "mean" else peers.reduce(flat, op)
@@ -292,7 +284,6 @@ def _reduce_integers(
     flat: torch.Tensor, is_uint64: torch.Tensor, op: str, peers: Peers
 ) -> torch.Tensor:
     """`flat` is int64, in which the upper half of uint64's range has become negative."""
-    import torch
 
     if op in _EXTREMES:
         flip = is_uint64.long() << 63  # which restores the order

@@ -17,11 +17,10 @@ from mlenv.registry.state import state, usable_group
 from mlenv.registry.topology import Topology, current_values, to_topology
 from mlenv.registry.torch_bridge import BaseSession, default_group, traceable
 from mlenv.runtime import device as devices
+from mlenv.runtime import torch
 from mlenv.runtime.stop_requests import requests
 
 if TYPE_CHECKING:
-    import torch
-
     from mlenv.rendezvous.roll_call import RollCall
     from mlenv.runtime.monitor import Monitor
     from mlenv.runtime.teardown import Teardown
@@ -138,7 +137,7 @@ def get_device() -> torch.device:
     if context := parents_context():
         return context.device
     resolution, values = current_values()
-    return devices.place(None, None).device(values, resolution.launcher_in_use())
+    return devices.choose(None, None).device(values, resolution.launcher_in_use())
 
 
 def has_peers(helper: str) -> bool:

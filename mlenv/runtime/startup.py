@@ -6,7 +6,7 @@ import math
 import os
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mlenv.core.fields import ENDPOINT, LOCAL_RANK, RANK, WORLD, WORLD_SIZE, is_digits
 from mlenv.core.values import Values
@@ -22,13 +22,10 @@ from mlenv.registry.warnings import about_being_alone
 from mlenv.rendezvous.endpoint import find_endpoint
 from mlenv.runtime import device as devices
 from mlenv.runtime import options as checked
+from mlenv.runtime import torch
 from mlenv.runtime.options import Options
 from mlenv.runtime.session import Context, Session, new_context, open_session, parents_context
 from mlenv.runtime.stop_requests import requests
-
-if TYPE_CHECKING:
-    import torch
-
 
 NEEDS_LINKS = "it needs a roll call, and a connection from every rank to the master's other ports"
 
@@ -125,9 +122,8 @@ def _refuse_in_child(resolution: Resolution, values: Values) -> None:
 
 
 def _refuse_change(context: Context, backend: str | None, device: object, site: str) -> None:
-    import torch.distributed as dist
 
-    in_use = devices.parse_backends(dist.get_backend_config())
+    in_use = devices.backends_of()
     asked = {} if backend is None else devices.parse_backends(str(backend))
     if any(name != (in_use.get(kind) if kind else context.backend) for kind, name in asked.items()):
         problem = f"backend={backend!r}, but the group uses {context.backend}"
@@ -161,12 +157,12 @@ def _adopt(resolution: Resolution, values: Values, options: Options) -> Session:
     return Session(context, timeout=options.timeout)
 
 
-def _warn_of_idle_gpus(resolution: Resolution, placement: devices.Placement) -> None:
+def _warn_of_idle_gpus(resolution: Resolution, choice: devices.DeviceChoice) -> None:
     platform = resolution.supplier(RANK)
     if platform is None or not platform.per_node:
         return
     stated = platform.gpus or ""
-    count = int(stated) if is_digits(stated) else placement.visible()
+    count = int(stated) if is_digits(stated) else choice.visible()
     if count > 1:
         state.warn_once(
             f"{platform.launcher.name} starts one process on each node, so {count - 1} of "
@@ -185,7 +181,7 @@ def _create(resolution: Resolution, values: Values, options: Options) -> Session
     from mlenv.runtime.creation import Creation
 
     # Ranks that do not use mlenv would not take part in an extra CPU backend.
-    placement = devices.place(options.backend, options.device, add_cpu_backend=roll_call)
-    _warn_of_idle_gpus(resolution, placement)
-    creation = Creation(resolution, values, placement, options)
+    choice = devices.choose(options.backend, options.device, add_cpu_backend=roll_call)
+    _warn_of_idle_gpus(resolution, choice)
+    creation = Creation(resolution, values, choice, options)
     return creation.run(endpoint, timeout, roll_call=roll_call)

@@ -17,10 +17,12 @@ from mlenv.registry.current import current
 from mlenv.registry.getters import is_master
 from mlenv.registry.state import state
 from mlenv.registry.torch_bridge import traceable
-from mlenv.runtime.collectives import all_gather, any_rank, barrier, broadcast, wait_long
+from mlenv.runtime import torch
+from mlenv.runtime.collectives import all_gather, barrier, broadcast, wait_long
 from mlenv.runtime.options import seconds
 from mlenv.runtime.session import has_peers, open_session, parents_context
 from mlenv.runtime.stop_requests import requests
+from mlenv.runtime.transport import Peers
 
 
 def stop_on(*signals: int, time_left: float | timedelta | None = None) -> None:
@@ -97,7 +99,8 @@ def _as_step(step: int) -> int:
 def _agree_by_all_reduce() -> str | None:
     requests.check_time()
     requested = requests.requested
-    if not any_rank(requested is not None):
+    peers, is_asking = Peers("should_stop()", None), int(requested is not None)
+    if not peers.reduce(torch.tensor([is_asking], device=peers.device()), "sum").item():
         return None
     rank, first = next(each for each in enumerate(all_gather(requested)) if each[1] is not None)
     return f"{first} on rank {rank}"

@@ -5,17 +5,13 @@ from __future__ import annotations
 import hashlib
 import zlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from mlenv.errors import ConfigError, call_site
 from mlenv.registry.getters import get_rank
-from mlenv.runtime.device import parse_backends
+from mlenv.runtime import dist, torch
+from mlenv.runtime.device import backends_of
 from mlenv.runtime.session import get_device, has_peers
-
-if TYPE_CHECKING:
-    import torch
-    from torch.distributed import ProcessGroup
-    from torch.distributed.device_mesh import DeviceMesh
 
 _MARKS = 2**24  # the low bits of a word, which name the call
 
@@ -28,26 +24,26 @@ class Headcount(NamedTuple):
 class Peers:
     """The ranks that make one call together. A group of one exchanges nothing."""
 
-    def __init__(self, call: str, group: ProcessGroup | DeviceMesh | None) -> None:
+    def __init__(self, call: str, group: dist.ProcessGroup | dist.DeviceMesh | None) -> None:
         self._call = call
         self.group = self._process_group(group) if has_peers(call) else None
         self.size = 1 if self.group is None else self.group.size()
 
-    def _process_group(self, group: ProcessGroup | DeviceMesh | None) -> ProcessGroup | None:
-        import torch.distributed as dist
-        from torch.distributed.device_mesh import DeviceMesh
+    def _process_group(
+        self, group: dist.ProcessGroup | dist.DeviceMesh | None
+    ) -> dist.ProcessGroup | None:
 
         if group is None:
             return dist.group.WORLD
         if isinstance(group, dist.ProcessGroup):
             return group
-        if isinstance(group, DeviceMesh) and group.ndim != 1:
+        if isinstance(group, dist.DeviceMesh) and group.ndim != 1:
             name = (group.mesh_dim_names or ["dp"])[0]
             raise self.error(
                 f"group is a mesh of {group.ndim} dimensions. Pass one of them, as in "
                 f"mesh[{name!r}] or mesh.get_group(0), or leave group out for all ranks"
             )
-        if isinstance(group, DeviceMesh) and group.get_coordinate() is not None:
+        if isinstance(group, dist.DeviceMesh) and group.get_coordinate() is not None:
             return group.get_group()
         raise self.error(
             f"group={group!r} is no group that rank {get_rank()} is in. Pass a process group or "
@@ -61,16 +57,13 @@ class Peers:
         """Return the global ranks, in the group's order."""
         if self.group is None:
             return [0]
-        import torch.distributed as dist
 
         return dist.get_process_group_ranks(self.group)
 
     def device(self, *, prefer_own: bool = False) -> torch.device:
         """Return the CPU if the backend serves it, else this rank's device."""
-        import torch
-        import torch.distributed as dist
 
-        served = parse_backends(dist.get_backend_config(self.group))
+        served = backends_of(self.group)
         if "cpu" in served and not prefer_own:
             return torch.device("cpu")
         if (own := get_device()).type in served:
@@ -86,7 +79,6 @@ class Peers:
         """
         if self.size == 1:
             return Headcount(True, amount)
-        import torch
 
         # Two words, since gloo aborts the process if a peer's message is longer than expected.
         hashed = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=5)
@@ -105,7 +97,6 @@ class Peers:
 
     def reduce(self, tensor: torch.Tensor, op: str) -> torch.Tensor:
         """Combine `tensor` in place: by `min`, by `max`, or else as a sum."""
-        import torch.distributed as dist
 
         if self.size > 1 and tensor.numel():
             how = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}.get(op, dist.ReduceOp.SUM)
@@ -116,8 +107,6 @@ class Peers:
         """Return every rank's data, by global rank."""
         if self.size == 1:
             return {get_rank(): data}
-        import torch
-        import torch.distributed as dist
 
         device = self.device()
         size_of_each = torch.zeros(self.size, dtype=torch.int64, device=device)
@@ -136,7 +125,6 @@ class Peers:
         """Return the data of `source`, whose size every rank knows. The others pass none."""
         if self.size == 1:
             return data
-        import torch.distributed as dist
 
         received = bytearray(data or size)
         slot = _as_tensor(received).to(self.device())
@@ -146,6 +134,5 @@ class Peers:
 
 
 def _as_tensor(data: bytearray) -> torch.Tensor:
-    import torch
 
     return torch.frombuffer(data, dtype=torch.uint8)

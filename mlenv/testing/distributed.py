@@ -104,10 +104,10 @@ def _kind_of_skip(error: BaseException) -> str | None:
     return next((k for k in kinds if isinstance(error, getattr(pytest, k).Exception)), None)
 
 
-_OPTIONS = ("branch", "source", "source_pkgs", "include", "omit")
+_COVERAGE_OPTIONS = ("branch", "source", "source_pkgs", "include", "omit")
 
 
-def _current() -> Any:
+def _current_coverage() -> Any:
     coverage = sys.modules.get("coverage")
     return coverage and coverage.Coverage.current()
 
@@ -122,10 +122,10 @@ class Measurement:
 
     @classmethod
     def of_this_process(cls, directory: str) -> Measurement | None:
-        current = _current()
+        current = _current_coverage()
         if not current:
             return None
-        options = {name: current.get_option(f"run:{name}") or None for name in _OPTIONS}
+        options = {name: current.get_option(f"run:{name}") or None for name in _COVERAGE_OPTIONS}
         return cls(directory, options, current.get_option("run:relative_files"))
 
     @contextlib.contextmanager
@@ -153,7 +153,7 @@ class Measurement:
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of modules that later tests will import
-            ours = _current().get_data()
+            ours = _current_coverage().get_data()
         for name in os.listdir(self.directory):
             theirs = coverage.CoverageData(os.path.join(self.directory, name))
             with contextlib.suppress(coverage.CoverageException):  # ended while it was saving

@@ -100,7 +100,7 @@ def test_get_device_under_slurm(pretend_gpus, monkeypatch, name, visible, expect
 
 
 @pytest.mark.parametrize(
-    ("backend", "wanted", "placement"),
+    ("backend", "wanted", "choice"),
     [
         (None, None, ("cuda", None, "nccl", "cpu:gloo,cuda:nccl")),
         (None, "cuda:1", ("cuda", 1, "nccl", "cpu:gloo,cuda:nccl")),
@@ -109,14 +109,14 @@ def test_get_device_under_slurm(pretend_gpus, monkeypatch, name, visible, expect
         ("GLOO", 1, ("cuda", 1, "gloo", "gloo")),
     ],
 )
-def test_the_backend_follows_the_device(pretend_gpus, backend, wanted, placement):
+def test_the_backend_follows_the_device(pretend_gpus, backend, wanted, choice):
     pretend_gpus(2)
-    assert device.place(backend, wanted) == device.Placement(*placement)
+    assert device.choose(backend, wanted) == device.DeviceChoice(*choice)
 
 
 def test_cuda_without_nccl_uses_gloo(pretend_gpus):
     pretend_gpus(1, backends=["gloo"])
-    assert device.place(None, None) == device.Placement("cuda", None, "gloo", "gloo")
+    assert device.choose(None, None) == device.DeviceChoice("cuda", None, "gloo", "gloo")
 
 
 def test_a_device_with_only_the_fake_backend_is_refused(monkeypatch):

@@ -4,6 +4,6 @@ from mlenv import env
 from mlenv.runtime import device
 
 # Stands in for a GPU: the two questions that the roll call asks about one.
-device.place = lambda *_, **__: device.Placement("cpu", None, "nccl", "gloo")
+device.choose = lambda *_, **__: device.DeviceChoice("cpu", None, "nccl", "gloo")
 device.physical_id = lambda _: "GPU-5eed"
 env.init()

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from mlenv import env
 from mlenv.runtime import device
 
-placement = device.Placement("cpu", None, "nccl", "cpu:gloo,cuda:nccl", True)
-device.place = lambda *_, **__: placement
+choice = device.DeviceChoice("cpu", None, "nccl", "cpu:gloo,cuda:nccl", True)
+device.choose = lambda *_, **__: choice
 make_group, all_reduce = dist.init_process_group, dist.all_reduce
 
 
