@@ -29,7 +29,8 @@ from mlenv.errors import ConfigError, MlenvError, RendezvousError, warn
 from mlenv.launch.job import Layout, new_run_id
 from mlenv.launch.placement import Several
 from mlenv.launch.rounds import Cause, Interrupted, RestartCounts, RoundEnd
-from mlenv.rendezvous import hosting, network
+from mlenv.rendezvous import hosting
+from mlenv.rendezvous.network import TIME_TO_TRY_HOST, InterfaceTrial, is_cut_off
 
 _TIME_IN_SILENCE = 30.0
 
@@ -41,7 +42,7 @@ class _Seat(NamedTuple):
     host: str
     address: str  # its own, on the route to the store
     master: tuple[str, int]  # should it be node 0; no host if that is the store's machine
-    trial: tuple[str, int]  # where it listens as gloo would
+    trial: tuple[str, int]  # see `InterfaceTrial`
     ranks: int
     number: int | None
     most: int
@@ -99,29 +100,28 @@ class SeveralNodes:
         keys, index, size = self._join_c10d() if place.is_c10d else self._join_static(counts, end)
         end = max(end, time.monotonic() + place.is_c10d * place.read_timeout)
 
-        trial = None if network.named_for_gloo() else network.listen_as_gloo_would()
-        with trial or contextlib.nullcontext():
-            seats = self._take_seat(keys, index, size, self._own_seat(counts, trial), end)
+        with contextlib.closing(InterfaceTrial()) as trial:
+            seats = self._take_seat(keys, index, size, self._own_seat(counts, trial.place), end)
             if len({seat.number for seat in seats} - {None}) == size:
                 seats.sort(key=lambda seat: seat.number or 0)
             index = [seat.token for seat in seats].index(self._token)
             if place.number not in (None, index) and not (place.is_elastic or self._seats):
                 warn(f"this is node {index}, not {place.number}: the numbers given are not unique.")
-            interface = self._choose_interface(keys, seats, index, end)
+            interface = self._choose_interface(trial, keys, seats, index, end)
         self._round, self._seats, self._index = keys, seats, index
         self._rounds += 1
         self._run_id = max(seats, key=lambda seat: seat.counts[0]).run_id  # not a newcomer's
         (host, port), sizes = seats[0].master, [seat.ranks for seat in seats]
         return Layout(sizes, index, host or place.host, port, self._run_id, interface)
 
-    def _own_seat(self, counts: RestartCounts, trial: socket.socket | None) -> _Seat:
+    def _own_seat(self, counts: RestartCounts, trial: tuple[str, int]) -> _Seat:
         place, store, host = self._placement, self._store, socket.gethostname()
         return _Seat(
             self._token,
             host,
             store.address,
             (place.local_addr or ("" if store.is_near else store.address or host), self._port),
-            trial.getsockname()[:2] if trial else ("", 0),
+            trial,
             self._ranks,
             place.number,
             place.most,
@@ -211,26 +211,17 @@ class SeveralNodes:
         )
 
     def _choose_interface(
-        self, keys: dist.Store, seats: list[_Seat], index: int, end: float
+        self, trial: InterfaceTrial, keys: dist.Store, seats: list[_Seat], index: int, end: float
     ) -> str | None:
-        """Return the one for gloo, if the address of a host's name would not do.
-
-        On stock Debian the name points at loopback, and elsewhere it may be on a second network.
-        """
-        mine, addresses = seats[index], {seat.address for seat in seats}
+        addresses = {seat.address for seat in seats}
         if len(addresses) == 1 or all(map(is_loopback, addresses)):
             return None
-        host, port = seats[(index + 1) % len(seats)].trial
-        if connection := network.connect(host, port, network.TIME_TO_TRY_HOST):
-            connection.close()
-        keys.set(f"trial/{index}", "cut off" if port and not connection else "fine")
-        end = max(end, time.monotonic() + 2 * network.TIME_TO_TRY_HOST)
+        has_failed = is_cut_off(*seats[(index + 1) % len(seats)].trial, TIME_TO_TRY_HOST)
+        keys.set(f"trial/{index}", "cut off" if has_failed else "fine")
+        end = max(end, time.monotonic() + 2 * TIME_TO_TRY_HOST)
         trials = self._store.gather(keys, "trial", len(seats), lambda _: time.monotonic() > end)
-        if network.named_for_gloo() or (mine.trial[0] and "cut off" not in trials):
-            return None
-        if is_loopback(mine.address):
-            return network.towards(min(each for each in addresses if not is_loopback(each)))
-        return network.with_address(mine.address)
+        peer = min(each for each in addresses if not is_loopback(each))
+        return trial.interface(seats[index].address, peer, has_failed="cut off" in trials)
 
     @contextlib.contextmanager
     def watch(

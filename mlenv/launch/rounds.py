@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol, get_args
 
 from mlenv.launch.job import Layout
 
-# Each would explain those after it. An echo is a rank's broken connection.
+# Each would explain those after it. An echo, as 0.3.0 sends it, is a broken connection.
 _Kind = Literal["stall", "lost node", "failure", "echo"]
 
 

@@ -13,11 +13,13 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from mlenv.core.process import after_fork
-from mlenv.rendezvous import protocol
+from mlenv.core.wording import name_ranks
+from mlenv.errors import RendezvousError
+from mlenv.rendezvous import network, protocol
 from mlenv.rendezvous.protocol import Hello, Message
 
 _TIME_TO_SEND = 1.0
@@ -61,7 +63,7 @@ class Link(Generic[_Sent, _Received]):
         return [message for line in lines if (message := protocol.decode(line, *self._kinds))]
 
 
-def is_open(connection: socket.socket) -> bool:
+def _is_open(connection: socket.socket) -> bool:
     """Tell whether the process at the other end lives. What it has sent is dropped."""
     try:
         connection.setblocking(False)
@@ -117,17 +119,51 @@ class Listener:
             link.socket.close()
 
 
-class Links(NamedTuple):
-    """One rank's."""
+class Links:
+    """One rank's. After their round they stay open, to show which of its processes still live."""
 
     hello: Hello
-    coordinators: Mapping[int, socket.socket]  # by rank, the master first; empty without links
-    peers: Mapping[int, Peer]  # only a coordinator has these, and one is itself
-    masters_pid: int  # if it is rank 0 and on this host; else 0
+
+    def __init__(self) -> None:
+        self.coordinators: dict[int, socket.socket] = {}  # by rank, the master first
+        self.peers: dict[int, Peer] = {}  # only a coordinator has these, and one is itself
+        self.listener: Listener | None = None
+        self.masters_pid = 0  # if it is rank 0 and on this host
+
+    def connect(self, hello: Hello, places: Sequence[tuple[int, str, int]], seconds: float) -> None:
+        """Reach each coordinator: a rank, address and port. That fails behind a port forwarding."""
+        self.hello = hello
+        for rank, address, port in places:
+            if not (connection := network.connect(address, port, seconds)):
+                break
+            self.coordinators[rank] = connection
+            Link[Hello, Hello](connection, ()).send(hello)
+
+    def settle(self, count: int, size: int, seconds: float) -> None:
+        """Keep the `count` coordinators that all of `size` ranks have reached."""
+        for rank in list(self.coordinators)[count:]:
+            self.coordinators.pop(rank).close()
+        if self.listener:
+            size = size if self.hello.rank in self.coordinators else 0
+            self.peers = self.listener.peers(self.hello.nonce, size, seconds)
+            if missing := set(range(size)) - self.peers.keys():
+                raise RendezvousError(
+                    f"The link of {name_ranks(missing)} has broken. See the output there."
+                )
+
+    def live_round(self) -> str:
+        """Return the nonce, if the master still lives."""
+        master = next(iter(self.coordinators.values()), None)
+        return self.hello.nonce if master and _is_open(master) else ""
+
+    def is_alive(self, rank: int) -> bool:
+        return rank in self.peers and _is_open(self.peers[rank].socket)
 
     def close(self) -> None:
-        for connection in (*self.coordinators.values(), *(p.socket for p in self.peers.values())):
-            connection.close()
+        for each in (*self.coordinators.values(), *(p.socket for p in self.peers.values())):
+            each.close()
+        if self.listener:
+            self.listener.close()
 
 
 @after_fork

@@ -51,7 +51,38 @@ def _matches_nccl(prefixes: str, present: list[str]) -> bool:
     return any(name in words if prefixes[0] == "=" else name.startswith(words) for name in present)
 
 
-def listen_as_gloo_would() -> socket.socket | None:
+class InterfaceTrial:
+    """Finds out whether hosts reach each other at the addresses where their gloo would listen.
+
+    On stock Debian a host's name points at loopback, and elsewhere it may be on a second network.
+    """
+
+    def __init__(self, *, uses_gloo: bool = True) -> None:
+        self._may_choose = uses_gloo and not named_for_gloo()
+        self._listener = _listen_as_gloo_would() if self._may_choose else None
+        self.place: tuple[str, int] = (
+            self._listener.getsockname()[:2] if self._listener else ("", 0)
+        )
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.close()
+
+    def interface(self, address: str, peer: str, *, has_failed: bool) -> str | None:
+        """Return the one with `address`, or else that towards `peer`, if gloo needs to be told."""
+        if not (self._may_choose and peer and (has_failed or not self._listener)):
+            return None
+        return _with_address(address) if address and not is_loopback(address) else _towards(peer)
+
+
+def is_cut_off(address: str, port: int, seconds: float) -> bool:
+    """Try another host's `InterfaceTrial`, if it has an address."""
+    if connection := connect(address, port, seconds):
+        connection.close()
+    return bool(address) and connection is None
+
+
+def _listen_as_gloo_would() -> socket.socket | None:
     """Listen at the address of this host's name. None if that cannot serve other hosts."""
     with contextlib.suppress(OSError, UnicodeError):
         found = socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM)
@@ -73,19 +104,19 @@ def connect(address: str, port: int, seconds: float) -> socket.socket | None:
         return None
 
 
-def with_address(address: str) -> str | None:
+def _with_address(address: str) -> str | None:
     try:
         return _by_address().get(ipaddress.ip_address(address.partition("%")[0]).packed)
     except (OSError, ValueError):
         return None
 
 
-def towards(peer: str) -> str | None:
+def _towards(peer: str) -> str | None:
     try:
         family = socket.AF_INET6 if ipaddress.ip_address(peer).version == 6 else socket.AF_INET
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((peer, 9))  # only looks up the route: nothing is sent
-            return with_address(probe.getsockname()[0])
+            return _with_address(probe.getsockname()[0])
     except (OSError, ValueError):
         return None
 

@@ -21,7 +21,6 @@ from mlenv.core.fields import LOCAL_RANK, MASTER_PORT, NODE_RANK, RANK, WORLD_SI
 from mlenv.core.process import read_proc
 from mlenv.core.threads import Deadline, Overdue, wait_for
 from mlenv.core.values import Values
-from mlenv.core.wording import name_ranks
 from mlenv.errors import MlenvError, PresentRank, RendezvousError
 from mlenv.launchers.base import Launcher
 from mlenv.registry.resolution import Resolution
@@ -29,7 +28,7 @@ from mlenv.registry.state import startup_environment
 from mlenv.rendezvous import hosting, network, protocol
 from mlenv.rendezvous.collector import LINGER, Collector, another_job, duplicate_rank, too_old
 from mlenv.rendezvous.endpoint import Endpoint
-from mlenv.rendezvous.links import Link, Links, Listener, is_open
+from mlenv.rendezvous.links import Links, Listener
 from mlenv.rendezvous.protocol import (
     CHECK_INS,
     Admission,
@@ -54,8 +53,7 @@ class _Earlier:
 
     visited: set[tuple[str, int]] = dataclasses.field(default_factory=set)
     store: dist.Store | None = None  # keeps serving the ranks that await the next `init()`
-    # Of the last round that ended well. They stay open, to show which of its processes still live.
-    links: Links | None = None
+    links: Links = dataclasses.field(default_factory=Links)  # of the last that ended well
     endpoint: tuple[str, int] | None = None
 
 
@@ -66,9 +64,8 @@ _earlier: dict[int, _Earlier] = defaultdict(_Earlier)
 @atexit.register
 def _close_kept_links() -> None:
     earlier = _earlier[os.getpid()]
-    if earlier.links:
-        earlier.links.close()
-    earlier.links = None
+    earlier.links.close()
+    earlier.links = Links()
 
 
 def _error(
@@ -98,20 +95,16 @@ class RollCall:
         self._deadline = Deadline(timeout)
         self._server: dist.Store | None = None
         self._collector: Collector | None = None
-        self._listener: Listener | None = None
-        self._coordinators: dict[int, socket.socket] = {}
-        self._links: Links | None = None
+        self.links = Links()
         self._earlier, self._place = _earlier[os.getpid()], (endpoint.host, endpoint.port)
-        self._last = self._earlier.links if self._earlier.endpoint == self._place else None
+        self._last = self._earlier.links if self._earlier.endpoint == self._place else Links()
         size = str(values[WORLD_SIZE].get())
         launch = next((source for source in resolution.launchers if source.launch_id), None)
         launch_size = launch.values.get(WORLD_SIZE) if launch else None
         is_whole_launch = launch_size is not None and launch_size.text == size
         self._launcher = launch.launcher if launch and is_whole_launch else Launcher()
         self._environ = resolution.inputs.inherited
-        self._chooses_interface = uses_gloo and not network.named_for_gloo()
-        self._trial = network.listen_as_gloo_would() if self._chooses_interface else None
-        trial_address, trial_port = self._trial.getsockname()[:2] if self._trial else ("", 0)
+        self._trial = network.InterfaceTrial(uses_gloo=uses_gloo)
         self._me = CheckIn(
             launch_id=launch.launch_id if launch else "",
             is_whole_launch=is_whole_launch,
@@ -128,20 +121,12 @@ class RollCall:
             milliseconds_left=0,
             version=protocol.VERSION,
             milliseconds_a_step=int(timeout * 1000),
-            trial_address=trial_address,
-            trial_port=trial_port,
+            trial_address=self._trial.place[0],
+            trial_port=self._trial.place[1],
             gpus=gpus,
-            last_round=self._last_round(),
+            last_round=self._last.live_round(),
         )
         self._attendee = Attendee(self._me, endpoint, self._deadline)
-
-    def _last_round(self) -> str:
-        master = next(iter(self._last.coordinators.values()), None) if self._last else None
-        return self._last.hello.nonce if self._last and master and is_open(master) else ""
-
-    def _is_held(self, rank: int) -> bool:
-        peer = self._last.peers.get(rank) if self._last and self._me.last_round else None
-        return peer is not None and is_open(peer.socket)
 
     def _is_master(self) -> bool:
         serves = self._launcher.serves_store(self._environ, self._endpoint.host)
@@ -155,8 +140,8 @@ class RollCall:
         if has_room_for_links and (is_master or self._me.rank == self._me.world_size - 1):
             host = self._endpoint.host
             with contextlib.suppress(OSError):
-                self._listener = Listener(host if hosting.binds_loopback(host) else "")
-                self._me = dataclasses.replace(self._me, link_port=self._listener.port)
+                self.links.listener = Listener(host if hosting.binds_loopback(host) else "")
+                self._me = dataclasses.replace(self._me, link_port=self.links.listener.port)
                 self._attendee.me = self._me
         port_is_taken = is_master and not self._start_collector()
         self.connections = hosting.Connections(self._endpoint.port)  # so not the collector's
@@ -175,96 +160,58 @@ class RollCall:
         self._deadline = Deadline(self._deadline.seconds)
         return self._admission
 
-    def is_cut_off(self) -> bool:
-        """Tell whether the next node is out of reach at the address where its gloo would listen."""
-        address, port = self._admission.trial_address, self._admission.trial_port
-        if connection := network.connect(address, port, self._time_to_try()):
-            connection.close()
-        return bool(address) and connection is None
-
-    def link(self, *, is_local_master: bool) -> tuple[bool, bool]:
-        """Connect to the master and its deputy. That fails where only one port is forwarded."""
+    def confirm(self, readiness: Readiness, *, is_local_master: bool) -> Go:
+        """Try the links and the next node. Wait until every rank has its device, and they agree."""
         me, admission, address = self._me, self._admission, self._attendee.masters_address
-        self._hello = Hello(admission.round, me.rank, me.host, me.pid, is_local_master)
-        deputy = admission.deputys_address or address, admission.deputys_link_port
-        places = (
-            (admission.master, (address, admission.masters_link_port)),
-            (me.world_size - 1, deputy),
+        seconds = min(network.TIME_TO_TRY_HOST, self._deadline.seconds / 3)
+        master = admission.master, address, admission.masters_link_port
+        deputy = (
+            me.world_size - 1,
+            admission.deputys_address or address,
+            admission.deputys_link_port,
         )
-        for rank, (host, port) in places:
-            if not (connection := network.connect(host, port, self._time_to_try())):
-                break
-            self._coordinators[rank] = connection
-            Link[Hello, Hello](connection, ()).send(self._hello)
-        return len(self._coordinators) > 0, len(self._coordinators) > 1
+        hello = Hello(admission.round, me.rank, me.host, me.pid, is_local_master)
+        self.links.masters_pid = admission.masters_pid
+        self.links.connect(hello, (master, deputy), seconds)
+        readiness = dataclasses.replace(
+            readiness,
+            is_cut_off=network.is_cut_off(admission.trial_address, admission.trial_port, seconds),
+            is_linked=len(self.links.coordinators) > 0,
+            is_linked_to_deputy=len(self.links.coordinators) > 1,
+        )
+        go = self._post(readiness)
+        self._trial.close()
+        self.links.settle(go.are_linked + go.has_deputy, me.world_size, self._deadline.seconds)
+        _close_kept_links()
+        return go
 
-    def _time_to_try(self) -> float:
-        return min(network.TIME_TO_TRY_HOST, self._deadline.seconds / 3)
-
-    def confirm(self, readiness: Readiness) -> Go:
-        """Wait until every rank has its device, and agrees with the others."""
+    def _post(self, readiness: Readiness) -> Go:
         admission, seconds = self._admission, self._deadline.seconds
-        self._go = self._wait(lambda: self._attendee.confirm(admission, readiness, seconds))
-        return self._go
+        return self._wait(lambda: self._attendee.confirm(admission, readiness, seconds))
 
     def withdraw(self, error: Exception) -> None:
         """Tell the others why this rank cannot go on."""
         check = error.check if isinstance(error, MlenvError) else "gpu"
         with contextlib.suppress(RendezvousError):
-            self.confirm(Readiness(self._me.rank, "", "", "", str(error) or "an error", check))
+            self._post(Readiness(self._me.rank, "", "", "", str(error) or "an error", check))
 
-    def interface_for_gloo(self) -> str | None:
-        """Return the one that reaches the master, if that of this host's name would not do.
-
-        On stock Debian the name points at loopback, and elsewhere it may be on a second network.
-        """
-        is_in_doubt = self._trial is None or self._go.use_routes
-        self._end_trial()
-        if not (self._chooses_interface and is_in_doubt and self._admission.peer):
-            return None
+    def interface_for_gloo(self, go: Go) -> str | None:
+        """Return the one that reaches the master, if that of this host's name would not do."""
         address = self._attendee.me.address
-        if address == self._attendee.masters_address or is_loopback(address):
-            return network.towards(self._admission.peer)
-        return network.with_address(address)
+        address = "" if address == self._attendee.masters_address else address
+        return self._trial.interface(address, self._admission.peer, has_failed=go.use_routes)
 
     def store_for_torch(self) -> dist.Store:
         """Return a store with no keys in it."""
         prefix = f"{protocol.round_prefix(self._admission.round)}/torch"
         return dist.PrefixStore(prefix, self._attendee.store)
 
-    def links(self) -> Links:
-        """Return what stays of the roll call: those links that every rank has."""
-        me, count = self._me, self._go.are_linked + self._go.has_deputy
-        for rank in list(self._coordinators)[count:]:
-            self._coordinators.pop(rank).close()
-        peers = {}
-        if self._listener:
-            size = me.world_size if me.rank in self._coordinators else 0
-            peers = self._listener.peers(self._hello.nonce, size, self._deadline.seconds)
-            if missing := set(range(size)) - peers.keys():
-                who = name_ranks(missing)
-                raise _error(
-                    Fault("roll call", f"The link of {who} has broken. See the output there.")
-                )
-        self._links = Links(self._hello, self._coordinators, peers, self._admission.masters_pid)
-        _close_kept_links()
-        return self._links
-
-    def _end_trial(self) -> None:
-        if self._trial is not None:
-            self._trial.close()
-
     def close(self, *, keep_links: bool) -> None:
-        self._end_trial()
-        if self._listener:
-            self._listener.close()
-        if self._links is None:
-            for connection in self._coordinators.values():
-                connection.close()
-        elif keep_links:
-            self._earlier.links, self._earlier.endpoint = self._links, self._place
+        self._trial.close()
+        if keep_links:
+            self._earlier.links, self._earlier.endpoint = self.links, self._place
         else:
-            self._links.close()
+            self.links.close()
         collector, server = self._collector, self._server
         self._collector = self._server = None
         self._attendee.disconnect()
@@ -299,7 +246,7 @@ class RollCall:
             str(self._endpoint),
             hosts,
             self._loopback_hint(),
-            self._is_held,
+            self._last.is_alive if self._me.last_round else lambda _: False,
         )
         self._collector.start()
         return True
@@ -330,7 +277,7 @@ class RollCall:
                 self._describe,
                 grace=_GRACE,
                 interrupt=attendee.give_up,
-                meanwhile=self._listener.accept_waiting if self._listener else bool,
+                meanwhile=self.links.listener.accept_waiting if self.links.listener else bool,
             )
         except Overdue:
             result = attendee.obstacle

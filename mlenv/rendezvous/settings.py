@@ -26,7 +26,8 @@ from mlenv.registry.resolution import DEFAULT
 from mlenv.rendezvous.network import named_for_gloo
 
 
-def shared_settings(backends: Collection[str], world_size: int) -> list[Setting]:
+def shared_settings(backends: Collection[str], world_size: int) -> str:
+    """Return this rank's, as `disagreement()` reads them."""
     declared = [each for each in current().data.declared.values() if each.same_on_all_ranks]
     settings = [_declared(declaration) for declaration in declared]
     environ = current().inputs.assigned
@@ -34,7 +35,7 @@ def shared_settings(backends: Collection[str], world_size: int) -> list[Setting]
         text = os.environ.get(variable)
         source = (environ.source(variable) or "the environment") if text else ""
         settings.append(Setting.of(what, str(effect), without_other_keys(text or "unset"), source))
-    return settings
+    return encode(settings)
 
 
 def _declared(declaration: AnyDeclaration) -> Setting:

@@ -25,11 +25,9 @@ from mlenv.registry.state import state
 from mlenv.registry.torch_bridge import default_group
 from mlenv.rendezvous import network
 from mlenv.rendezvous.endpoint import Endpoint
-from mlenv.rendezvous.links import Links
 from mlenv.rendezvous.protocol import Admission, Readiness
 from mlenv.rendezvous.roll_call import RollCall
 from mlenv.rendezvous.settings import (
-    encode,
     gloo_connects_lazily,
     gloo_interface_count,
     shared_settings,
@@ -76,14 +74,14 @@ class Creation:
             self._make_group(_private_store())
         return self._session()
 
-    def _session(self, call: RollCall | None = None, links: Links | None = None) -> Session:
+    def _session(self, call: RollCall | None = None) -> Session:
         backend, monitor = self._choice.backend, None
         context = new_context(self._values, self._resolution.launcher()[0], self._device, backend)
-        if links:
+        if call:
             job = self._resolution.get(JOB_ID) or ""
             watched = Watched(self._size, context.local_rank or 0, self._device, backend, job)
             times = self._options.stall_times()
-            monitor = Monitor(watched, links, times, self._timeout or TORCHS_TIMEOUT)
+            monitor = Monitor(watched, call.links, times, self._timeout or TORCHS_TIMEOUT)
         teardown = Teardown(has_peers=self._size > 1)
         return Session(
             context, timeout=self._timeout, roll_call=call, teardown=teardown, monitor=monitor
@@ -139,7 +137,6 @@ class Creation:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(call.close, keep_links=False)
             admission = self._take_part(call)
-            links = call.links()
             export_topology(self._values, self._resolution)
             _turn_recorder_on()
             self._connect(call, Deadline(timeout), with_device=admission.is_one_version)
@@ -148,7 +145,7 @@ class Creation:
                     f"some ranks run another release of mlenv than {RELEASE}, so the stall watch "
                     "is off, and mlenv's own collectives may not match. Install the same on all."
                 )
-            session = self._session(call, links)
+            session = self._session(call)
             on_failure.pop_all()
         return session
 
@@ -158,13 +155,15 @@ class Creation:
         try:
             self._fill_in(admission)
             self._prepare(admission.place_on_gpus, is_compared=True)
-            readiness = self._readiness(call)
+            readiness = self._readiness()
         except Exception as error:
             call.withdraw(error)
             raise
-        if call.confirm(readiness).plain_backend:
+        local_rank = self._values.get(LOCAL_RANK)
+        go = call.confirm(readiness, is_local_master=bool(local_rank and local_rank.get() == 0))
+        if go.plain_backend:
             self._use_plain_backend()
-        if interface := call.interface_for_gloo():
+        if interface := call.interface_for_gloo(go):
             state.export({network.GLOO: (interface, "the route to the master")})
         return admission
 
@@ -208,20 +207,14 @@ class Creation:
             else:
                 self._values = Values(*self._values, *merged)
 
-    def _readiness(self, call: RollCall) -> Readiness:
-        is_linked, is_linked_to_deputy = call.link(
-            is_local_master=LOCAL_RANK in self._values and self._values[LOCAL_RANK].get() == 0
-        )
+    def _readiness(self) -> Readiness:
         return Readiness(
             self._rank,
             self._choice.backend,
             str(self._device),
             gpu=self._choice.unshared_gpu(self._device, self._launcher),
             problem="",
-            settings=encode(shared_settings(self._choice.backends, self._size)),
-            is_cut_off=call.is_cut_off(),
-            is_linked=is_linked,
-            is_linked_to_deputy=is_linked_to_deputy,
+            settings=shared_settings(self._choice.backends, self._size),
             needs_plain_backend=self._needs_plain_backend(),
         )
 

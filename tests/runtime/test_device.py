@@ -141,7 +141,7 @@ def test_gloo_does_not_touch_cuda(monkeypatch):
 )
 def test_an_adopted_groups_gpu(pretend_gpus, monkeypatch, is_started, current, in_use, index):
     pretend_gpus(4)
-    monkeypatch.setattr(dist, "get_backend_config", lambda: "cuda:nccl")
+    monkeypatch.setattr(dist, "get_backend_config", lambda _: "cuda:nccl")
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: is_started)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda gpu: int(gpu == in_use))
