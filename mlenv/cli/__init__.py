@@ -1,14 +1,32 @@
-"""The `mlenv` command."""
+"""The `mlenv` command. Each part is imported when it is asked for, so that all start soon."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import dataclasses
+import functools
 import importlib
+import json
+import os
+import runpy
 import sys
+import warnings
 from collections.abc import Sequence
 
 from mlenv import __version__
-from mlenv.cli.run import add_parser, split
+from mlenv.launch.flags import BY_NAME, FLAGS, Flags
+
+_EXAMPLES = """\
+examples:
+  mlenv run train.py --lr 0.1          a rank for each GPU
+  mlenv run -n 4 -m package.train      four ranks of a module
+  srun mlenv run train.py              one task on each node of a Slurm job
+  mlenv run --max-restarts 3 train.py  go on after a crash or a stall
+  mlenv run --nnodes 2 --node-rank 0 --master-addr node01 train.py
+                                       on node01, and with --node-rank 1 on the other
+
+torchrun's flags also take _ for -, any clear abbreviation, and PET_* variables."""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,7 +51,21 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument("job", nargs="?", help="its id (default: your jobs on this machine)")
     status.add_argument("--json", action="store_true", help="print JSON")
 
-    add_parser(commands.add_parser)
+    run = commands.add_parser(
+        "run",
+        help="start a script's ranks on this node",
+        usage="mlenv run [flags] (script.py | -m module | --no-python program) [args]",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    for flag in BY_NAME.values():
+        names = [f"-{flag.short}"] * bool(flag.short) + [f"--{flag.name}"]
+        add = functools.partial(run.add_argument, *names, dest=flag.name, default=[])
+        text = flag.help or argparse.SUPPRESS
+        if flag.value:
+            add(action="append", metavar=flag.value, help=text)
+        else:
+            add(action="append_const", const="1", help=text)
     return parser
 
 
@@ -41,9 +73,63 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     words, command_line = list(sys.argv[1:] if arguments is None else arguments), list[str]()
     if words[:1] == ["run"]:
-        words[1:], command_line = split(words[1:])
-    options = parser.parse_args(words, argparse.Namespace(command_line=command_line))
-    if options.command == "run" and not command_line:
+        words[1:], command_line = _split(words[1:])
+    options = parser.parse_args(words)
+    if options.command == "show":
+        return _show(options.modules, as_json=options.json)
+    if options.command == "doctor":
+        from mlenv.cli import doctor
+
+        return doctor.main()
+    if options.command == "status":
+        from mlenv.cli import status
+
+        return status.main(options.job, as_json=options.json)
+    if not command_line:
         parser.error("run needs a script, or -m and a module")
-    status: int = importlib.import_module(f"mlenv.cli.{options.command}").main(options)
-    return status
+    from mlenv.launch import agent
+
+    warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
+    return agent.run(Flags(vars(options)), command_line)
+
+
+def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return our flags and the script's command line, in which argparse would find ours too."""
+    ours, rest = [], list(arguments)
+    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            name = name.replace("_", "-")
+            word = f"--{name}{equals}{value}"
+            meant = [flag for flag in BY_NAME.values() if flag.name.startswith(name) and not equals]
+        else:
+            meant = [flag for flag in FLAGS if flag.short and flag.short == word[1:].lstrip("m")]
+        ours.append(word)
+        if rest and meant and meant[0].value:
+            ours.append(rest.pop(0))
+    return ours, rest
+
+
+def _show(modules: Sequence[str], *, as_json: bool) -> int:
+    from mlenv.registry.explain import render, report
+
+    problems = list(filter(None, map(_load, modules)))
+    result = report()
+    result.errors[:0] = problems
+    # One write, so that the reports of ranks that share a terminal do not interleave.
+    text = json.dumps(dataclasses.asdict(result)) if as_json else render(result)
+    sys.stdout.write(text + "\n")
+    return 1 if result.errors else 0
+
+
+def _load(module: str) -> str | None:
+    """Import a module, or a file as if it were one. Return what went wrong."""
+    is_file = module.endswith(".py") and os.path.isfile(module)
+    sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
+    sys.argv[1:] = []  # they are not the module's
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # or its prints would break the JSON
+            runpy.run_path(module) if is_file else importlib.import_module(module)
+    except (Exception, SystemExit) as error:
+        return f"--import {module} failed: {type(error).__name__}: {error}"
+    return None

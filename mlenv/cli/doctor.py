@@ -7,14 +7,13 @@ import os
 import socket
 import sys
 import time
-from argparse import Namespace
 
 from mlenv.core.threads import Deadline, Overdue, wait_for
 from mlenv.core.wording import format_table
 from mlenv.errors import MlenvError, RendezvousError
 from mlenv.runtime import dist, status_socket, torch
-from mlenv.runtime import options as init_options
 from mlenv.runtime.collectives import all_gather, barrier
+from mlenv.runtime.options import rendezvous_seconds
 from mlenv.runtime.session import Context, open_session
 from mlenv.runtime.startup import NEEDS_LINKS, init
 
@@ -32,9 +31,9 @@ _TIME_TO_SEE_WAIT = 10.0
 _HEADER = ["host", "rank", "local rank", "device", "interface", "torch"]
 
 
-def main(options: Namespace) -> int:
+def main() -> int:
     try:
-        timeout = init_options.rendezvous_seconds(_DEFAULT_TIMEOUT)
+        timeout = rendezvous_seconds(_DEFAULT_TIMEOUT)
         context = init(timeout=timeout, rendezvous_timeout=timeout)
     except MlenvError as error:
         _report_failure(error)

@@ -7,7 +7,6 @@ import os
 import socket
 import statistics
 import sys
-from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -26,17 +25,17 @@ _STANDS_OUT = 0.3  # by this much less of its time spent waiting
 _TIME_FOR_SRUN = 9.0
 
 
-def main(options: Namespace) -> int:
+def main(job: str | None, *, as_json: bool) -> int:
     try:
-        worlds = _find(options.job)
+        worlds = _find(job)
     except MlenvError as error:
         print(f"mlenv status: {error}", file=sys.stderr)
         return 1
     jobs = [_completed(world) for world in worlds]
-    if options.json:
-        print(json.dumps([_as_data(statuses, options.job) for statuses in jobs]))
+    if as_json:
+        print(json.dumps([_as_data(statuses, job) for statuses in jobs]))
     else:
-        print("\n\n".join(render(statuses, options.job) for statuses in jobs))
+        print("\n\n".join(render(statuses, job) for statuses in jobs))
     return 0
 
 

@@ -9,7 +9,7 @@ import marshal
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
@@ -93,23 +93,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Reduced:
-    """Unpickles as `function(*args)`."""
+    """Unpickles as `function(*args)`. `args()` is asked once all before it has been pickled."""
 
-    def __init__(self, function: Callable[..., object], *args: object) -> None:
-        self._reduced = function, args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
-
-
-class _Later:
-    """Unpickles as what `names` holds once all before it has been pickled."""
-
-    def __init__(self, names: dict[str, object]) -> None:
-        self._names = names
+    def __init__(self, function: Callable[..., object], args: Callable[[], Iterable[object]]):
+        self._function, self._args = function, args
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (list(self._names.items()),)
+        return self._function, tuple(self._args())
 
 
 def _put_into_main(item: object, names: dict[str, Any]) -> object:
@@ -128,10 +118,9 @@ def dump_for_ranks(item: object, file: IO[bytes]) -> None:
 def dump(item: object, file: IO[bytes], *, with_names: bool = False) -> None:
     with _lock:
         pickler = _Pickler(file)
+        names = _Reduced(dict, lambda: [list(pickler.of_main.items())])
         try:
-            pickler.dump(
-                _Reduced(_put_into_main, item, _Later(pickler.of_main)) if with_names else item
-            )
+            pickler.dump(_Reduced(_put_into_main, lambda: (item, names)) if with_names else item)
         finally:
             for module in pickler.by_value:
                 cloudpickle.unregister_pickle_by_value(module)

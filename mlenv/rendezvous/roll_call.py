@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import dataclasses
 import os
 import select
 import socket
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import TypeVar
 
@@ -47,13 +47,13 @@ _GRACE = 1.0
 _TIME_TO_IDENTIFY = 1.5
 
 
-@dataclasses.dataclass
+@dataclass
 class _Earlier:
     """What a process's roll calls leave to its next one."""
 
-    visited: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+    visited: set[tuple[str, int]] = field(default_factory=set)
     store: dist.Store | None = None  # keeps serving the ranks that await the next `init()`
-    links: Links = dataclasses.field(default_factory=Links)  # of the last that ended well
+    links: Links = field(default_factory=Links)  # of the last that ended well
     endpoint: tuple[str, int] | None = None
 
 
@@ -141,7 +141,7 @@ class RollCall:
             host = self._endpoint.host
             with contextlib.suppress(OSError):
                 self.links.listener = Listener(host if hosting.binds_loopback(host) else "")
-                self._me = dataclasses.replace(self._me, link_port=self.links.listener.port)
+                self._me = replace(self._me, link_port=self.links.listener.port)
                 self._attendee.me = self._me
         port_is_taken = is_master and not self._start_collector()
         self.connections = hosting.Connections(self._endpoint.port)  # so not the collector's
@@ -173,7 +173,7 @@ class RollCall:
         hello = Hello(admission.round, me.rank, me.host, me.pid, is_local_master)
         self.links.masters_pid = admission.masters_pid
         self.links.connect(hello, (master, deputy), seconds)
-        readiness = dataclasses.replace(
+        readiness = replace(
             readiness,
             is_cut_off=network.is_cut_off(admission.trial_address, admission.trial_port, seconds),
             is_linked=len(self.links.coordinators) > 0,
@@ -402,7 +402,7 @@ class Attendee:
         while True:
             try:
                 with self._probe() as probe:
-                    self.me = dataclasses.replace(self.me, address=probe.getsockname()[0])
+                    self.me = replace(self.me, address=probe.getsockname()[0])
                     self.masters_address = probe.getpeername()[0]
                 break
             except (OSError, UnicodeError) as error:
@@ -441,9 +441,7 @@ class Attendee:
                 return self.obstacle
             self.obstacle = self._no_answer(notice)
             left = max(0, int(self._deadline.left() * 1000))
-            ticket = CHECK_INS.post(
-                self.store, dataclasses.replace(self.me, milliseconds_left=left)
-            )
+            ticket = CHECK_INS.post(self.store, replace(self.me, milliseconds_left=left))
             answer: Admission | Again | Fault = self._await(
                 CHECK_INS.answer(ticket), Admission, Again
             )

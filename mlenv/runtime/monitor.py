@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import random
 import selectors
 import socket
+from dataclasses import replace
 
 from mlenv.core.threads import start_thread
 from mlenv.errors import is_failed_collective
@@ -163,7 +163,7 @@ class Coordinator:
 
     def _give_up(self) -> None:
         own = self._ranks.last_known(self._ranks.rank)
-        self._ranks.broadcast(dataclasses.replace(own, state="left", inquiry=self._ranks.size))
+        self._ranks.broadcast(replace(own, state="left", inquiry=self._ranks.size))
 
     def _run(self) -> None:
         ranks = self._ranks
@@ -174,7 +174,7 @@ class Coordinator:
                 for key, _ in selector.select(TICK):
                     received = ranks.links[key.data].receive()
                     if received is None:
-                        received = [dataclasses.replace(ranks.last_known(key.data), state="failed")]
+                        received = [replace(ranks.last_known(key.data), state="failed")]
                     for message in received:
                         self._hear(key.data, message)
                     if key.data in ranks.gone:
@@ -182,7 +182,7 @@ class Coordinator:
                 ranks.clock.advance()
                 for part in (self._stalls, self._stops, self._waits):
                     part.tick()
-        ranks.broadcast(dataclasses.replace(ranks.gone[ranks.rank], inquiry=ranks.size))
+        ranks.broadcast(replace(ranks.gone[ranks.rank], inquiry=ranks.size))
 
     def _hear(self, rank: int, message: FromRank) -> None:
         ranks = self._ranks
@@ -193,7 +193,7 @@ class Coordinator:
                 ranks.send(message.inquiry, message)
             case messages.Survey():
                 for other in ranks.links:
-                    ranks.send(rank, dataclasses.replace(ranks.last_known(other), inquiry=rank))
+                    ranks.send(rank, replace(ranks.last_known(other), inquiry=rank))
                 ranks.broadcast(Inquiry(rank))
             case Status() | Alarm() | messages.Recovered():
                 self._stalls.hear(rank, message)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import math
 import os
@@ -11,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -140,14 +140,14 @@ class Watch:
 
     def answer(self, inquiry: Inquiry) -> Status:
         size = self._rank.world_size
-        status = dataclasses.replace(self.status(), inquiry=inquiry.id)
+        status = replace(self.status(), inquiry=inquiry.id)
         self._is_failure_known |= inquiry.has_failed
         if inquiry.id >= size:
             self._answer_by = self._uplink.clock.now + 2 * time_to_answer(size)
         asked = inquiry.backend, inquiry.group, inquiry.number
         for each in torch_private.recorded_collectives(self._began) if inquiry.number else ():
             if (each.backend, each.group, each.number) == asked:
-                status = dataclasses.replace(status, called=each.name, called_shape=each.shape)
+                status = replace(status, called=each.name, called_shape=each.shape)
         return status
 
     def report_failure(self, error: BaseException) -> None:
@@ -155,16 +155,16 @@ class Watch:
         if min(self.times) < math.inf and self._uplink.links:
             stack = progress.of_error(error)
             status = self._in_wait(self._status_at(stack), stack, "a collective", has_failed=True)
-            self._failure = dataclasses.replace(status, waited=max(1.0, self._waited()))
+            self._failure = replace(status, waited=max(1.0, self._waited()))
             self._raise_alarm(self._failure, is_past_limit=False)
             self._is_settled.wait(4 * time_to_answer(self._rank.world_size))
 
     def last_status(self, error: BaseException | None) -> Status:
         if error is None:
-            return dataclasses.replace(self._status_at([]), state="left", where="")
+            return replace(self._status_at([]), state="left", where="")
         cause = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
         status = self._failure or self._status_at(progress.of_error(error))
-        return dataclasses.replace(status, state="failed", detail=cause[:300])
+        return replace(status, state="failed", detail=cause[:300])
 
     def _status_at(self, stack: Stack) -> Status:
         hello = self._uplink.hello
@@ -188,7 +188,7 @@ class Watch:
         status = self._status_at(stack)
         if operation := self._waiter.call:
             peers = "0" if self._waiter.arrived.awaited == "rank 0" else ""
-            return dataclasses.replace(
+            return replace(
                 status,
                 state="waits",
                 operation=operation,
@@ -204,39 +204,38 @@ class Watch:
         # The GPU may only be busy. That it is behind a collective, only the recorder can tell.
         is_certain = call == "communication" or not self._on_gpu
         is_certain |= call != "other" and wait.number > 0
-        return dataclasses.replace(wait, waited=waited, is_certain=is_certain)
+        return replace(wait, waited=waited, is_certain=is_certain)
 
     def _in_wait(
         self, status: Status, stack: Stack, operation: str, *, has_failed: bool = False
     ) -> Status:
         """Add what the frames of `torch.distributed` tell, and then what the recorder does."""
-        status = dataclasses.replace(status, state="waits", operation=operation)
+        status = replace(status, state="waits", operation=operation)
         calls = [frame for frame, _ in stack if progress.module_of(frame) == progress.C10D]
         if frame := next((each for each in calls if "group" in each.f_code.co_varnames), None):
             arguments, name = frame.f_locals, frame.f_code.co_name
             group = arguments.get("group") or dist.group.WORLD
-            status = _in_group(dataclasses.replace(status, operation=name), group)
+            status = _in_group(replace(status, operation=name), group)
             if name in ("send", "recv"):
                 peer = arguments.get("dst" if name == "send" else "src")
-                return dataclasses.replace(
-                    status, peers=status.peers if peer is None else str(peer)
-                )
-        if not has_failed and self._waited() < _STILL_ENOUGH:
-            return status
+                return replace(status, peers=status.peers if peer is None else str(peer))
+        is_worth_it = has_failed or self._waited() >= _STILL_ENOUGH
+        return self._with_recorded(status, has_failed) if is_worth_it else status
+
+    def _with_recorded(self, status: Status, has_failed: bool) -> Status:
+        """Add the first collective that the watched thread has pending, or the one that failed."""
         others = set(map(str, progress.python_threads() - {self._progress.thread}))
         ours = [
             each
             for each in torch_private.recorded_collectives(self._began)
             if each.thread not in others and status.group in ("", each.group)
         ]
-        pending = [each for each in ours if not each.is_finished] or (
-            ours[-1:] if has_failed else []
-        )
+        pending = [each for each in ours if not each.is_finished] or ours[-1:] * has_failed
         if not pending:
             return status
         backend, name, _, number, operation, shape, *_ = pending[0]
         group = next((g for g in torch_private.all_groups() if g.group_name == name), None)
-        return dataclasses.replace(
+        return replace(
             _in_group(status, group),
             operation=operation,
             backend=backend,
@@ -255,9 +254,7 @@ def _in_group(status: Status, group: object) -> Status:
         label = f'mesh "{description.removeprefix("mesh_")}"' if is_mesh else f"group {name[:12]}"
         with contextlib.suppress(KeyError):  # it has been destroyed
             peers = dist.get_process_group_ranks(group) if group.size() <= _MOST_PEERS else []
-    return dataclasses.replace(
-        status, group=name, group_label=label, peers=" ".join(map(str, peers))
-    )
+    return replace(status, group=name, group_label=label, peers=" ".join(map(str, peers)))
 
 
 def _awaited_worker(stack: Stack) -> str:
