@@ -6,24 +6,8 @@ import urllib.parse
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mlenv.core.fields import (
-    INIT_METHOD,
-    LAUNCHER,
-    LOCAL_WORLD_SIZE,
-    LOOPBACK,
-    MASTER_ADDR,
-    MASTER_PORT,
-    RANK,
-    WORLD,
-    WORLD_SIZE,
-    T,
-    parse_count,
-    parse_host,
-    parse_index,
-    parse_port,
-    parse_seconds,
-    parse_switch,
-)
+from mlenv.core import fields
+from mlenv.core.fields import MASTER_PORT, RANK, WORLD_SIZE, T, parse_host, parse_index
 from mlenv.errors import ConfigError, warn
 from mlenv.launch.flags import Flags, Given
 from mlenv.launchers.base import Launcher, Source
@@ -88,51 +72,76 @@ class Several(NamedTuple):
 class _Numbers(NamedTuple):
     number: int | None
     span: tuple[int, int] | None  # the fewest and the most nodes; None until the launcher is asked
+    is_c10d: bool
     starter: Source | None
     is_starters: bool  # its ranks are the nodes
     reading: str
 
 
+class _Address(NamedTuple):
+    """What the flags say of where to meet."""
+
+    host: str | None
+    port: int | None
+    file: str = ""
+
+
 def outer_launcher() -> Source | None:
     """Return the launcher that started this process; `.env` cannot stand in for one."""
     now = current()
-    now.warn(*WORLD)
+    now.warn(*fields.WORLD)
     return next((source for source in now.resolution.launchers if source.defines_world), None)
 
 
 def settle(flags: Flags, outer: Source | None) -> Alone | Several:
-    nodes = flags.get("nnodes")
     if standalone := flags.get("standalone"):
-        return _alone(flags, standalone, nodes)
-    settings = _settings(flags)
-    is_range = nodes is not None and len(set(nodes.text.split(":"))) > 1
-    is_c10d = is_range or flags.parse("rdzv-backend", str) == "c10d"
-    numbers = _numbers(flags, outer, nodes, is_c10d=is_c10d)
-    host = _unless_launchers(flags.get("master-addr"), outer, parse_host)
-    port = _unless_launchers(flags.get("master-port"), outer, _parse_port)
-    endpoint, file = flags.get("rdzv-endpoint"), ""
-    if "store_type" in settings and settings["store_type"].parse(_parse_store_type) == "file":
-        file = endpoint.text if endpoint else ""
-    elif endpoint:
-        new_host, new_port = endpoint.parse(_parse_endpoint)
-        for name, old, new in (("master-addr", host, new_host), ("master-port", port, new_port)):
-            given = flags.get(name)
-            if given and not given.is_variable and new not in (None, old):
-                warn(f"{endpoint} overrides {given}. Remove one of them.")
-        host, port = new_host, port if new_port is None else new_port
-        if port is None and numbers:
-            port = _C10D_PORT if is_c10d else _STATIC_PORT
-    if numbers and port == 0 and not (numbers.span and numbers.span[0] == 1):
+        return _standalone(flags, standalone)
+    settings, numbers = _settings(flags), _numbers(flags, outer)
+    address, endpoint = _address(flags, outer, settings), flags.get("rdzv-endpoint")
+    if numbers and endpoint and address.port is None and not address.file:
+        address = address._replace(port=_C10D_PORT if numbers.is_c10d else _STATIC_PORT)
+    if numbers and address.port != 0:
+        return _several(flags, settings, numbers, address)
+    if numbers and not (numbers.span and numbers.span[0] == 1):
         raise ConfigError(
             f"{endpoint or flags.get('master-port')}: other nodes cannot know which port that is. "
             "Give every node the same port above 0."
         )
-    if numbers and port != 0:
-        return _several(flags, settings, numbers, (host, port, file), is_c10d=is_c10d)
     given = flags.get("master-addr")
-    named = host if given and not given.is_variable and not endpoint else None
-    named = flags.parse("local-addr", parse_host) or named
-    return Alone(named or LOOPBACK, _preferred_port(port), flags.parse("rdzv-id", str))
+    named = address.host if given and not given.is_variable and not endpoint else None
+    host = flags.parse("local-addr", parse_host) or named or fields.LOOPBACK
+    return Alone(host, _preferred_port(address.port), flags.parse("rdzv-id", str))
+
+
+def _standalone(flags: Flags, standalone: Given) -> Alone:
+    nodes = flags.get("nnodes")
+    if nodes and not nodes.is_variable and nodes.parse(_parse_nodes)[0] > 1:
+        raise ConfigError(f"{standalone} means one node, against {nodes}. Remove one of them.")
+    for given in filter(None, map(flags.get, _OF_SEVERAL_NODES)):
+        if not given.is_variable:
+            warn(f"{given} has no effect beside {standalone}. Remove one of them.")
+    host = flags.parse("local-addr", parse_host) or fields.LOOPBACK
+    return Alone(host, _preferred_port(flags.parse("master-port", _parse_port)))
+
+
+def _address(flags: Flags, outer: Source | None, settings: dict[str, Given]) -> _Address:
+    def read(flag: str, parse: Callable[[str], T]) -> T | None:
+        """A variable that the launcher has set keeps its place in the order of precedence."""
+        given = flags.get(flag)
+        is_launchers = given and outer and any(each.variable == given.name for each in outer.values)
+        return given.parse(parse) if given and not is_launchers else None
+
+    host, port = read("master-addr", parse_host), read("master-port", _parse_port)
+    endpoint = flags.get("rdzv-endpoint")
+    is_file = "store_type" in settings and settings["store_type"].parse(_parse_store_type) == "file"
+    if is_file or not endpoint:
+        return _Address(host, port, endpoint.text if endpoint else "")
+    new_host, new_port = endpoint.parse(_parse_endpoint)
+    for name, old, new in (("master-addr", host, new_host), ("master-port", port, new_port)):
+        given = flags.get(name)
+        if given and not given.is_variable and new not in (None, old):
+            warn(f"{endpoint} overrides {given}. Remove one of them.")
+    return _Address(new_host, port if new_port is None else new_port)
 
 
 def _preferred_port(given: int | None) -> int:
@@ -143,37 +152,29 @@ def _preferred_port(given: int | None) -> int:
 
 
 def _several(
-    flags: Flags,
-    settings: dict[str, Given],
-    numbers: _Numbers,
-    given: tuple[str | None, int | None, str],
-    *,
-    is_c10d: bool,
+    flags: Flags, settings: dict[str, Given], numbers: _Numbers, address: _Address
 ) -> Several:
     def setting(name: str, parse: Callable[[str], T]) -> T | None:
         return settings[name].parse(parse) if name in settings else None
 
-    timeout = setting("join_timeout", parse_seconds) or setting("timeout", parse_seconds)
-    timeout, starter = timeout or rendezvous_seconds(), numbers.starter
-    size, host, port, file = _find_store(numbers, given, timeout, is_c10d=is_c10d)
+    seconds, starter = fields.parse_seconds, numbers.starter
+    timeout = setting("join_timeout", seconds) or setting("timeout", seconds)
+    timeout = timeout or rendezvous_seconds()
+    size, host, port, file = _find_store(numbers, address, timeout)
     fewest, most = numbers.span or (size, size)
     serves = setting("is_host", _parse_truth)
-    if serves is None and not is_c10d:
-        environment = current().inputs.inherited
-        is_starters = starter and numbers.is_starters
-        serves = (
-            starter.launcher.serves_store(environment, host) if starter and is_starters else None
-        )
+    if serves is None and not numbers.is_c10d:
+        if starter and numbers.is_starters:
+            serves = starter.launcher.serves_store(current().inputs.inherited, host)
         serves = numbers.number == 0 if serves is None else serves
-    torchs = {
-        name: settings[name].parse(parse_seconds) for name in _TORCHS_SETTINGS if name in settings
-    }
+    torchs = {name: settings[name].parse(seconds) for name in _TORCHS_SETTINGS if name in settings}
+    is_started_once = starter is not None and not (starter.per_node or starter.launcher.is_plain)
     return Several(
-        *(fewest, most, numbers.number, is_c10d),
-        can_replace_a_node=fewest < most
-        or not starter
-        or starter.per_node
-        or starter.launcher.is_plain,
+        fewest=fewest,
+        most=most,
+        number=numbers.number,
+        is_c10d=numbers.is_c10d,
+        can_replace_a_node=fewest < most or not is_started_once,
         host=host,
         port=port,
         file=file,
@@ -182,17 +183,15 @@ def _several(
         local_addr=flags.parse("local-addr", parse_host),
         run_id=flags.parse("rdzv-id", str),
         timeout=timeout,
-        read_timeout=setting("read_timeout", parse_seconds) or 60,
+        read_timeout=setting("read_timeout", seconds) or 60,
         torch_settings={"join_timeout": timeout, **torchs},
         reading=numbers.reading,
     )
 
 
-def _find_store(
-    numbers: _Numbers, given: tuple[str | None, int | None, str], timeout: float, *, is_c10d: bool
-) -> tuple[int, str, int, str]:
+def _find_store(numbers: _Numbers, address: _Address, timeout: float) -> tuple[int, str, int, str]:
     """Return the number of nodes and their host, port and file, as `init()` would for ranks."""
-    (host, port, file), starter = given, numbers.starter
+    (host, port, file), starter = address, numbers.starter
     most = numbers.span[1] if numbers.span else None
     if file:
         return most or 0, "", 0, file
@@ -208,8 +207,8 @@ def _find_store(
         can_ask = starter and starter.protocol
         # A launcher that has not started these nodes would derive another endpoint on each.
         find = resolution.value if starter else resolution.supplier
-        has_host = can_ask or find(MASTER_ADDR) or find(INIT_METHOD)
-        if not (has_host or is_c10d):
+        has_host = can_ask or find(fields.MASTER_ADDR) or find(fields.INIT_METHOD)
+        if not (has_host or numbers.is_c10d):
             raise ConfigError(
                 "the nodes cannot meet: MASTER_ADDR is not set. Pass --master-addr with the "
                 "address of node 0."
@@ -223,50 +222,27 @@ def _find_store(
     size = values[WORLD_SIZE].get()
     if endpoint:
         return size, endpoint.host, endpoint.port, ""
-    url = urllib.parse.urlparse(values[INIT_METHOD].get())
-    if url.scheme != "file":
-        raise ConfigError(f"the nodes cannot meet at {values[INIT_METHOD]}. Pass --master-addr.")
+    method = values[fields.INIT_METHOD]
+    if (url := urllib.parse.urlparse(method.get())).scheme != "file":
+        raise ConfigError(f"the nodes cannot meet at {method}. Pass --master-addr.")
     return size, "", 0, url.path
-
-
-def _unless_launchers(
-    given: Given | None, outer: Source | None, parse: Callable[[str], T]
-) -> T | None:
-    """A variable that the launcher has set keeps its place in the order of precedence."""
-    is_launchers = given and outer and any(value.variable == given.name for value in outer.values)
-    return given.parse(parse) if given and not is_launchers else None
-
-
-def _alone(flags: Flags, standalone: Given, nodes: Given | None) -> Alone:
-    if nodes and not nodes.is_variable and nodes.parse(_parse_nodes)[0] > 1:
-        raise ConfigError(f"{standalone} means one node, against {nodes}. Remove one of them.")
-    for given in filter(None, map(flags.get, _OF_SEVERAL_NODES)):
-        if not given.is_variable:
-            warn(f"{given} has no effect beside {standalone}. Remove one of them.")
-    host = flags.parse("local-addr", parse_host) or LOOPBACK
-    return Alone(host, _preferred_port(flags.parse("master-port", _parse_port)))
 
 
 def _stated(
     flags: Flags, starter: Source | None, nodes: Given | None, *, is_c10d: bool
-) -> tuple[Given | None, ...]:
+) -> tuple[Given | None, Given | None]:
     """Return the node's number and the count, as far as they outrank the launcher's."""
     node = flags.get("node-rank")
-    if starter is None or starter.launcher.is_plain:
+    is_plain = starter is None or starter.launcher.is_plain
+    if is_plain:
         node = node or Given.of_variable("NODE_RANK")
         nodes = nodes or (Given.of_variable(NODE_COUNT) if node else None)
-    if (
-        nodes
-        and nodes.is_variable
-        and starter
-        and not (starter.launcher.is_plain and nodes.text != "1")
-    ):
+    if nodes and nodes.is_variable and starter and (nodes.text == "1" or not is_plain):
         nodes = None  # left over from elsewhere, or the launcher's own
     if node and node.is_variable and (nodes is None or nodes.text == "1"):
         node = None
     launched = starter.values.get(RANK) if starter else None
-    is_numbered = starter is not None and not starter.launcher.is_plain
-    if node and launched and is_numbered and is_c10d:
+    if node and launched and is_c10d and not is_plain:
         # Torchrun ignores it there, so lines work in which it is the same on every node.
         if node.parse(parse_index) != launched.get():
             warn(f"ignoring {node} for {launched}, as the backend is c10d. Remove the flag.")
@@ -274,11 +250,12 @@ def _stated(
     return node, nodes
 
 
-def _numbers(
-    flags: Flags, outer: Source | None, nodes: Given | None, *, is_c10d: bool
-) -> _Numbers | None:
+def _numbers(flags: Flags, outer: Source | None) -> _Numbers | None:
     """Return None for a job of one node."""
-    forced = current().inputs.inherited.read(LAUNCHER)
+    nodes = flags.get("nnodes")
+    is_range = nodes is not None and len(set(nodes.text.split(":"))) > 1
+    is_c10d = is_range or flags.parse("rdzv-backend", str) == "c10d"
+    forced = current().inputs.inherited.read(fields.LAUNCHER)
     if forced and forced.get() == Launcher.name and (nodes is None or nodes.is_variable):
         return None
     size = outer.values.get(WORLD_SIZE) if outer else None
@@ -300,7 +277,7 @@ def _numbers(
     launched = starter.values.get(RANK) if starter else None
     if is_c10d and not (node or launched):
         reading = f"If more nodes have come than {nodes} allows, this one may have no place."
-        return _Numbers(None, span, starter, False, reading if nodes else "")
+        return _Numbers(None, span, is_c10d, starter, False, reading if nodes else "")
     number = node.parse(parse_index) if node else launched.get() if launched else 0
     span = span or ((size.get(), size.get()) if size else None)
     said_number, said_count = node or launched or "no --node-rank, so 0,", nodes or size
@@ -312,7 +289,7 @@ def _numbers(
     if span == (1, 1):
         return None
     is_starters = starter is not None and not (node or nodes or starter.per_node)
-    sharing = starter.values.get(LOCAL_WORLD_SIZE) if starter and is_starters else None
+    sharing = starter.values.get(fields.LOCAL_WORLD_SIZE) if starter and is_starters else None
     if sharing and sharing.get() > 1:
         warn(
             f"{sharing} says that this node runs mlenv run {sharing.get()} times, and each counts "
@@ -323,7 +300,7 @@ def _numbers(
         f"{said_count} as the number of nodes. If that is wrong, as where WORLD_SIZE counts all "
         "processes, pass --nnodes and --node-rank."
     )
-    return _Numbers(number, span, starter, is_starters, reading)
+    return _Numbers(number, span, is_c10d, starter, is_starters, reading)
 
 
 def _check_alone(node: Given | None, outer: Source | None) -> None:
@@ -373,7 +350,7 @@ def _settings(flags: Flags) -> dict[str, Given]:
 
 def _parse_nodes(text: str) -> tuple[int, int]:
     fewest, colon, most = text.partition(":")
-    span = parse_count(fewest), parse_count(most if colon else fewest)
+    span = fields.parse_count(fewest), fields.parse_count(most if colon else fewest)
     if span[0] > span[1]:
         raise ValueError("is no range. Write it as MIN:MAX")
     return span
@@ -381,7 +358,7 @@ def _parse_nodes(text: str) -> tuple[int, int]:
 
 def _parse_truth(text: str) -> bool:
     short = {"t": "1", "y": "1", "f": "0", "n": "0"}  # torch takes these too
-    return parse_switch(short.get(text.lower(), text))
+    return fields.parse_switch(short.get(text.lower(), text))
 
 
 def _parse_store_type(text: str) -> str:
@@ -391,7 +368,7 @@ def _parse_store_type(text: str) -> str:
 
 
 def _parse_port(text: str) -> int:
-    return 0 if text == "0" else parse_port(text)
+    return 0 if text == "0" else fields.parse_port(text)
 
 
 def _parse_endpoint(text: str) -> tuple[str, int | None]:
