@@ -90,7 +90,6 @@ def _report_failure(error: MlenvError) -> None:
 
 def _all_reduce(context: Context) -> list[list[str]]:
     """Check a sum on the device, and return every rank's row of the table."""
-
     total = torch.tensor([context.rank + 1], device=context.device)
     dist.all_reduce(total)
     expected = context.world_size * (context.world_size + 1) // 2

@@ -9,16 +9,8 @@ from typing import Any
 from mlenv.core import fields
 from mlenv.core.fields import parse_host
 from mlenv.core.values import Environment, Value, Values
-from mlenv.launchers import slurm
-from mlenv.launchers.base import (
-    Allocator,
-    Launcher,
-    RankLauncher,
-    Source,
-    derive_port,
-    listed_host,
-    port_from,
-)
+from mlenv.launchers import base, slurm
+from mlenv.launchers.base import Allocator, Launcher, RankLauncher, Source
 
 
 def _top_hosts(path: str) -> list[str]:
@@ -64,7 +56,7 @@ class OpenMPI(RankLauncher):
             # Slurm's step holds only mpirun's remote daemons, so ranks disagree on its hosts.
             master = environ.derive(fields.MASTER_ADDR, "SLURM_JOB_NODELIST", slurm.first_host)
         namespace = environ.text("PMIX_NAMESPACE") or ""
-        return self.source(values, master, port_from(job))._replace(
+        return self.source(values, master, base.port_from(job))._replace(
             launch_id=namespace and f"Open MPI job {namespace}",
             process_id=f"{namespace} {values[fields.RANK].text}",
             protocol="pmix",
@@ -115,7 +107,8 @@ def _port_on_one_host(environ: Environment) -> Value[int] | None:
         return None
 
     def port(size: str) -> int:
-        return derive_port(f"hydra {size}", environ.peer_pid(environ.text("PMI_FD") or "") or 0)
+        proxy = environ.peer_pid(environ.text("PMI_FD") or "")
+        return base.derive_port(f"hydra {size}", proxy or 0)
 
     return Value(fields.MASTER_PORT, "PMI_SIZE", size, "derived from Hydra's job", port)
 
@@ -172,7 +165,7 @@ class Pals(RankLauncher):
 
     def detect(self, environ: Environment) -> Source:
         values = environ.read_table(self.table)
-        port = environ.derive(fields.MASTER_PORT, "PALS_APID", derive_port)
+        port = environ.derive(fields.MASTER_PORT, "PALS_APID", base.derive_port)
         source = self.source(values, _pals_master(environ), port)
         return source._replace(
             process_id=f"{source.process_id} {environ.text('PALS_APID')}",
@@ -200,7 +193,7 @@ def _host_of_rank_0(path: str) -> str:
             *_, ranks_offset, _, node_size, nodes_offset, _ = read(_HEADER, 0)
             node = read(_RANK, ranks_offset)[2]
             name = read(_NODE, nodes_offset + node * node_size)[1]
-        return listed_host(name.partition(b"\0")[0].decode())
+        return base.listed_host(name.partition(b"\0")[0].decode())
     except (OSError, OverflowError, ValueError, struct.error):
         raise ValueError("does not tell rank 0's host. Name the master in MASTER_ADDR") from None
 

@@ -7,23 +7,8 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import SupportsIndex
 
-from mlenv.core.fields import (
-    INIT_METHOD,
-    JOB_ID,
-    LOCAL,
-    LOCAL_RANK,
-    LOCAL_WORLD_SIZE,
-    MASTER_ADDR,
-    MASTER_PORT,
-    NODE_RANK,
-    NUM_NODES,
-    RANK,
-    STANDARD,
-    WORLD_SIZE,
-    AnyField,
-    Field,
-    T,
-)
+from mlenv.core import fields
+from mlenv.core.fields import AnyField, Field, T
 from mlenv.core.values import HIDDEN, Value, Values, known
 from mlenv.errors import AlreadySetError, ConfigError, call_site
 from mlenv.launchers.base import Launcher, NodeLauncher, RankLauncher
@@ -33,37 +18,37 @@ from mlenv.registry.state import state
 
 def set_rank(rank: int, *, override: bool = False) -> None:
     """Assign `RANK`. A second assignment needs `override=True`."""
-    _set(Values(number(RANK, rank)), override)
+    _set(Values(number(fields.RANK, rank)), override)
 
 
 def set_local_rank(rank: int, *, override: bool = False) -> None:
     """Assign `LOCAL_RANK`. A second assignment needs `override=True`."""
-    _set(Values(number(LOCAL_RANK, rank)), override)
+    _set(Values(number(fields.LOCAL_RANK, rank)), override)
 
 
 def set_world_size(world_size: int, *, override: bool = False) -> None:
     """Assign `WORLD_SIZE`. A second assignment needs `override=True`."""
-    _set(Values(number(WORLD_SIZE, world_size)), override)
+    _set(Values(number(fields.WORLD_SIZE, world_size)), override)
 
 
 def set_local_world_size(local_world_size: int, *, override: bool = False) -> None:
     """Assign `LOCAL_WORLD_SIZE`. A second assignment needs `override=True`."""
-    _set(Values(number(LOCAL_WORLD_SIZE, local_world_size)), override)
+    _set(Values(number(fields.LOCAL_WORLD_SIZE, local_world_size)), override)
 
 
 def set_master_addr(master_addr: str, *, override: bool = False) -> None:
     """Assign `MASTER_ADDR`. A second assignment needs `override=True`."""
-    _set(Values(text(MASTER_ADDR, master_addr)), override)
+    _set(Values(text(fields.MASTER_ADDR, master_addr)), override)
 
 
 def set_master_port(port: int, *, override: bool = False) -> None:
     """Assign `MASTER_PORT`. A second assignment needs `override=True`."""
-    _set(Values(number(MASTER_PORT, port)), override)
+    _set(Values(number(fields.MASTER_PORT, port)), override)
 
 
 def set_init_method(init_method: str, *, override: bool = False) -> None:
     """Assign `INIT_METHOD`. A second assignment needs `override=True`."""
-    _set(Values(text(INIT_METHOD, init_method)), override)
+    _set(Values(text(fields.INIT_METHOD, init_method)), override)
 
 
 def set_dist(
@@ -82,10 +67,11 @@ def set_dist(
     `world_size` is required: it has a default only so that `local_rank`, before it, can have one.
     None leaves any other field alone.
     """
-    required = number(RANK, rank), number(WORLD_SIZE, world_size), text(INIT_METHOD, init_method)
-    local = _given({LOCAL_RANK: local_rank, LOCAL_WORLD_SIZE: local_world_size})
-    endpoint = _given({MASTER_PORT: master_port, MASTER_ADDR: master_addr})
-    _set(Values(*required, *local, *endpoint), override)
+    world = number(fields.RANK, rank), number(fields.WORLD_SIZE, world_size)
+    method = text(fields.INIT_METHOD, init_method)
+    local = _given({fields.LOCAL_RANK: local_rank, fields.LOCAL_WORLD_SIZE: local_world_size})
+    endpoint = _given({fields.MASTER_PORT: master_port, fields.MASTER_ADDR: master_addr})
+    _set(Values(*world, method, *local, *endpoint), override)
 
 
 @contextlib.contextmanager
@@ -101,7 +87,7 @@ def scoped(
 ) -> Iterator[None]:
     """Assign fields for one block, over any earlier assignment, then put everything back."""
     given = rank, local_rank, world_size, local_world_size, master_addr, master_port, init_method
-    values = _given(dict(zip(STANDARD, given, strict=True)))
+    values = _given(dict(zip(fields.STANDARD, given, strict=True)))
     check_ranges(values)
     with contextlib.ExitStack() as stack:
         with before_init("scoped()"):
@@ -139,7 +125,8 @@ def _wrong_type(field: Field[T], given: object, site: str, wanted: str) -> Confi
 
 def _given(arguments: Mapping[AnyField, object]) -> Values:
     def checked(field: AnyField) -> Value[int] | Value[str]:
-        return (text if field in (MASTER_ADDR, INIT_METHOD) else number)(field, arguments[field])
+        is_text = field in (fields.MASTER_ADDR, fields.INIT_METHOD)
+        return (text if is_text else number)(field, arguments[field])
 
     return Values(*(checked(field) for field, given in arguments.items() if given is not None))
 
@@ -196,15 +183,15 @@ def register_launcher(
     starts a process on each node.
     """
     given: dict[AnyField, str | None] = {
-        RANK: rank,
-        LOCAL_RANK: local_rank,
-        WORLD_SIZE: world_size,
-        LOCAL_WORLD_SIZE: local_world_size,
-        NODE_RANK: node_rank,
-        NUM_NODES: num_nodes,
-        MASTER_ADDR: master_addr,
-        MASTER_PORT: master_port,
-        JOB_ID: job_id,
+        fields.RANK: rank,
+        fields.LOCAL_RANK: local_rank,
+        fields.WORLD_SIZE: world_size,
+        fields.LOCAL_WORLD_SIZE: local_world_size,
+        fields.NODE_RANK: node_rank,
+        fields.NUM_NODES: num_nodes,
+        fields.MASTER_ADDR: master_addr,
+        fields.MASTER_PORT: master_port,
+        fields.JOB_ID: job_id,
     }
     table = {field: variable for field, variable in given.items() if variable is not None}
     call = f"register_launcher({name!r}) at {call_site()}"
@@ -214,7 +201,7 @@ def register_launcher(
         if not (isinstance(variable, str) and variable.isidentifier()):
             raise ConfigError(f"{call} has {field.name}={variable!r}. Pass the name of a variable.")
     marker = rank or (num_nodes and node_rank)
-    if not marker or (not rank and table.keys() & {WORLD_SIZE, *LOCAL}):
+    if not marker or (not rank and table.keys() & {fields.WORLD_SIZE, *fields.LOCAL}):
         raise ConfigError(f"{call} names no rank. Pass rank, or only node_rank and num_nodes.")
 
     launcher = RankLauncher() if rank else NodeLauncher()

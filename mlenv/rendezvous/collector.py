@@ -15,20 +15,7 @@ from mlenv.core.fields import is_loopback
 from mlenv.core.threads import Deadline, start_thread
 from mlenv.core.wording import grouped, listed, name_ranks, who_has
 from mlenv.rendezvous import protocol
-from mlenv.rendezvous.protocol import (
-    CHECK_INS,
-    FIRST_RELEASE,
-    OLDEST_VERSION,
-    VERSION,
-    Admission,
-    Again,
-    CheckIn,
-    Fault,
-    Go,
-    Notice,
-    Queue,
-    Readiness,
-)
+from mlenv.rendezvous.protocol import CHECK_INS, Admission, CheckIn, Fault, Go, Queue, Readiness
 from mlenv.rendezvous.settings import disagreement
 
 if TYPE_CHECKING:
@@ -44,9 +31,7 @@ def duplicate_rank(first: CheckIn, second: CheckIn) -> str:
 
 
 def too_old(who: str) -> str:
-    return (
-        f"{who} runs {FIRST_RELEASE}, which cannot meet mlenv {RELEASE}. Install the same on all."
-    )
+    return f"{who} runs mlenv 0.1.0, which cannot meet mlenv {RELEASE}. Install the same on all."
 
 
 class Roster:
@@ -63,7 +48,7 @@ class Roster:
         return self._master.world_size
 
     def add(self, arrival: CheckIn) -> Fault | None:
-        if arrival.version < OLDEST_VERSION:
+        if arrival.version < protocol.OLDEST_VERSION:
             return Fault("roll call", too_old(f"Rank {arrival.rank} on {arrival.place}"))
         if arrival.world_size != self.size:
             return Fault("roll call", self._sizes_differ(arrival))
@@ -106,7 +91,7 @@ class Roster:
         # Each node's first rank tries the next node, so that a split network shows at some seam.
         firsts = [self.present[ranks[0]] for ranks in nodes.values()]
         master, last = self._master, self.present[self.size - 1]
-        is_one_version = all(entry.version == VERSION for entry in self.present.values())
+        is_one_version = all(entry.version == protocol.VERSION for entry in self.present.values())
         has_links = is_one_version and master.link_port > 0
         has_deputy = has_links and last.rank != master.rank
         admissions = {}
@@ -260,7 +245,7 @@ class Collector:
         self._check_ins = _Reader(store, CHECK_INS, last_ticket)
         self._confirmations = _Reader(store, Queue(protocol.round_prefix(self._nonce)), 0)
         self._post_notice(is_open=True)
-        self._answer({ticket: Again() for ticket in range(first_ticket + 1, last_ticket + 1)})
+        self._answer(dict.fromkeys(range(first_ticket + 1, last_ticket + 1), protocol.Again()))
 
     def someone_awaits_next_round(self) -> bool:
         return self._store.add(CHECK_INS.counter, 0) > self._check_ins.last_ticket
@@ -416,7 +401,7 @@ class Collector:
 
     def _post_notice(self, *, is_open: bool) -> None:
         master = self._master
-        notice = Notice(
+        notice = protocol.Notice(
             master.launch_id, master.is_whole_launch, master.place, is_open, self._status
         )
         self._set({protocol.NOTICE: notice})

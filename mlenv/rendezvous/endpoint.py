@@ -10,16 +10,8 @@ import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mlenv.core.fields import (
-    INIT_METHOD,
-    MASTER_ADDR,
-    MASTER_PORT,
-    RANK,
-    WORLD_SIZE,
-    AnyField,
-    is_loopback,
-    split_tcp_url,
-)
+from mlenv.core import fields
+from mlenv.core.fields import INIT_METHOD, MASTER_ADDR, MASTER_PORT, RANK, WORLD_SIZE, AnyField
 from mlenv.core.process import borrowed_socket, loaded_library
 from mlenv.core.threads import Deadline, Overdue, wait_for
 from mlenv.core.values import Value, Values, known
@@ -58,7 +50,8 @@ def find_endpoint(
     method = values[INIT_METHOD]
     url = method.get()
     if url.startswith("tcp://"):
-        return values, Endpoint(*split_tcp_url(url), url, str(method), "the port in INIT_METHOD")
+        address = fields.split_tcp_url(url)
+        return values, Endpoint(*address, url, str(method), "the port in INIT_METHOD")
     if not url.startswith("env://"):
         return values, None
     for field in (MASTER_ADDR, MASTER_PORT):
@@ -165,7 +158,7 @@ def _exchange(connection: socket.socket, rank: int) -> list[tuple[AnyField, str]
     space = _request(connection, "cmd=get_my_kvsname")["kvsname"]
     if rank == 0:
         host = os.environ.get("MPIR_CVAR_CH3_INTERFACE_HOSTNAME")
-        host = host if host and not is_loopback(host) else socket.gethostname()
+        host = host if host and not fields.is_loopback(host) else socket.gethostname()
         _request(connection, f"cmd=put kvsname={space} key=mlenv-master value={host}")
     _request(connection, "cmd=barrier_in")
     master = _request(connection, f"cmd=get kvsname={space} key=mlenv-master")["value"]

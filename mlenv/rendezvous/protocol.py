@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 # versions differ, they do without links.
 VERSION = 3
 OLDEST_VERSION = 2
-FIRST_RELEASE = "mlenv 0.1.0"
 SIZE_LIMIT = 1 << 20
 TEXT_LIMIT = 2000
 

@@ -29,17 +29,7 @@ from mlenv.rendezvous import hosting, network, protocol
 from mlenv.rendezvous.collector import LINGER, Collector, another_job, duplicate_rank, too_old
 from mlenv.rendezvous.endpoint import Endpoint
 from mlenv.rendezvous.links import Links, Listener
-from mlenv.rendezvous.protocol import (
-    CHECK_INS,
-    Admission,
-    Again,
-    CheckIn,
-    Fault,
-    Go,
-    Hello,
-    Notice,
-    Readiness,
-)
+from mlenv.rendezvous.protocol import Admission, Again, CheckIn, Fault, Go, Notice, Readiness
 
 # The collector's verdict comes at the deadline, and says more than a rank alone could.
 _GRACE = 1.0
@@ -170,7 +160,7 @@ class RollCall:
             admission.deputys_address or address,
             admission.deputys_link_port,
         )
-        hello = Hello(admission.round, me.rank, me.host, me.pid, is_local_master)
+        hello = protocol.Hello(admission.round, me.rank, me.host, me.pid, is_local_master)
         self.links.masters_pid = admission.masters_pid
         self.links.connect(hello, (master, deputy), seconds)
         readiness = replace(
@@ -441,9 +431,9 @@ class Attendee:
                 return self.obstacle
             self.obstacle = self._no_answer(notice)
             left = max(0, int(self._deadline.left() * 1000))
-            ticket = CHECK_INS.post(self.store, replace(self.me, milliseconds_left=left))
+            ticket = protocol.CHECK_INS.post(self.store, replace(self.me, milliseconds_left=left))
             answer: Admission | Again | Fault = self._await(
-                CHECK_INS.answer(ticket), Admission, Again
+                protocol.CHECK_INS.answer(ticket), Admission, Again
             )
             if not isinstance(answer, Again):
                 return answer

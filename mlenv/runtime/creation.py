@@ -27,11 +27,7 @@ from mlenv.rendezvous import network
 from mlenv.rendezvous.endpoint import Endpoint
 from mlenv.rendezvous.protocol import Admission, Readiness
 from mlenv.rendezvous.roll_call import RollCall
-from mlenv.rendezvous.settings import (
-    gloo_connects_lazily,
-    gloo_interface_count,
-    shared_settings,
-)
+from mlenv.rendezvous.settings import gloo_connects_lazily, gloo_interface_count, shared_settings
 from mlenv.runtime import device as devices
 from mlenv.runtime import torch_private
 from mlenv.runtime.attempt import Attempt, TorchRendezvous, explained, take_suspended

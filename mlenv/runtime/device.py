@@ -69,7 +69,6 @@ def backends_of(group: dist.ProcessGroup | None = None) -> dict[str, str]:
 
 
 def _default_backend(device_type: str) -> str | None:
-
     name = dist.Backend.default_device_backend_map.get(device_type)
     if name is None or (name != "fake" and dist.is_backend_available(name)):
         return name
@@ -85,7 +84,6 @@ def _default_backend(device_type: str) -> str | None:
 
 def accelerator() -> str | None:
     """Return the type of this machine's accelerator, if torch has a backend of its own for it."""
-
     for device_type, backend in dist.Backend.default_device_backend_map.items():
         module = _module(device_type)
         if backend != "gloo" and module is not None and module.is_available():
@@ -103,7 +101,6 @@ def _module(device_type: str) -> Any:
 
 
 def to_device(device: Any) -> torch.device:
-
     try:
         if isinstance(device, int) and not isinstance(device, bool):
             return torch.device(accelerator() or "cuda", device)
@@ -158,7 +155,6 @@ class DeviceChoice:
         *,
         is_compared: bool = True,
     ) -> torch.device:
-
         module = _module(self.device_type)
         if self.device_type == "cpu" or not hasattr(module, "set_device"):
             return torch.device(self.device_type)
@@ -179,7 +175,6 @@ class DeviceChoice:
 
 def choose(backend: str | None, device: object, *, add_cpu_backend: bool = True) -> DeviceChoice:
     """Settle device type and backend from whichever of the two was given."""
-
     if not dist.is_available():
         raise ConfigError("This build of torch lacks torch.distributed. Install another build.")
     backends = {} if backend is None else _checked_backends(backend)
@@ -210,7 +205,6 @@ def choose(backend: str | None, device: object, *, add_cpu_backend: bool = True)
 
 
 def _checked_backends(backend: object) -> dict[str, str]:
-
     backends = parse_backends(backend) if isinstance(backend, str) else {"": ""}
     for name in backends.values():
         if not (name and dist.is_backend_available(name)):
@@ -223,7 +217,6 @@ def _checked_backends(backend: object) -> dict[str, str]:
 
 
 def _device_type_for(backends: dict[str, str]) -> str:
-
     if not backends:
         return accelerator() or "cpu"
     if backends in ({"": "gloo"}, {"cpu": "gloo"}):
@@ -265,7 +258,6 @@ def _physical_id(properties: object) -> str:
 
 def of_existing_group(local_rank: int | None = None) -> tuple[torch.device, dict[str, str]]:
     """Return the device that someone else's group works on, and its backends by device type."""
-
     backends = backends_of()
     if bound := getattr(dist.group.WORLD, "bound_device_id", None):
         return bound, backends

@@ -99,7 +99,6 @@ def _shown(outlines: Sequence[_Outline], others: Sequence[_Outline]) -> str:
 
 
 def _full_value(tensor: DTensor) -> torch.Tensor:
-
     tensor = tensor.detach()  # type: ignore[assignment]
     mesh, placements = tensor.device_mesh, tensor.placements
     extremes = [

@@ -6,17 +6,10 @@ import functools
 import logging
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, overload
 
 from mlenv.errors import ConfigError, call_site
-from mlenv.registry.getters import (
-    get_rank_optional,
-    is_local_master,
-    is_master,
-)
-
-if TYPE_CHECKING:
-    pass
+from mlenv.registry.getters import get_rank_optional, is_local_master, is_master
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")

@@ -14,17 +14,7 @@ from mlenv.errors import is_failed_collective
 from mlenv.rendezvous.links import Link, Links, keep_from_children
 from mlenv.runtime import messages, status_socket
 from mlenv.runtime.long_waits import Releases, Waiter
-from mlenv.runtime.messages import (
-    TICK,
-    Alarm,
-    Downlinks,
-    FromRank,
-    Inquiry,
-    Status,
-    Survey,
-    ToRank,
-    Uplink,
-)
+from mlenv.runtime.messages import TICK, Downlinks, FromRank, Status, Survey, ToRank, Uplink
 from mlenv.runtime.options import StallTimes
 from mlenv.runtime.stall_report import Inquiries
 from mlenv.runtime.stop_requests import Agreement, Decisions, requests
@@ -194,8 +184,8 @@ class Coordinator:
             case messages.Survey():
                 for other in ranks.links:
                     ranks.send(rank, replace(ranks.last_known(other), inquiry=rank))
-                ranks.broadcast(Inquiry(rank))
-            case Status() | Alarm() | messages.Recovered():
+                ranks.broadcast(messages.Inquiry(rank))
+            case Status() | messages.Alarm() | messages.Recovered():
                 self._stalls.hear(rank, message)
             case messages.StopRequest() | messages.Reached():
                 self._stops.hear(rank, message)

@@ -7,15 +7,8 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import NamedTuple
 
-from mlenv.core.fields import (
-    LONGEST_WAIT,
-    RENDEZVOUS_TIMEOUT,
-    ROLL_CALL,
-    STALL_LIMIT,
-    STALL_WARNING,
-    Field,
-    T,
-)
+from mlenv.core import fields
+from mlenv.core.fields import Field, T
 from mlenv.errors import ConfigError, call_site
 from mlenv.registry.current import current
 
@@ -50,7 +43,8 @@ class Options(NamedTuple):
         warning, limit = self.stall_warning, self.stall_limit
         if earlier:
             return StallTimes(warning or earlier.warning, limit or earlier.limit)
-        warning, limit = warning or _setting(STALL_WARNING, 120), limit or _setting(STALL_LIMIT, 0)
+        warning = warning or _setting(fields.STALL_WARNING, 120)
+        limit = limit or _setting(fields.STALL_LIMIT, 0)
         return StallTimes(warning or math.inf, limit or math.inf)
 
 
@@ -79,7 +73,7 @@ def seconds(name: str, time: object) -> float | None:
             f"{name}={time!r} (from {call_site()}) is not a time. "
             "Pass a positive number of seconds or a timedelta."
         )
-    return min(float(count), LONGEST_WAIT)
+    return min(float(count), fields.LONGEST_WAIT)
 
 
 def seconds_or_never(name: str, time: object) -> float | None:
@@ -87,8 +81,8 @@ def seconds_or_never(name: str, time: object) -> float | None:
 
 
 def rendezvous_seconds(default: float = DEFAULT_RENDEZVOUS_TIMEOUT) -> float:
-    return _setting(RENDEZVOUS_TIMEOUT, default)
+    return _setting(fields.RENDEZVOUS_TIMEOUT, default)
 
 
 def roll_call_enabled() -> bool:
-    return _setting(ROLL_CALL, True)
+    return _setting(fields.ROLL_CALL, True)

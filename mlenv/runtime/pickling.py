@@ -24,7 +24,6 @@ class Parcel:
     """A pickled object. Nothing here raises, since the other ranks would then wait."""
 
     def __init__(self, obj: object) -> None:
-
         tensors: list[torch.Tensor] = []
 
         class SettingAside(pickle.Pickler):
@@ -46,7 +45,6 @@ class Parcel:
             self._error = error
 
     def to_bytes(self, full_values: Mapping[int, torch.Tensor]) -> bytes:
-
         saved = io.BytesIO()
         try:
             if self._error:

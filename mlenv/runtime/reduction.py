@@ -219,7 +219,6 @@ def _combine(terms: Sequence[float], op: str) -> float:
 
 def _combine_by_torch(own: Sequence[float], op: str, peers: Peers) -> list[float]:
     """Every rank has numbers of the same types, whose results a float holds exactly."""
-
     flat = torch.tensor(own, dtype=torch.float64, device=peers.device())
     totals: list[float] = _reduce_floats(flat, op, peers).tolist()
     if op == "mean":
@@ -271,7 +270,6 @@ def _reduce_tensors(
 
 
 def _reduce_floats(flat: torch.Tensor, op: str, peers: Peers) -> torch.Tensor:
-
     if op not in _EXTREMES:
         return peers.reduce(flat, op) / peers.size if op == "mean" else peers.reduce(flat, op)
     # A backend may drop a NaN, so a second row says where there is one.
@@ -284,7 +282,6 @@ def _reduce_integers(
     flat: torch.Tensor, is_uint64: torch.Tensor, op: str, peers: Peers
 ) -> torch.Tensor:
     """`flat` is int64, in which the upper half of uint64's range has become negative."""
-
     if op in _EXTREMES:
         flip = is_uint64.long() << 63  # which restores the order
         return peers.reduce(flat ^ flip, op) ^ flip

@@ -7,15 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from mlenv.core.threads import say
 from mlenv.core.wording import grouped, listed, name_ranks
-from mlenv.runtime.messages import (
-    Alarm,
-    Downlinks,
-    Inquiry,
-    Recovered,
-    Reported,
-    Status,
-    time_to_answer,
-)
+from mlenv.runtime import messages
+from mlenv.runtime.messages import Alarm, Downlinks, Inquiry, Recovered, Reported, Status
 
 _MOST_LINES = 4  # for the ranks at fault, and again for those that wait
 # In others, such as gather and all_to_all, ranks may pass different shapes.
@@ -205,7 +198,7 @@ class Inquiries:
         is_complete = len(self._answers.keys() | ranks.gone.keys()) == ranks.size
         if self._inquiry.has_failed and not ranks.gone:
             is_complete = False  # others may be about to fail with the same timeout
-        is_overdue = ranks.clock.now >= self._asked_at + time_to_answer(ranks.size)
+        is_overdue = ranks.clock.now >= self._asked_at + messages.time_to_answer(ranks.size)
         if not (is_complete or is_overdue or ranks.rank in ranks.gone):
             return
         if cause := self._report():

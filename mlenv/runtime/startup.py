@@ -122,7 +122,6 @@ def _refuse_in_child(resolution: Resolution, values: Values) -> None:
 
 
 def _refuse_change(context: Context, backend: str | None, device: object, site: str) -> None:
-
     in_use = devices.backends_of()
     asked = {} if backend is None else devices.parse_backends(str(backend))
     if any(name != (in_use.get(kind) if kind else context.backend) for kind, name in asked.items()):

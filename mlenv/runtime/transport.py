@@ -32,7 +32,6 @@ class Peers:
     def _process_group(
         self, group: dist.ProcessGroup | dist.DeviceMesh | None
     ) -> dist.ProcessGroup | None:
-
         if group is None:
             return dist.group.WORLD
         if isinstance(group, dist.ProcessGroup):
@@ -62,7 +61,6 @@ class Peers:
 
     def device(self, *, prefer_own: bool = False) -> torch.device:
         """Return the CPU if the backend serves it, else this rank's device."""
-
         served = backends_of(self.group)
         if "cpu" in served and not prefer_own:
             return torch.device("cpu")
@@ -97,7 +95,6 @@ class Peers:
 
     def reduce(self, tensor: torch.Tensor, op: str) -> torch.Tensor:
         """Combine `tensor` in place: by `min`, by `max`, or else as a sum."""
-
         if self.size > 1 and tensor.numel():
             how = {"min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}.get(op, dist.ReduceOp.SUM)
             dist.all_reduce(tensor, how, group=self.group)
@@ -134,5 +131,4 @@ class Peers:
 
 
 def _as_tensor(data: bytearray) -> torch.Tensor:
-
     return torch.frombuffer(data, dtype=torch.uint8)

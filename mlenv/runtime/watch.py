@@ -19,17 +19,9 @@ import torch.distributed as dist
 
 from mlenv.core.threads import Task, flush, say
 from mlenv.errors import STALL_STATUS
-from mlenv.runtime import progress, stall_report, torch_private
+from mlenv.runtime import messages, progress, stall_report, torch_private
 from mlenv.runtime.long_waits import Waiter
-from mlenv.runtime.messages import (
-    Alarm,
-    Inquiry,
-    Recovered,
-    Reported,
-    Status,
-    Uplink,
-    time_to_answer,
-)
+from mlenv.runtime.messages import Alarm, Inquiry, Reported, Status, Uplink, time_to_answer
 from mlenv.runtime.options import StallTimes
 from mlenv.runtime.progress import Progress, Stack
 from mlenv.runtime.stop_requests import Agreement
@@ -83,7 +75,7 @@ class Watch:
             self._pass_on(self._alarm)
         waited = self._waited()
         if waited < self._looked_at:
-            self._uplink.send(Recovered())
+            self._uplink.send(messages.Recovered())
         if waited < self._looked_at or not waited:
             self._looked_at, self._timeout = 0.0, None
         elif self._alarm is None and self._uplink.links and waited >= self._next_look():
