@@ -28,6 +28,12 @@ def test_the_launcher_table_is_the_codes():
     ]
 
 
+def test_the_architecture_names_only_files_that_exist():
+    named = set(re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text()))
+    files = [path for folder in ("mlenv", "tests") for path in (ROOT / folder).rglob("*.py")]
+    assert {name for name in named if not any(path.match(name) for path in files)} == set()
+
+
 def test_the_reference_names_the_whole_api():
     reference = (ROOT / "docs/api.md").read_text()
     assert [name for name in env.__all__ if not re.search(f"`{name}[`(]", reference)] == []

@@ -80,7 +80,7 @@ def imports(module):
 
 def layer_of(module):
     package = module.removeprefix("mlenv.").partition(".")[0]
-    if package in ("mlenv", "env"):  # the public face, which `testing` and `cli` may use
+    if package in ("mlenv", "env", "group"):  # the public face, which `testing` and `cli` may use
         return LAYERS.index("testing")
     if package == "__main__":
         return len(LAYERS)

@@ -9,12 +9,14 @@ import typing
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import EllipsisType
+from types import EllipsisType, SimpleNamespace
 from typing import Any, Generic, NamedTuple, cast
 
 from mlenv.core.fields import STANDARD_VARIABLES, Field, T, parse_switch
 from mlenv.core.values import HIDDEN, Value, without_other_keys
 from mlenv.errors import ConfigError
+
+Place = SimpleNamespace  # in which 0.2.0 has pickled a declaration's last three fields
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -28,6 +30,10 @@ class Declaration(Generic[T]):
     site: str  # of the call
     module: str
     file: str
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        place = state.pop("place", Place())
+        vars(self).update(state | vars(place))
 
     @property
     def call(self) -> str:

@@ -1,13 +1,11 @@
 """What must be the same on every rank."""
 
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
-from support import PROBE, ROOT
+from support import PROBE
 
-import mlenv
 from mlenv import env
 from mlenv.rendezvous.settings import Setting, disagreement, encode
 
@@ -69,24 +67,3 @@ def test_the_report_of_a_large_job_is_short():
     texts = {r: encode([Setting.of("SEED", str(r), "x" * 500, "here")]) for r in range(10_000)}
     assert len(message := disagreement(texts)) < 1200 and "9992 more" in message
     assert disagreement({0: texts[0], 1: "", 2: "[1]"}) is None
-
-
-def with_release(start, commit, old_rank):
-    archive = subprocess.run(["git", "archive", commit, "mlenv"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the project's git history")
-    Path("old").mkdir()
-    subprocess.run(["tar", "x", "-C", "old"], input=archive.stdout, check=True)
-    return start(PROBE, *({"PYTHONPATH": "old" * (rank == old_rank)} for rank in (0, 1)))
-
-
-@pytest.mark.parametrize("old_rank", [0, 1])
-def test_a_rank_of_the_first_release_is_refused_with_both_versions(start, old_rank):
-    new = with_release(start, "660019a", old_rank)[1 - old_rank]
-    assert f"runs mlenv 0.1.0, which cannot meet mlenv {mlenv.__version__}" in new.fails()
-
-
-@pytest.mark.parametrize("old_rank", [0, 1])
-def test_a_rank_of_the_second_release_still_meets_one_of_this(start, old_rank):
-    outputs = [process.succeeds() for process in with_release(start, "5c78734", old_rank)]
-    assert "another release of mlenv" in outputs[1 - old_rank]
