@@ -106,7 +106,6 @@ def check_pickled(by_rank: Mapping[int, bytes], peers: Peers) -> None:
 
 
 def unpack(data: bytes) -> object:
-
     def to_own_device(storage: torch.UntypedStorage, location: str) -> object:
         if location == "cpu" or (own := get_device()).type != location.partition(":")[0]:
             return storage

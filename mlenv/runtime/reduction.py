@@ -192,7 +192,6 @@ def _result_type(path: Path, leaves: Sequence[Leaf], op: str, peers: Peers) -> t
     """Return None if no rank has a tensor here."""
     if not (dtypes := sorted({leaf.dtype for leaf in leaves if leaf.dtype}, key=str)):
         return None
-
     if not all(leaf.dtype for leaf in leaves):  # as wide as the Python numbers beside it
         is_whole = all(isinstance(leaf.number, int) for leaf in leaves) and op != "mean"
         return torch.int64 if is_whole else torch.float64
@@ -231,7 +230,6 @@ def _as_result(total: float, dtype: torch.dtype | None, own: torch.Tensor | None
     """`dtype` is that of the ranks with a tensor. The others get an equal Python number."""
     if dtype is None:
         return total
-
     if dtype == torch.int64 and not _SIGN <= total < -_SIGN:
         raise OverflowError(f"{total} in int64")
     total = float(total) if dtype.is_floating_point else total

@@ -56,7 +56,6 @@ class Peers:
         """Return the global ranks, in the group's order."""
         if self.group is None:
             return [0]
-
         return dist.get_process_group_ranks(self.group)
 
     def device(self, *, prefer_own: bool = False) -> torch.device:
