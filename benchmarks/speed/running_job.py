@@ -55,7 +55,9 @@ with env.init():
         ],
     }
     for _ in range(2000):
-        dist.destroy_process_group(dist.new_group())
+        group = dist.new_group()
+        dist.barrier(group)  # or a fast rank closes it while the other still connects
+        dist.destroy_process_group(group)
     found["after 2,000 groups"] = 100 * share_of_a_core(lambda: time.sleep(10))
     found["waiting"] = 100 * share_of_a_core(
         lambda: (time.sleep(10 * env.get_rank()), env.barrier())
