@@ -1,6 +1,8 @@
 """What the tests of `mlenv run` share."""
 
+import os
 import re
+import sys
 from pathlib import Path
 
 from support import eventually
@@ -24,3 +26,11 @@ def status_of(pid):
 def family(pid):
     children = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
     return [pid, *(each for child in " ".join(children).split() for each in family(int(child)))]
+
+
+def signal_ancestor(pid, number):
+    """Signal a launcher that was found by counting parents. A miscount must harm nothing else."""
+    assert pid != os.getpid()
+    assert os.path.samefile(f"/proc/{pid}/exe", sys.executable), f"{pid} is no Python"
+    assert os.path.samefile(f"/proc/{pid}/cwd", "."), f"{pid} does not belong to this test"
+    os.kill(pid, number)

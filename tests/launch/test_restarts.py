@@ -1,13 +1,12 @@
 """Restarts, on one node and on the cluster. programs/faults.py checks that old ranks are gone."""
 
-import os
 import re
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
-from launch.helpers import PROGRAMS
+from launch.helpers import PROGRAMS, signal_ancestor
 from support import WARM_RUN, eventually, is_running, script
 
 from mlenv import env
@@ -32,7 +31,7 @@ def rounds(*jobs):
 
 
 def signal_launcher(rank, number):
-    os.kill(int(Path(f"launcher-{rank}").read_text()), number)
+    signal_ancestor(int(Path(f"launcher-{rank}").read_text()), number)
 
 
 def said(job):

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from launch.helpers import METHODS, PROGRAMS, family, ranks_of, status_of
+from launch.helpers import METHODS, PROGRAMS, family, ranks_of, signal_ancestor, status_of
 from support import PYTHON, eventually, is_running, script
 
 
@@ -133,7 +133,7 @@ def test_scancel_signals_each_rank_once(cluster):
         eventually(lambda count=count: job.output.count("got") >= 2 * count)
     for _ in ("supervisor", "zygote", "launcher"):
         pid = int(status_of(pid)[1])
-    os.kill(pid, signal.SIGHUP)  # passed on after any second copy
+    signal_ancestor(pid, signal.SIGHUP)  # passed on after any second copy
     eventually(lambda: job.output.count("got SIGHUP") == 2)
     Path("stop").touch()
     assert re.findall(r"got SIG(\w+)", job.succeeds())[::2] == ["USR1", "USR2", "TERM", "HUP"]
