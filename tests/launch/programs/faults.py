@@ -39,6 +39,7 @@ def wait_for(name):
 
 if fault == "warned":
     signal.signal(signal.SIGUSR1, lambda *_: os.mkdir(f"warned{rank}"))
+    wait_for(f"warned{rank}")  # torch 2.4 fails if a signal comes while it connects
 if fault == "slow":  # keeps the restart waiting
     signal.signal(signal.SIGTERM, lambda *_: Path("ending").touch())
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
@@ -58,8 +59,6 @@ total(1)
 if fault == "loop":
     while not total(os.path.exists("stop")):
         time.sleep(0.05)
-elif fault == "warned":
-    wait_for(f"warned{rank}")
 elif str(rank) == culprit:
     if fault == "stall":
         time.sleep(600)
