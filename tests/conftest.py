@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -14,6 +15,10 @@ from mlenv import env
 os.environ["RES_OPTIONS"] = "attempts:0"
 # There are more ranks than cores, so a spinning thread only takes another's time.
 os.environ["OMP_WAIT_POLICY"] = "passive"
+# `nohup` and a shell's `&` leave these ignored, and every process of a test would inherit that.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
