@@ -68,6 +68,16 @@ def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
+def has_come_from_collective(error: BaseException | None) -> bool:
+    """Not from a send or `new_group()`, nor from a bare `Work.wait()`, which may be a send's."""
+    if error is None or not (stack := of_error(error)):
+        return False
+    frame = stack[0][0]
+    if module_of(frame) == C10D:
+        return "async_op" in frame.f_code.co_varnames  # the collectives take it, and only they
+    return module_of(frame).startswith((*_COMMUNICATING, "torch.autograd", "torch._ops"))
+
+
 def users_line(stack: Stack) -> str:
     places = [
         (short_path(frame.f_code.co_filename), line, frame.f_code.co_name)

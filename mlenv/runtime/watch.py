@@ -145,8 +145,11 @@ class Watch:
     def report_failure(self, error: BaseException) -> None:
         """Have the rank at fault named, before this one's end breaks the links."""
         if min(self.times) < math.inf and self._uplink.links:
-            stack = progress.of_error(error)
-            status = self._in_wait(self._status_at(stack), stack, "a collective", has_failed=True)
+            stack, causes = progress.of_error(error), (error, error.__cause__ or error.__context__)
+            # The recorder does not mark a failure, so its last entry may be one that went well.
+            is_last = any(map(progress.has_come_from_collective, causes))
+            operation = "a collective" if is_last else "communication"
+            status = self._in_wait(self._status_at(stack), stack, operation, or_last=is_last)
             self._failure = replace(status, waited=max(1.0, self._waited()))
             self._raise_alarm(self._failure, is_past_limit=False)
             self._is_settled.wait(4 * time_to_answer(self._rank.world_size))
@@ -199,11 +202,12 @@ class Watch:
         return replace(wait, waited=waited, is_certain=is_certain)
 
     def _in_wait(
-        self, status: Status, stack: Stack, operation: str, *, has_failed: bool = False
+        self, status: Status, stack: Stack, operation: str, *, or_last: bool = False
     ) -> Status:
         """Add what the frames of `torch.distributed` tell, and then what the recorder does."""
-        status = replace(status, state="waits", operation=operation)
         calls = [frame for frame, _ in stack if progress.module_of(frame) == progress.C10D]
+        operation = calls[-1].f_code.co_name if calls else operation
+        status = replace(status, state="waits", operation=operation)
         if frame := next((each for each in calls if "group" in each.f_code.co_varnames), None):
             arguments, name = frame.f_locals, frame.f_code.co_name
             group = arguments.get("group") or dist.group.WORLD
@@ -211,18 +215,18 @@ class Watch:
             if name in ("send", "recv"):
                 peer = arguments.get("dst" if name == "send" else "src")
                 return replace(status, peers=status.peers if peer is None else str(peer))
-        is_worth_it = has_failed or self._waited() >= _STILL_ENOUGH
-        return self._with_recorded(status, has_failed) if is_worth_it else status
+        is_worth_it = or_last or self._waited() >= _STILL_ENOUGH
+        return self._with_recorded(status, or_last) if is_worth_it else status
 
-    def _with_recorded(self, status: Status, has_failed: bool) -> Status:
-        """Add the first collective that the watched thread has pending, or the one that failed."""
+    def _with_recorded(self, status: Status, or_last: bool) -> Status:
+        """Add the first collective that the watched thread has pending, or its last one."""
         others = set(map(str, progress.python_threads() - {self._progress.thread}))
         ours = [
             each
             for each in torch_private.recorded_collectives(self._began)
             if each.thread not in others and status.group in ("", each.group)
         ]
-        pending = [each for each in ours if not each.is_finished] or ours[-1:] * has_failed
+        pending = [each for each in ours if not each.is_finished] or ours[-1:] * or_last
         if not pending:
             return status
         backend, name, _, number, operation, shape, *_ = pending[0]

@@ -85,6 +85,7 @@ def test_the_rank_at_fault_comes_first(stall, fault, culprit, finding):
     [
         ("recv", "recv", "# the receive", {}),
         ("send", "send", "# the send", {}),
+        ("new_group", "new_group", "# the new group", {}),
         ("work", "(Work.wait|all_reduce)", "# the handle", {}),
         ("work", "Work.wait", "# the handle", {"TORCH_FR_BUFFER_SIZE": 0}),
         ("functional", "(Work.wait|all_reduce)", "# the tensor", {}),
@@ -143,6 +144,24 @@ def test_a_timeout_names_the_rank_at_fault_once(stall):
     assert all(process.fails() for process in ranks[:2])
     assert output_of(ranks).count("mlenv:") == 1
     report_saying(rf"{blames(2, ranks, 'is at')} \S*{ASLEEP}.*and that has failed", ranks)
+
+
+@pytest.mark.usefixtures("finalising")
+@pytest.mark.parametrize(
+    ("wait", "recorded", "unrecorded"),
+    [
+        ("all_reduce", r"all_reduce \(collective 3\)", "all_reduce"),
+        ("wrapped", r"all_reduce \(collective 3\)", "a collective"),
+        ("ddp", r"all_reduce \(collective \d+\)", "a collective"),
+        ("irecv", "communication", "communication"),
+        ("monitored_barrier", "monitored_barrier", "monitored_barrier"),
+    ],
+)
+def test_a_failure_is_not_laid_to_an_earlier_collective(stall, wait, recorded, unrecorded):
+    ranks = stall(wait, culprit=1, size=2, MLENV_STALL_WARNING=600, TIMEOUT=4)
+    assert ranks[0].fails()
+    operation = recorded if RECORDS_GLOO else unrecorded
+    report_saying(rf"{blames(1, ranks, 'is at')}.* in {operation}, at .*that has failed", ranks)
 
 
 def test_a_chain_of_groups_leads_to_its_cause(stall):

@@ -75,6 +75,28 @@ def send(meet):
     dist.send(one(), culprit)  # the send
 
 
+def irecv(meet):
+    meet()
+    dist.irecv(one(), culprit).wait()
+
+
+def monitored_barrier(meet):
+    meet()
+    dist.monitored_barrier(timeout=timedelta(seconds=2))
+
+
+def new_group(meet):
+    meet()
+    dist.new_group()  # the new group
+
+
+def wrapped(meet):
+    try:
+        all_reduce(meet)
+    except RuntimeError as error:
+        raise ValueError("as a framework does") from error
+
+
 def work(meet):
     meet()
     pending = dist.all_reduce(one(), async_op=True)
