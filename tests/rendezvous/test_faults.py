@@ -175,7 +175,7 @@ def test_without_the_roll_call_other_ranks_need_no_mlenv(processes, port):
     plain = script("""
         import torch, torch.distributed as dist
         dist.init_process_group("gloo")
-        dist.all_reduce(torch.tensor([1]))
+        dist.all_reduce(kept := torch.tensor([1]))  # or an old gloo can deadlock in freeing it
         dist.destroy_process_group()
     """)
     master = processes.rank(plain, 0, 2, port)

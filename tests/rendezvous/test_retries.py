@@ -50,7 +50,7 @@ def test_a_peer_that_comes_between_two_attempts(processes, port):
         import os, torch, torch.distributed as dist
         dist.init_process_group("gloo", os.environ["INIT_METHOD"], rank=1, world_size=2)
         print("joined", flush=True)
-        dist.all_reduce(torch.zeros(1, device="cpu", dtype=torch.long))
+        dist.all_reduce(kept := torch.tensor([0]))  # or an old gloo can deadlock in freeing it
         dist.destroy_process_group()
     """
     late = processes.rank(script(plain, "plain.py"), 1, 2, port, **way("file"))
