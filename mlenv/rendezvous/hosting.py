@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import socket
+import struct
 import sys
 import urllib.parse
 from collections.abc import Iterator
@@ -73,6 +74,8 @@ def probe(host: str, port: int) -> socket.socket:
     """Connect plainly. Torch would retry by itself, loudly, and hide the reason."""
     connection = socket.create_connection((host, port), timeout=3)
     if connection.getsockname() == connection.getpeername():  # TCP lets a socket dial its own port
+        # A plain close would keep the master from the port for a minute, in TIME_WAIT.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         connection.close()
         raise ConnectionRefusedError("Connection refused")
     return connection

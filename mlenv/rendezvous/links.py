@@ -82,12 +82,10 @@ class Peer(NamedTuple):
 class Listener:
     """A coordinator's end. Its port is open only during the roll call."""
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, masters_port: int) -> None:
         both = not host and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both else socket.AF_INET
-        self._socket = socket.create_server(
-            (host, 0), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN
-        )
+        self._socket = network.listen_on_other_port((host, 0), family, masters_port, dualstack=both)
         self._socket.setblocking(False)
         self.port: int = self._socket.getsockname()[1]
         self._unnamed: list[Link[Hello, Hello]] = []

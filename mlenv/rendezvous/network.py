@@ -57,9 +57,9 @@ class InterfaceTrial:
     On stock Debian a host's name points at loopback, and elsewhere it may be on a second network.
     """
 
-    def __init__(self, *, uses_gloo: bool = True) -> None:
+    def __init__(self, *, uses_gloo: bool = True, masters_port: int = 0) -> None:
         self._may_choose = uses_gloo and not named_for_gloo()
-        self._listener = _listen_as_gloo_would() if self._may_choose else None
+        self._listener = _listen_as_gloo_would(masters_port) if self._may_choose else None
         self.place: tuple[str, int] = (
             self._listener.getsockname()[:2] if self._listener else ("", 0)
         )
@@ -82,13 +82,29 @@ def is_cut_off(address: str, port: int, seconds: float) -> bool:
     return bool(address) and connection is None
 
 
-def _listen_as_gloo_would() -> socket.socket | None:
+def listen_on_other_port(
+    address: tuple[object, ...], family: int, masters_port: int, *, dualstack: bool = False
+) -> socket.socket:
+    """The system's choice of a port may be the one that the master has yet to take."""
+
+    def listen() -> socket.socket:
+        return socket.create_server(
+            address, family=family, dualstack_ipv6=dualstack, backlog=socket.SOMAXCONN
+        )
+
+    if (listener := listen()).getsockname()[1] != masters_port:
+        return listener
+    with listener:  # held meanwhile, so that the next is another
+        return listen()
+
+
+def _listen_as_gloo_would(masters_port: int) -> socket.socket | None:
     """Listen at the address of this host's name. None if that cannot serve other hosts."""
     with contextlib.suppress(OSError, UnicodeError):
         found = socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM)
         for family, _, _, _, address in found:
             with contextlib.suppress(OSError):
-                listener = socket.create_server(address, family=family)  # the first that binds
+                listener = listen_on_other_port(address, family, masters_port)  # the first to bind
                 if not is_loopback(str(address[0])):
                     return listener
                 listener.close()

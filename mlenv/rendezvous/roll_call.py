@@ -94,7 +94,7 @@ class RollCall:
         is_whole_launch = launch_size is not None and launch_size.text == size
         self._launcher = launch.launcher if launch and is_whole_launch else Launcher()
         self._environ = resolution.inputs.inherited
-        self._trial = network.InterfaceTrial(uses_gloo=uses_gloo)
+        self._trial = network.InterfaceTrial(uses_gloo=uses_gloo, masters_port=endpoint.port)
         self._me = CheckIn(
             launch_id=launch.launch_id if launch else "",
             is_whole_launch=is_whole_launch,
@@ -128,9 +128,9 @@ class RollCall:
     def check_in(self, *, has_room_for_links: bool) -> Admission:
         is_master = self._is_master()
         if has_room_for_links and (is_master or self._me.rank == self._me.world_size - 1):
-            host = self._endpoint.host
+            host, port = self._place
             with contextlib.suppress(OSError):
-                self.links.listener = Listener(host if hosting.binds_loopback(host) else "")
+                self.links.listener = Listener(host if hosting.binds_loopback(host) else "", port)
                 self._me = replace(self._me, link_port=self.links.listener.port)
                 self._attendee.me = self._me
         port_is_taken = is_master and not self._start_collector()

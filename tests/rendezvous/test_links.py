@@ -14,7 +14,7 @@ TWO_ROUNDS = Path(__file__).with_name("programs") / "two_rounds.py"
 
 
 def test_a_link_with_another_nonce_or_rank_is_not_taken():
-    listener, connections = Listener("127.0.0.1"), []
+    listener, connections = Listener("127.0.0.1", 0), []
     for nonce, rank in [("other", 1), ("ours", 2), ("ours", 0)]:
         connections.append(socket.create_connection(("127.0.0.1", listener.port), 10))
         Link(connections[-1], ()).send(Hello(nonce, rank, "host", 1, False))
