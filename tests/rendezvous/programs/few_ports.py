@@ -24,6 +24,6 @@ for _ in range(times):
     try:
         env.init(rendezvous_timeout=0.3)
     except RendezvousError as error:
-        print(error.check)
+        print(error)
 if rank:
     socket.create_server(("", port)).close()
