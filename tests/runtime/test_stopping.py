@@ -62,7 +62,9 @@ def test_ranks_that_are_far_apart_stop_at_the_same_call(processes, roll_call):
         processes.rank(AGREEMENT, r, 3, port, 6, MLENV_ROLL_CALL=roll_call) for r in range(3)
     ]
     assert started[0].succeeds().startswith("6 of 6 agreed")
-    assert [process.succeeds() for process in started[1:]] == ["", ""]
+    said = "".join(process.succeeds() for process in started[1:])
+    # With no roll call a rank may meet the last round's store as it closes, and torch says so.
+    assert not said or (not roll_call and "[c10d]" in said and "mlenv:" not in said), said
 
 
 def steps_until_stop(on_step):
