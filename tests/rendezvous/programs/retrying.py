@@ -8,6 +8,15 @@ import torch.distributed as dist
 
 from mlenv import RendezvousError, env
 
+real = dist.init_process_group
+
+
+def announced(*arguments, **options):
+    Path("connecting").touch()  # for stuck.py
+    real(*arguments, **options)
+
+
+dist.init_process_group = announced
 for _ in range(60):
     try:
         ctx = env.init(rendezvous_timeout=1)

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -15,7 +16,13 @@ real = dist.init_process_group
 
 def stuck(*arguments, **options):
     print("stuck", flush=True)
-    time.sleep(600) if sys.argv[1:] else os.kill(os.getpid(), signal.SIGSTOP)
+    if sys.argv[1:]:
+        time.sleep(600)
+    # A master that stopped at once could keep the end of the roll call from its peer.
+    deadline = time.monotonic() + 60
+    while not Path("connecting").exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    os.kill(os.getpid(), signal.SIGSTOP)
     real(*arguments, **options)
 
 
