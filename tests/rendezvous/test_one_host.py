@@ -56,6 +56,12 @@ def test_fifty_rounds_by_hand(processes):
         assert process.succeeds().endswith("finished 50 rounds\n")
 
 
+@pytest.mark.parametrize(("roll_call", "port"), [(1, "same"), (0, "new")])
+def test_another_round_while_the_master_is_still_in_the_last(processes, roll_call, port):
+    for process in processes.ranks(PROGRAMS / "slow_master.py", 3, port, MLENV_ROLL_CALL=roll_call):
+        assert process.succeeds().endswith("sums [3, 3, 3]\n")
+
+
 def test_fifty_rounds_under_torchrun(processes):
     assert (
         processes.start(*TORCHRUN, "--no-python", WARM_PYTHON, ROUNDS)

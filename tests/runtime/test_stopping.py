@@ -57,14 +57,9 @@ def test_a_larger_world_needs_a_group():
 
 @pytest.mark.parametrize("roll_call", [1, 0])
 def test_ranks_that_are_far_apart_stop_at_the_same_call(processes, roll_call):
-    port = env.get_random_port()
-    started = [
-        processes.rank(AGREEMENT, r, 3, port, 6, MLENV_ROLL_CALL=roll_call) for r in range(3)
-    ]
+    started = processes.ranks(AGREEMENT, 3, 6, "--new-ports", MLENV_ROLL_CALL=roll_call)
     assert started[0].succeeds().startswith("6 of 6 agreed")
-    said = "".join(process.succeeds() for process in started[1:])
-    # With no roll call a rank may meet the last round's store as it closes, and torch says so.
-    assert not said or (not roll_call and "[c10d]" in said and "mlenv:" not in said), said
+    assert [process.succeeds() for process in started[1:]] == ["", ""]
 
 
 def steps_until_stop(on_step):

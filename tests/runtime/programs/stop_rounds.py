@@ -1,5 +1,6 @@
 """Rounds in which ranks call should_stop() at their own pace, and one asks to stop."""
 
+import os
 import random
 import sys
 import threading
@@ -32,6 +33,9 @@ for number in range(rounds):
         farthest = max(farthest, max(counts) - min(counts))
         first_end = env.all_reduce(times[-1] if times else asked_at, "min")
         slowest = max(slowest, first_end - asked_at)
+        next_port = env.broadcast(env.get_random_port())
+    if "--new-ports" in sys.argv:  # so that no rank meets the last round's store
+        os.environ["MASTER_PORT"] = str(next_port)
 env.print_master(
     f"{agreed} of {rounds} agreed, up to {farthest} calls apart, within {slowest:.3f} s"
 )
