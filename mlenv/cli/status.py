@@ -121,8 +121,8 @@ def _now(status: Status) -> str:
     return f"runs at {status.where}" if status.state == "runs" else absence(status)
 
 
-def _awaited(statuses: Sequence[Status]) -> str | None:
-    """Name the one rank, or the one node, that the others spend their time waiting for."""
+def _awaited(statuses: Sequence[Status]) -> list[Status]:
+    """Find the one rank, or the one node, that the others spend their time waiting for."""
 
     def share(status: Status) -> float:
         return status.share if _is_live(status) else 0.0
@@ -136,11 +136,15 @@ def _awaited(statuses: Sequence[Status]) -> str | None:
     least = min(statuses, key=share)
     waiting = [status for status in statuses if status.waited > 1]
     if len(waiting) == len(statuses) - 1:  # a stall, which the last minute may not show yet
-        return name_ranks(status.rank for status in statuses if status.waited <= 1)
+        return [status for status in statuses if status.waited <= 1]
     if stands_out([least]):
-        return f"rank {least.rank}"
+        return [least]
     node = [status for status in statuses if status.host == least.host]
-    return f"{least.host} ({ranks_of(node)})" if least.host and stands_out(node) else None
+    return node if least.host and stands_out(node) else []
+
+
+def _name(awaited: Sequence[Status]) -> str:
+    return f"{awaited[0].host} ({ranks_of(awaited)})" if len(awaited) > 1 else ranks_of(awaited)
 
 
 def _as_data(statuses: Sequence[Status], asked: str | None) -> dict[str, object]:
@@ -159,7 +163,7 @@ def _as_data(statuses: Sequence[Status], asked: str | None) -> dict[str, object]
         "job": _job_id(statuses, asked),
         "uptime": max(status.uptime for status in statuses),
         "ranks": ranks,
-        "awaited": _awaited(statuses),
+        "awaited": _name(awaited) if (awaited := _awaited(statuses)) else None,
     }
 
 
@@ -190,19 +194,22 @@ def render(statuses: Sequence[Status], asked: str | None = None) -> str:
     title = f"job {_job_id(statuses, asked) or 'without an id'}: {len(statuses)} ranks on {nodes}"
     if uptime := max(status.uptime for status in statuses):
         title += f", up {_duration(uptime)}"
-    # A rank that waits much less than most gets a row of its own, wherever it is just now.
+    awaited = _awaited(statuses)
     usual = statistics.median(status.share for status in statuses)
-    groups = alike(statuses, lambda each: (_now(each), each.share + _STANDS_OUT <= usual))
-    groups.sort(
-        key=lambda ranks: (_is_live(ranks[0]), ranks[0].share + _STANDS_OUT > usual, -len(ranks))
-    )
+
+    def is_ordinary(status: Status) -> tuple[bool, bool]:
+        return status not in awaited, status.share + _STANDS_OUT > usual
+
+    # The awaited ranks, and those that wait much less than most, get rows of their own.
+    groups = alike(statuses, lambda each: (_now(each), is_ordinary(each)))
+    groups.sort(key=lambda ranks: (_is_live(ranks[0]), is_ordinary(ranks[0]), -len(ranks)))
     shown = sorted(groups[:_MOST_ROWS], key=lambda ranks: (-len(ranks), ranks[0].rank))
     rows = [_row(ranks, _now(ranks[0])) for ranks in shown]
     if rest := [status for ranks in groups[_MOST_ROWS:] for status in ranks]:
         rows.append(_row(rest, f"in {_count(len(groups) - _MOST_ROWS, 'other place')}"))
     lines = [title, format_table([["ranks", "host", "waiting", "now"], *rows])]
-    if awaited := _awaited(statuses):
-        lines.append(f"The others wait for {awaited}.")
+    if awaited:
+        lines.append(f"The others wait for {_name(awaited)}.")
     return "\n".join(lines)
 
 

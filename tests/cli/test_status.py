@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import shlex
 import signal
@@ -132,3 +133,22 @@ def test_a_thousand_ranks_are_a_screenful(slow, last):
     lines = render(thousand(lambda rank: 0.02 if rank in slow else 0.7), "7").splitlines()
     assert len(lines) <= 16 and max(map(len, lines)) <= 100 and lines[-1].endswith(last)
     assert all(any(re.match(rf"{rank} .* 2%", line) for line in lines) for rank in slow)
+
+
+@pytest.mark.parametrize("places", [1, 40])
+def test_the_awaited_rank_has_a_row_of_its_own(places):
+    chance, named = random.Random(0), 0
+    for size in chance.choices([3, 4, 5, 60], k=400):
+        slow = chance.randrange(size)
+        shares = chance.choices([0.25, 0.5, 0.75, 1.0], k=size)
+        shares[slow] = chance.choice([0.0, 0.25])
+        text = render(
+            [
+                Status(rank, "node", 1, "runs", f"model.py:{rank % places}", share=share)
+                for rank, share in enumerate(shares)
+            ]
+        )
+        if text.endswith(f"wait for rank {slow}."):
+            named += 1
+            assert re.search(rf"(?m)^{slow} +node +{shares[slow]:.0%} ", text), text
+    assert named > 100
