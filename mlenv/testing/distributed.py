@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NoReturn
 
 from mlenv import env
@@ -132,10 +133,8 @@ class Measurement:
     def running(self) -> Iterator[None]:
         import coverage
 
-        data_file = os.path.join(self.directory, "rank")
-        measuring = coverage.Coverage(
-            data_file, data_suffix=True, config_file=False, **self.options
-        )
+        data_file = Path(self.directory, str(os.getpid()))
+        measuring = coverage.Coverage(str(data_file), config_file=False, **self.options)
         measuring.set_option("run:relative_files", self.relative_files)
         measuring.set_option(
             "run:disable_warnings",
@@ -147,6 +146,7 @@ class Measurement:
         finally:
             measuring.stop()
             measuring.save()
+            data_file.with_suffix(".saved").touch()  # a rank can be ended while it saves
 
     def merge(self) -> None:
         import coverage
@@ -154,14 +154,13 @@ class Measurement:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of modules that later tests will import
             ours = _current_coverage().get_data()
-        for name in os.listdir(self.directory):
-            theirs = coverage.CoverageData(os.path.join(self.directory, name))
-            with contextlib.suppress(coverage.CoverageException):  # ended while it was saving
-                theirs.read()
-                # Not `update()`: it leaves the file's hash as it was, and coverage then drops
-                # one xdist worker's file as a duplicate of another's.
-                files = theirs.measured_files()
-                if theirs.has_arcs():
-                    ours.add_arcs({file: theirs.arcs(file) for file in files})
-                elif files:
-                    ours.add_lines({file: theirs.lines(file) for file in files})
+        for mark in Path(self.directory).glob("*.saved"):
+            theirs = coverage.CoverageData(str(mark.with_suffix("")))
+            theirs.read()
+            # Not `update()`: it leaves the file's hash as it was, and coverage then drops
+            # one xdist worker's file as a duplicate of another's.
+            files = theirs.measured_files()
+            if theirs.has_arcs():
+                ours.add_arcs({file: theirs.arcs(file) for file in files})
+            elif files:
+                ours.add_lines({file: theirs.lines(file) for file in files})

@@ -40,6 +40,13 @@ def test_a_users_suite(processes, options):
     assert json.loads(Path("coverage.json").read_text())["totals"]["percent_covered"] == 100
 
 
+def test_half_saved_coverage_is_left_alone(processes):
+    """From Python 3.13 on, to open such a file draws a `ResourceWarning`."""
+    shutil.copy(PROGRAMS / "cut_short.py", "test_cut_short.py")
+    output = processes.start(PYTHON, "-m", "pytest", "--cov=.").succeeds()
+    assert "1 passed in" in output, output
+
+
 @pytest.mark.distributed(world_size=[2, 4])
 def test_the_marker_gives_a_real_group():
     total = torch.ones(1)
