@@ -197,12 +197,12 @@ def render(statuses: Sequence[Status], asked: str | None = None) -> str:
     awaited = _awaited(statuses)
     usual = statistics.median(status.share for status in statuses)
 
-    def is_ordinary(status: Status) -> tuple[bool, bool]:
+    def row_order(status: Status) -> tuple[bool, bool]:
         return status not in awaited, status.share + _STANDS_OUT > usual
 
     # The awaited ranks, and those that wait much less than most, get rows of their own.
-    groups = alike(statuses, lambda each: (_now(each), is_ordinary(each)))
-    groups.sort(key=lambda ranks: (_is_live(ranks[0]), is_ordinary(ranks[0]), -len(ranks)))
+    groups = alike(statuses, lambda each: (_now(each), row_order(each)))
+    groups.sort(key=lambda ranks: (_is_live(ranks[0]), row_order(ranks[0]), -len(ranks)))
     shown = sorted(groups[:_MOST_ROWS], key=lambda ranks: (-len(ranks), ranks[0].rank))
     rows = [_row(ranks, _now(ranks[0])) for ranks in shown]
     if rest := [status for ranks in groups[_MOST_ROWS:] for status in ranks]:
