@@ -10,7 +10,7 @@ import socket
 import sys
 from string import Template
 
-from mlenv.core.fields import Field, parse_count, parse_index, parse_seconds_or_zero
+from mlenv.core.fields import parse_count, parse_index, parse_seconds_or_zero
 from mlenv.errors import ConfigError, warn
 from mlenv.launch import placement, system, work
 from mlenv.launch.caller import START_METHODS, choose_start_method
@@ -23,14 +23,13 @@ from mlenv.launch.job import (
     RankSetup,
     StartMethod,
     Work,
-    rank_environ,
 )
 from mlenv.launch.preloading import COMPILER, COMPILERS_VARIABLES, Preload
+from mlenv.launch.rank_environment import rank_environ, shared_environ
 from mlenv.launch.rounds import RestartCounts
 from mlenv.launch.spawning import visible_gpus
 from mlenv.registry.current import current
 
-_THREADS: Field[str] = Field("threads", "OMP_NUM_THREADS", str)
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _DEVICES = ("auto", "cpu", "gpu", "xpu")
 _SHUTDOWN_TIMEOUT = 30.0  # as under torchrun
@@ -55,10 +54,8 @@ class Plan:
         wanted = flags.parse("nproc-per-node", _parse_count) or (promised and promised.get())
         self.preload = self._preload(is_used_once=wanted == 1 and not self.max_restarts)
 
-        environ = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **os.environ}  # as under torchrun
-        if threads := current().setting(_THREADS):
-            environ[_THREADS.variable] = threads.text
-        for_several = {_THREADS.variable: "1"} | environ
+        environ = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **shared_environ()}  # as under torchrun
+        for_several = {"OMP_NUM_THREADS": "1"} | environ
         # The zygote that counts is of use again in the usual case, which is several ranks.
         self.count = wanted if isinstance(wanted, int) else self._count(for_several)
         self.environ = for_several if self.count > 1 else environ

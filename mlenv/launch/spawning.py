@@ -27,10 +27,9 @@ from mlenv.launch.job import (
     StartMethod,
     new_folder,
     new_run_id,
-    rank_environ,
-    without_identity,
 )
 from mlenv.launch.preloading import Preload
+from mlenv.launch.rank_environment import rank_environ, without_identity
 from mlenv.launch.work import Call, count_gpus, run_stored_call
 from mlenv.launchers.torchrun import PRIVATE_RUN
 from mlenv.registry.setters import number, text
