@@ -13,7 +13,6 @@ import signal
 import sys
 import time
 import traceback
-import types
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NoReturn
@@ -51,7 +50,9 @@ class Rank:
         ):
             _exit_quickly(status, inherited_modules)
         if job.start_method != "spawn":
-            atexit.register(_keep_modules_with_their_globals, inherited_modules)
+            # The zygote froze what it imported, and frozen objects are never collected. Whatever
+            # they hold would stay open at the exit, and nanobind would report them as leaks.
+            atexit.register(gc.unfreeze)
         raise ScriptExit(status)
 
     def _start_afresh(self) -> None:
@@ -173,7 +174,7 @@ def note_failure(folder: Folder, index: int, error: BaseException, *, with_excep
         folder.put("failure", index, failure)
 
 
-# How a forked rank ends: a script through Python's own exit, a function by a short one
+# The short exit of a function's rank
 
 # From the outside in, so that each layer can write its end to the next; gzip's lies in between.
 _LAYERS: dict[type, int] = {
@@ -182,20 +183,6 @@ _LAYERS: dict[type, int] = {
     io.BufferedRandom: 3,
     io.FileIO: 4,
 }
-
-
-def _keep_modules_with_their_globals(inherited_modules: Collection[str]) -> None:
-    """Have Python's exit close what the rank's globals hold, whatever holds them in turn.
-
-    The collector leaves inherited objects alone, so a hook or a cache among them keeps globals
-    alive. Python empties such globals all the same, but only if their module is still there.
-    """
-    # Globals without functions are freed in order. In a circle, a file may close before its gzip.
-    held = {id(item.__globals__) for item in gc.get_objects() if type(item) is types.FunctionType}
-    for name in sys.modules.keys() - inherited_modules | {"__main__"}:
-        module = sys.modules.get(name)
-        if type(module) is types.ModuleType and id(vars(module)) in held:
-            vars(module)["__own_module__"] = module
 
 
 def _exit_quickly(status: int, inherited_modules: Collection[str]) -> NoReturn:

@@ -1,13 +1,8 @@
-"""An extension's object that a log handler keeps alive."""
+"""An extension's object that a hook in a preloaded module keeps alive."""
 
-import logging
+import json
 import sqlite3
 
-
-class Handler(logging.Handler):
-    def emit(self, record): ...
-
-
-logging.root.addHandler(Handler())
+json.JSONEncoder.default = lambda *_: database
 database = sqlite3.connect("database")  # closing it removes its log
 database.executescript("pragma journal_mode=wal; create table t(a)")
