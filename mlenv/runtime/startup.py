@@ -179,8 +179,7 @@ def _create(resolution: Resolution, values: Values, options: Options) -> Session
 
     from mlenv.runtime.creation import Creation
 
-    # Ranks that do not use mlenv would not take part in an extra CPU backend.
-    choice = devices.choose(options.backend, options.device, add_cpu_backend=roll_call)
+    choice = devices.choose(options.backend, options.device)
     _warn_of_idle_gpus(resolution, choice)
     creation = Creation(resolution, values, choice, options)
     return creation.run(endpoint, timeout, roll_call=roll_call)
