@@ -59,7 +59,7 @@ class Plan:
         # The zygote that counts is of use again in the usual case, which is several ranks.
         self.count = wanted if isinstance(wanted, int) else self._count(for_several)
         self.environ = for_several if self.count > 1 else environ
-        self._own_gpus = _own_gpus(flags.get("virtual-local-rank"), self.count)
+        self._own_gpus = _own_gpus(flags.get("virtual-local-rank"), self.count, environ)
         self._logs = _Logs(flags, self.count)
 
     def job(
@@ -165,16 +165,16 @@ def _path_for(chosen: Work, target: str) -> list[str]:
     return [os.path.dirname(os.path.realpath(target)) if is_script else os.getcwd(), *libraries]
 
 
-def _own_gpus(given: Given | None, count: int) -> list[str]:
+def _own_gpus(given: Given | None, count: int, environ: dict[str, str]) -> list[str]:
     if given is None:
         return []
-    if _VISIBLE not in os.environ:
+    if _VISIBLE not in environ:
         return [str(index) for index in range(count)]
-    gpus = [name.strip() for name in os.environ[_VISIBLE].split(",")]
+    gpus = [name.strip() for name in environ[_VISIBLE].split(",")]
     if len(gpus) < count:
         raise ConfigError(
             f"{given} gives each of {count} ranks a GPU of its own, but {_VISIBLE} is "
-            f"{os.environ[_VISIBLE]!r}. Start fewer ranks, or list more GPUs."
+            f"{environ[_VISIBLE]!r}. Start fewer ranks, or list more GPUs."
         )
     return gpus
 

@@ -22,10 +22,11 @@ from mlenv.launch.preloading import Preload
 from mlenv.launch.supervisor import Supervisor
 
 # Read when Python, torch or their libraries load. A change to one calls for a new zygote.
-_READ_AT_IMPORT = (
+_NAMES_READ_AT_IMPORT = ("LANG", "LANGUAGE", "TZ", "TZDIR", "TMP", "TMPDIR", "TEMP")
+_PREFIXES_READ_AT_IMPORT = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "ATEN_", "NPY_", "NUMPY_"),
     *("TORCH", "PYTORCH_", "C10_", "GLOG_", "CUDA_", "HIP_", "ROCR_", "HSA_", "ZE_"),
-    *("PYTHON", "LD_", "DYLD_", "MALLOC_", "GLIBC_", "LC_", "LANG", "TZ", "TMP", "TEMP"),
+    *("PYTHON", "LD_", "DYLD_", "MALLOC_", "GLIBC_", "LC_"),
 )
 _REQUEST_SIZE = 4096  # a path, padded so that requests stay apart on a stream
 _MOST_DESCRIPTORS = 6
@@ -101,11 +102,7 @@ def warm_up(environ: dict[str, str], preload: Preload | None, *, fork: bool = Fa
 
     With `fork`, a script's ranks leave through the caller's frames: see `ScriptExit`.
     """
-    variables = {
-        name: text
-        for name, text in environ.items()
-        if name.startswith(_READ_AT_IMPORT) and not name.startswith("TORCHELASTIC_")
-    }
+    variables = {name: text for name, text in environ.items() if _is_read_at_import(name)}
     settings = variables, preload, system.inherited_traits()
     if _zygotes and _zygotes[-1].settings == settings and not _zygotes[-1].process.has_ended():
         return _zygotes[-1]
@@ -123,6 +120,12 @@ def warm_up(environ: dict[str, str], preload: Preload | None, *, fork: bool = Fa
     system.close_all((theirs, nothing))
     _zygotes.append(_Handle(settings, socket.socket(fileno=ours), process))
     return _zygotes[-1]
+
+
+def _is_read_at_import(variable: str) -> bool:
+    if variable.startswith("TORCHELASTIC_"):
+        return False
+    return variable in _NAMES_READ_AT_IMPORT or variable.startswith(_PREFIXES_READ_AT_IMPORT)
 
 
 def start_supervisor(role: Supervisor, standard: Sequence[int]) -> None:
