@@ -12,13 +12,13 @@ from collections.abc import Iterator
 
 from mlenv.errors import MlenvError, RendezvousError, warn
 from mlenv.launch import system, zygote
+from mlenv.launch.attempts import Cause, Interrupted, Nodes, RestartCounts, RoundEnd
 from mlenv.launch.caller import Launch, launch
 from mlenv.launch.flags import BadValue, Flags
 from mlenv.launch.job import Layout, LocalJob, Outcome, new_folder, new_run_id
 from mlenv.launch.output import Console
 from mlenv.launch.placement import Alone, Several
 from mlenv.launch.plan import Plan
-from mlenv.launch.rounds import Cause, Interrupted, Nodes, RestartCounts, RoundEnd
 from mlenv.launch.supervisor import FAILING
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from mlenv.core.fields import T, parse_seconds
+from mlenv.core.fields import T, parse_seconds, parse_seconds_or_zero
 from mlenv.errors import ConfigError, warn
 from mlenv.launch import system
 
@@ -33,6 +33,7 @@ FLAGS = (
     Flag("rdzv-id", "ID", "the job's name, the same on every node"),
     Flag("rdzv-conf", "KEY=VALUE,...", "the rendezvous' settings, such as join_timeout or is_host"),
     Flag("local-addr", "HOST", "the address at which the other nodes reach this one"),
+    Flag("exit-barrier-timeout", "SECONDS", "how long a node waits for the others (default: 300)"),
     Flag("max-restarts", "N", "start all ranks again after a failure, up to N times (default: 0)"),
     Flag("virtual-local-rank", "", "show each rank only its own GPU, as local rank 0"),
     Flag("prefix", "", "put the rank before each line", has_variable=False),
@@ -55,6 +56,7 @@ TORCHRUN_ONLY = (
     Flag("print-completion", "X", has_variable=False),
 )
 BY_NAME = {flag.name: flag for flag in (*FLAGS, *TORCHRUN_ONLY)}
+_EXIT_BARRIER_TIMEOUT = 300.0  # as under torchrun
 
 
 class BadValue(ConfigError):
@@ -112,6 +114,11 @@ class Flags:
         given = self.get(name)
         return given.parse(parse) if given else None
 
+    def exit_barrier_timeout(self) -> float:
+        """Return the seconds for which a node whose ranks have ended waits for the others."""
+        given = self.get("exit-barrier-timeout", "TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT")
+        return given.parse(parse_seconds_or_zero) if given else _EXIT_BARRIER_TIMEOUT
+
     def refuse_unsupported(self) -> None:
         for given in filter(None, (self.get(flag.name) for flag in TORCHRUN_ONLY)):
             given.refuse("mlenv run does not have this")
@@ -124,3 +131,4 @@ class Flags:
             if not {name.strip() for name in signals.text.split(",")} <= set(passed_on):
                 signals.refuse(f"mlenv run passes on only {', '.join(passed_on)}")
         self.parse("monitor-interval", parse_seconds)  # any is met: a rank's end is seen at once
+        self.exit_barrier_timeout()

@@ -26,9 +26,9 @@ from mlenv.core.fields import T, is_loopback
 from mlenv.core.threads import Task, say, start_thread
 from mlenv.core.wording import listed, name_ranks
 from mlenv.errors import ConfigError, MlenvError, RendezvousError, warn
+from mlenv.launch.attempts import Cause, Interrupted, RestartCounts, RoundEnd
 from mlenv.launch.job import Layout, new_run_id
 from mlenv.launch.placement import Several
-from mlenv.launch.rounds import Cause, Interrupted, RestartCounts, RoundEnd
 from mlenv.rendezvous import hosting
 from mlenv.rendezvous.network import TIME_TO_TRY_HOST, InterfaceTrial, is_cut_off
 
