@@ -18,6 +18,9 @@ import torch.distributed as dist
 from mlenv.core.fields import LOOPBACK, is_loopback
 from mlenv.core.process import borrowed_socket
 
+# From 2.16 libuv is the only server, and asking for the other draws a warning.
+_HAS_ONLY_LIBUV = torch.__version__ >= "2.16.dev0"
+
 
 def _wants_libuv(url: str, descriptor: int | None) -> bool:
     if descriptor is not None and torch.__version__ < "2.8":
@@ -61,6 +64,8 @@ def serve(host: str, port: int, descriptor: int | None = None, url: str = "") ->
             use_libuv=use_libuv,
         )
 
+    if _HAS_ONLY_LIBUV:
+        return start(use_libuv=True)
     if _wants_libuv(url, descriptor):
         try:
             return start(use_libuv=True)
@@ -84,7 +89,15 @@ def probe(host: str, port: int) -> socket.socket:
 def connect(host: str, port: int, seconds: float) -> dist.Store:
     # With no world size, a foreign job's store does not count this client as its own. Only a
     # server uses libuv, but a torch without it refuses the default for a client too.
-    return dist.TCPStore(host, port, timeout=timedelta(seconds=seconds), use_libuv=False)
+    timeout = timedelta(seconds=seconds)
+    return dist.TCPStore(host, port, timeout=timeout, use_libuv=_HAS_ONLY_LIBUV)
+
+
+def private_store() -> dist.Store:
+    """Return a store for a world of one."""
+    if hasattr(dist, "HashStore"):
+        return dist.HashStore()
+    return dist.TCPStore(LOOPBACK, 0, 1, True, use_libuv=_HAS_ONLY_LIBUV)  # Windows
 
 
 class Connections:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from mlenv.core import RELEASE
-from mlenv.core.fields import JOB_ID, LOCAL, LOCAL_RANK, LOOPBACK, NODE, RANK, WORLD_SIZE
+from mlenv.core.fields import JOB_ID, LOCAL, LOCAL_RANK, NODE, RANK, WORLD_SIZE
 from mlenv.core.threads import Deadline, Overdue, poll, wait_for
 from mlenv.core.values import Values, known
 from mlenv.core.wording import name_ranks
@@ -23,7 +23,7 @@ from mlenv.registry.exports import export_topology
 from mlenv.registry.resolution import Resolution, check_ranges
 from mlenv.registry.state import state
 from mlenv.registry.torch_bridge import default_group
-from mlenv.rendezvous import network
+from mlenv.rendezvous import hosting, network
 from mlenv.rendezvous.endpoint import Endpoint
 from mlenv.rendezvous.protocol import Admission, Readiness
 from mlenv.rendezvous.roll_call import RollCall
@@ -67,7 +67,7 @@ class Creation:
         else:
             take_suspended()
             torch_private.forget_failed_groups()
-            self._make_group(_private_store())
+            self._make_group(hosting.private_store())
         return self._session()
 
     def _session(self, call: RollCall | None = None) -> Session:
@@ -240,9 +240,3 @@ def _await_gloo(deadline: Deadline) -> None:
     if not poll(work.is_completed, deadline.left()):
         raise Overdue
     work.wait()
-
-
-def _private_store() -> dist.Store:
-    if hasattr(dist, "HashStore"):
-        return dist.HashStore()
-    return dist.TCPStore(LOOPBACK, 0, 1, True, use_libuv=False)  # Windows

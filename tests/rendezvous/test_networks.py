@@ -5,6 +5,7 @@ import socket
 from pathlib import Path
 
 import pytest
+import torch
 from support import PROBE, WARM_PYTHON, assert_layout, reports, script
 
 from mlenv import ConfigError, env
@@ -21,6 +22,7 @@ def after(preamble):
 WITHOUT_LIBUV = PROGRAMS / "without_libuv.py"
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="this torch always has libuv")
 @pytest.mark.parametrize("variables", [{}, {"USE_LIBUV": "0"}])
 def test_a_torch_without_libuv(processes, variables):
     program, port = WITHOUT_LIBUV, env.get_random_port()
