@@ -89,7 +89,7 @@ class Launch:
         method = role.job.start_method
         # Only `spawn()` has something to pass on by a fork of this very moment: its function.
         if method == "forkserver" or (method == "fork" and not role.job.is_function):
-            zygote.start_supervisor(role, standard)
+            zygote.request(role, standard, role.job.environ, role.job.preload, role.folder.path)
         else:
             self._supervisor = starting.start(
                 role, standard, fork=method == "fork", keep=role.extra, directory=role.folder.path

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,9 @@ from mlenv.registry.state import state
 
 StartMethod = Literal["forkserver", "spawn", "fork"]
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
+# Marks in a job's folder.
+CALLED_OFF = "called-off"  # the ranks can no longer meet, so `init()` need not wait
+RAN_TO_END = "ran-to-end"  # a rank's script asked `should_stop()`, and was never told to
 
 
 class RankSetup(NamedTuple):
@@ -39,6 +43,7 @@ class LocalJob:
     preload: Preload | None  # None if not even torch is imported before the fork
     time_limit: float | None = None
     shutdown_timeout: float = 2.0  # from SIGTERM to SIGKILL
+    waits_for_sender: bool = False  # a SIGTERM from outside does not start that timeout
     held_signals: tuple[int, ...] = ()  # each rank gets these once it has a handler for them
     terminals: tuple[os.terminal_size | None, os.terminal_size | None] = (None, None)
     one_destination: bool = False  # stdout and stderr end up in the same place
@@ -63,6 +68,14 @@ class Failure:
     exception: bytes = b""
     stall: str = ""  # it left at the stall limit, with this sentence on the rank at fault
 
+    @property
+    def is_crash(self) -> bool:
+        """Tell whether this is more than what a SIGTERM to the job may lead to."""
+        has_raised = bool(self.summary) and not self.is_consequence
+        return (
+            has_raised or bool(self.stall) or (self.status < 0 and -self.status != signal.SIGTERM)
+        )
+
     def ending(self) -> str:
         """Return the rest of a sentence that begins with the rank."""
         if self.summary:
@@ -78,6 +91,8 @@ class Outcome:
     failures: list[Failure]  # the cause comes first
     unfinished: list[int]  # the ranks that still ran at the time limit, or when told to end
     problem: str = ""  # why no rank was started
+    ran_to_end: bool = False  # every rank has ended well, and `should_stop()` had not told it to
+    has_lost_output: bool = False  # a log file could not be written
 
 
 @dataclass(frozen=True)
@@ -115,10 +130,10 @@ class Folder:
                 return failure
         return None
 
-    def mark(self, name: str) -> bool:
+    def mark(self, name: str, index: int | None = None) -> bool:
         """Return True to the first process only, as long as the directory can be written."""
         try:
-            os.mkdir(self.file(name))
+            os.mkdir(self.file(name, index))
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import select
@@ -11,6 +12,7 @@ import struct
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 from mlenv.core.threads import poll, start_thread
 from mlenv.launch import system
@@ -85,21 +87,46 @@ class Screen:
             self.write(self, b"", f"mlenv run: {text}\n".encode(errors="replace"))
 
 
-class LogFile:
-    """A rank's file. Its streams share one."""
+class LogFiles:
+    """The ranks' files. A disk is full for all of them at once, so that is said only once."""
 
-    def __init__(self, path: str, complaints: Screen) -> None:
-        self._path, self._complaints = path, complaints
-        self._has_failed = False
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    def __init__(self, complaints: Screen) -> None:
+        self._complaints = complaints
+        self._descriptors: dict[str, int] = {}  # by path
+        self._lock = threading.Lock()
+        self.has_lost_output = False
 
-    def write(self, data: bytes) -> None:
+    def open(self, path: str) -> Callable[[bytes], None] | None:
+        """Return what appends to the file; a rank's streams share it."""
         try:
-            write_all(self._descriptor, data)
+            self._descriptors[path] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         except OSError as error:
-            if not self._has_failed:
-                self._has_failed = True
-                self._complaints.say(f"cannot write to {self._path}: {error.strerror}.")
+            self._complain(path, error)
+            return None
+        return functools.partial(self._write, path)
+
+    def _write(self, path: str, data: bytes) -> None:
+        try:
+            write_all(self._descriptors[path], data)
+        except OSError as error:
+            self._complain(path, error)
+
+    def flush(self) -> None:
+        """NFS reports a full disk or quota only when a descriptor is closed."""
+        for path, descriptor in self._descriptors.items():
+            try:
+                os.close(os.dup(descriptor))  # a copy, since a rank's child may still be writing
+            except OSError as error:
+                self._complain(path, error)
+
+    def _complain(self, path: str, error: OSError) -> None:
+        with self._lock:
+            is_first, self.has_lost_output = not self.has_lost_output, True
+        if is_first:
+            self._complaints.say(
+                f"cannot write to {path}: {error.strerror}. The ranks go on, but their logs are "
+                "incomplete. Free some space, or name another --log-dir."
+            )
 
 
 class Relay:
@@ -110,7 +137,7 @@ class Relay:
         self._may_prompt = may_prompt
         self._is_reading = False
 
-    def start(self, log: LogFile | None) -> None:
+    def start(self, log: Callable[[bytes], None] | None) -> None:
         self._log = log
         self.thread = start_thread("relay", self._run, "a rank's output is lost", self._discard)
 
@@ -123,7 +150,7 @@ class Relay:
         with contextlib.suppress(OSError):  # nobody reads on; closing tells the rank so
             while data := self._read():
                 if self._log:
-                    self._log.write(data)
+                    self._log(data)
                 if self._prefix is None:
                     continue
                 lines, newline, rest = data.rpartition(b"\n")

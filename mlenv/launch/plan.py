@@ -12,7 +12,8 @@ from string import Template
 
 from mlenv.core.fields import parse_count, parse_index, parse_seconds_or_zero
 from mlenv.errors import ConfigError, warn
-from mlenv.launch import placement, system, work
+from mlenv.launch import placement, store, system, work
+from mlenv.launch.attempts import RestartCounts
 from mlenv.launch.caller import START_METHODS, choose_start_method
 from mlenv.launch.flags import BadValue, Flags, Given
 from mlenv.launch.job import (
@@ -26,7 +27,6 @@ from mlenv.launch.job import (
 )
 from mlenv.launch.preloading import COMPILER, COMPILERS_VARIABLES, Preload
 from mlenv.launch.rank_environment import rank_environ, shared_environ
-from mlenv.launch.rounds import RestartCounts
 from mlenv.launch.spawning import visible_gpus
 from mlenv.registry.current import current
 
@@ -47,6 +47,8 @@ class Plan:
         self.max_restarts = flags.parse("max-restarts", parse_index) or 0
         timeout = flags.get("shutdown-timeout", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
         self._patience = timeout.parse(parse_seconds_or_zero) if timeout else _SHUTDOWN_TIMEOUT
+        self._waits_for_sender = timeout is None
+        self._has_store = False
 
         outer = placement.outer_launcher()
         self.placement = placement.settle(flags, outer)
@@ -62,6 +64,13 @@ class Plan:
         self._own_gpus = _own_gpus(flags.get("virtual-local-rank"), self.count, environ)
         self._logs = _Logs(flags, self.count)
 
+    def store(self, layout: Layout) -> contextlib.AbstractContextManager[None]:
+        """Serve the ranks a new store during the block, if this is the node that does."""
+        self._has_store = True
+        if layout.node_rank:
+            return contextlib.nullcontext()
+        return store.serving(layout, self.start_method, self.environ, self.preload)
+
     def job(
         self, layout: Layout, counts: RestartCounts, folder: Folder, held: tuple[int, ...]
     ) -> LocalJob:
@@ -73,6 +82,7 @@ class Plan:
             self.environ,
             self.preload,
             shutdown_timeout=self._patience,
+            waits_for_sender=self._waits_for_sender,
             held_signals=held,
             terminals=(_terminal(1), _terminal(2)),
             one_destination=os.path.samestat(os.fstat(1), os.fstat(2)),
@@ -87,6 +97,7 @@ class Plan:
             "ROLE_NAME": logs.role,
             "TORCHELASTIC_RESTART_COUNT": str(counts.restarts),
             "TORCHELASTIC_MAX_RESTARTS": str(counts.budget),
+            "TORCHELASTIC_USE_AGENT_STORE": str(self._has_store),
             ERROR_FILE: logs.error_file(folder, rank, counts.restarts),
         }
         if self._own_gpus:

@@ -22,10 +22,10 @@ import cloudpickle
 from mlenv.core.threads import flush
 from mlenv.errors import is_broken_connection
 from mlenv.launch import internals, preloading, system
-from mlenv.launch.job import Failure, Folder, LocalJob
+from mlenv.launch.job import RAN_TO_END, Failure, Folder, LocalJob
 from mlenv.launch.starting import ScriptExit
 from mlenv.registry.state import state
-from mlenv.runtime.stop_requests import requests
+from mlenv.runtime.stop_requests import START, requests
 
 _OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _replaced_streams: list[object] = []  # kept, since one may close its descriptor when it goes
@@ -106,9 +106,13 @@ class Rank:
             if status and os.getpid() == pid:  # a child that the script forked ends here too
                 note_failure(folder, index, error, with_exception=job.is_function)
             if not (job.is_function and folder.has("failure", index)):
-                _print(error)
-            return status
-        return 0
+                status = _print(error)
+        else:
+            status = 0
+        is_unstopped = requests.steps.position != START and requests.reason is None
+        if is_unstopped and not status and os.getpid() == pid:
+            folder.mark(RAN_TO_END, index)
+        return status
 
 
 def _replace_streams(encoding: str | None) -> None:
@@ -146,15 +150,26 @@ def _without_our_frames(error: BaseException) -> BaseException:
     return error.with_traceback(frames)
 
 
-def _print(error: BaseException) -> None:
-    """Do what the interpreter does with an exception that nothing has caught."""
-    if not isinstance(error, SystemExit):
-        last = type(error), _without_our_frames(error), error.__traceback__
-        sys.last_type, sys.last_value, sys.last_traceback = last  # exit handlers look at these
-        vars(sys)["last_exc"] = error
+def _print(error: BaseException) -> int:
+    """Do what the interpreter does with an exception that nothing has caught. Return the status."""
+    if isinstance(error, SystemExit):
+        if not isinstance(error.code, int | None):
+            print(error.code, file=sys.stderr)
+        return _status(error)
+    last = type(error), _without_our_frames(error), error.__traceback__
+    sys.last_type, sys.last_value, sys.last_traceback = last  # exit handlers look at these
+    vars(sys)["last_exc"] = error
+    try:
         sys.excepthook(*last)
-    elif not isinstance(error.code, int | None):
-        print(error.code, file=sys.stderr)
+    except SystemExit as leaving:
+        return _print(leaving)
+    except BaseException as hooks_error:
+        hooks_error.__suppress_context__ = True  # which follows
+        print("Error in sys.excepthook:", file=sys.stderr)
+        traceback.print_exception(_without_our_frames(hooks_error))
+        print("\nOriginal exception was:", file=sys.stderr)
+        sys.__excepthook__(*last)
+    return _status(error)
 
 
 def note_failure(folder: Folder, index: int, error: BaseException, *, with_exception: bool) -> None:

@@ -13,6 +13,7 @@ import json
 import os
 import pickle
 import queue
+import select
 import shutil
 import signal
 import threading
@@ -24,8 +25,8 @@ from mlenv.core.threads import poll, start_thread
 from mlenv.core.wording import name_ranks
 from mlenv.errors import STALL_STATUS
 from mlenv.launch import internals, starting, system
-from mlenv.launch.job import ERROR_FILE, Failure, Folder, LocalJob, Outcome
-from mlenv.launch.output import LogFile, Relay, Screen, open_channel, write_all
+from mlenv.launch.job import CALLED_OFF, ERROR_FILE, RAN_TO_END, Failure, Folder, LocalJob, Outcome
+from mlenv.launch.output import LogFiles, Relay, Screen, open_channel, write_all
 from mlenv.launch.rank import Rank
 
 END_THE_RANKS = 0  # on the lifeline, where any other byte is a signal to pass on
@@ -38,6 +39,8 @@ _TIME_FOR_FUNCTIONS_CHILDREN = 10.0
 _TIME_IN_SILENCE = 5.0
 _TIME_TO_DIE = 10.0
 _CALLERS_DELAY = 5.0  # in passing on a signal, on a busy machine
+_SESSION_CHECK_INTERVAL = 0.5
+_NO_LIMIT = "To limit this wait, pass --shutdown-timeout."
 
 
 class _CallerIsGone(Exception):
@@ -60,6 +63,10 @@ class Supervisor:
     @property
     def extra(self) -> tuple[int, int, int]:
         return self.outcome, self.stdin, self.listener
+
+    def with_extra(self, descriptors: list[int]) -> Supervisor:
+        outcome, stdin, listener = [*descriptors, -1][:3]
+        return dataclasses.replace(self, outcome=outcome, stdin=stdin, listener=listener)
 
     def run(self) -> None:
         system.hold_signals(True)
@@ -87,6 +94,12 @@ class Supervisor:
         else:
             with contextlib.suppress(BrokenPipeError):
                 write_all(self.outcome, pickle.dumps(outcome))
+
+
+def _waiting_orders() -> list[int]:
+    """Return what the caller has sent by now."""
+    is_readable = system.IS_POSIX and select.select([0], [], [], 0)[0]
+    return list(os.read(0, 4096)) if is_readable else []
 
 
 class _OwnSignals:
@@ -121,16 +134,19 @@ class _Ranks:
         self._job, self._folder = job, folder
         self._running: dict[int, int] = {}  # process ids by index
         self._with_children: dict[int, int] = {}  # the same, of ended ranks whose children run
+        self._reaped: set[int] = set()  # indices, ahead of the event; their ids are free for reuse
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stdout = Screen(1)
         self._stderr = self._stdout if job.one_destination else Screen(2)
+        self._logs = LogFiles(self._stderr)
         self._relays: list[list[Relay]] = []  # by index
         self._notices: list[threading.Thread] = []
         self._failures: dict[int, Failure] = {}
         self._own_signals = _OwnSignals()
         self._passed_on: list[int] = []
-        self._sent_to_rank_alone: set[tuple[int, int]] = set()  # process ids and signals
+        self._sent_to_rank_alone: set[tuple[int, int]] = set()  # indices and signals
         self._is_told_to_end = False
+        self._is_interrupted_twice = False
 
     def start(self, stdin: int, listener: int) -> None:
         if self._job.is_function:
@@ -142,13 +158,19 @@ class _Ranks:
         ranks = [self._start_one(index, stdin, listener) for index in range(len(self._job.ranks))]
         # Only now any threads, which a fork would not take along.
         self._own_signals.drop_pending()
+        early = _waiting_orders()
         for index, (rank, setup) in enumerate(zip(ranks, self._job.ranks, strict=True)):
-            log = LogFile(setup.log, self._stderr) if setup.log else None
+            log = self._logs.open(setup.log) if setup.log else None
             for relay in self._relays[index]:
                 relay.start(log)
             self._in_thread(functools.partial(self._reap, index, rank))
-        for listen in (self._own_signals.listen, self._listen_to_caller, self._send_held_signals):
-            self._in_thread(listen)
+        # A warning that came before the ranks existed would kill them, as they have no handler yet.
+        warnings = {n for n in early if n in system.PASSED_ON and n not in system.ENDING}
+        held = warnings.union(self._job.held_signals)
+        orders = [number for number in early if number not in warnings]
+        self._in_thread(self._own_signals.listen)
+        self._in_thread(functools.partial(self._listen_to_caller, orders))
+        self._in_thread(functools.partial(self._send_held_signals, held))
 
     def _start_one(self, index: int, stdin: int, listener: int) -> starting.Child:
         job, setup = self._job, self._job.ranks[index]
@@ -179,37 +201,65 @@ class _Ranks:
 
     def _reap(self, index: int, rank: starting.Child) -> None:
         status = rank.wait()
+        self._reaped.add(index)
         self._events.put(functools.partial(self._on_exit, index, status, time.time()))
 
-    def _listen_to_caller(self) -> None:
+    def _listen_to_caller(self, early: list[int]) -> None:
+        for number in early:
+            self._events.put(functools.partial(self._on_order, number, False))
         while order := os.read(0, 1):
             number = order[0]
             is_delivered = number in system.PASSED_ON and self._own_signals.went_to_all(number)
             self._events.put(functools.partial(self._on_order, number, is_delivered))
         self._events.put(self._on_callers_end)
 
-    def _send_held_signals(self) -> None:
-        owed = {(pid, n) for pid in self._running.copy().values() for n in self._job.held_signals}
+    def _living(self) -> dict[int, int]:
+        """Return the process ids that are sure to be the ranks' own, by index."""
+        running = self._running.copy()
+        return {index: pid for index, pid in running.items() if index not in self._reaped}
+
+    def _send_held_signals(self, numbers: set[int]) -> None:
+        owed = {(index, number) for index in self._living() for number in numbers}
         while owed:
             time.sleep(0.05)
-            for pid, number in [pair for pair in owed if system.has_handler(*pair)]:
-                system.send(pid, number)
-                owed.remove((pid, number))
+            living = self._living()
+            for index, number in sorted(owed):
+                if index not in living:
+                    owed.remove((index, number))
+                elif system.has_handler(living[index], number):
+                    system.send(living[index], number)
+                    owed.remove((index, number))
 
     def _on_exit(self, index: int, status: int, when: float) -> None:
-        pid, noted = self._running.pop(index), self._folder.failure(index)
-        if status == STALL_STATUS and (stall := self._error_message(index)):
-            self._failures[index] = Failure(index, when, status, stall=stall)
-        elif noted:
-            self._failures[index] = noted
-        elif status or (self._job.is_function and not self._folder.has("result", index)):
-            self._failures[index] = Failure(index, when, status)
-        if index in self._failures and not self._is_dead_shell(index):
+        pid = self._running.pop(index)
+        if failure := self._failure(index, status, when):
+            self._failures[index] = failure
+            self._folder.mark(CALLED_OFF)
+        if failure and not self._is_dead_shell(index):
             system.kill_sessions([pid])
         elif system.session_is_running(pid):
             self._with_children[index] = pid
-        if (pid, -status) in self._sent_to_rank_alone:
-            system.send_to_group(pid, -status)
+            self._in_thread(functools.partial(self._forget_with_last_child, index, pid))
+            if (index, -status) in self._sent_to_rank_alone:
+                system.send_to_group(pid, -status)
+
+    def _forget_with_last_child(self, index: int, pid: int) -> None:
+        """An ended rank's id names its session only while that has members. Then it is reused."""
+        while system.session_is_running(pid):
+            time.sleep(_SESSION_CHECK_INTERVAL)
+        del self._with_children[index]
+
+    def _failure(self, index: int, status: int, when: float) -> Failure | None:
+        if status == STALL_STATUS and (stall := self._error_message(index)):
+            return Failure(index, when, status, stall=stall)
+        noted = self._folder.failure(index)
+        if self._job.is_function:
+            has_failed = status or not self._folder.has("result", index)
+            return noted or (Failure(index, when, status) if has_failed else None)
+        if noted and status > 0:
+            # `sys.excepthook` and exit handlers run after the note, and have the last word.
+            return dataclasses.replace(noted, status=status)
+        return (noted or Failure(index, when, status)) if status else None
 
     def _error_message(self, index: int) -> str:
         with (
@@ -227,11 +277,13 @@ class _Ranks:
     def _on_order(self, number: int, is_delivered: bool) -> None:
         if number == END_THE_RANKS:
             self._is_told_to_end = True
+            self._folder.mark(CALLED_OFF)
         elif number not in system.PASSED_ON:  # job control; without a terminal SIGTSTP is ignored
-            for pid in self._running.values():
+            for pid in self._living().values():
                 system.send_to_group(pid, signal.SIGSTOP if number == signal.SIGTSTP else number)
         else:
             if number == signal.SIGINT and number in self._passed_on:
+                self._is_interrupted_twice = True
                 self._send(system.KILL)  # a rank that is stuck in a collective never sees Ctrl-C
             elif not is_delivered:
                 self._send(number)
@@ -241,13 +293,14 @@ class _Ranks:
         raise _CallerIsGone
 
     def _send(self, number: int, indices: Iterable[int] | None = None) -> None:
-        for index in self._running if indices is None else indices:
-            pid, is_program = self._running[index], self._job.kind == "program"
+        living, is_program = self._living(), self._job.kind == "program"
+        for index in living if indices is None else living.keys() & indices:
+            pid = living[index]
             if not (is_program and number in system.ENDING and system.send_to_group(pid, number)):
                 # The whole group only if the program dies of it: its workers may have no handler.
                 system.send(pid, number)
                 if is_program:
-                    self._sent_to_rank_alone.add((pid, number))
+                    self._sent_to_rank_alone.add((index, number))
 
     def _wait(self, seconds: float | None, until: Callable[[], object] = bool) -> None:
         """Handle events until no rank runs, `until()` is true, or the time is up."""
@@ -271,15 +324,27 @@ class _Ranks:
             self._wait_for_shutdown()
             outcome = Outcome(self._ordered_failures(), [])
         if outcome.failures or outcome.unfinished:
-            self._wait_for_children(filter(self._is_dead_shell, self._with_children))
+            self._wait_for_children(filter(self._is_dead_shell, self._with_children.copy()))
             self.kill_all()
         else:
-            self._wait_for_children(self._with_children)
+            self._wait_for_children(self._with_children.copy())
         for relay in (relay for relays in self._relays for relay in relays):
             relay.finish()
         for notice in self._notices:
             notice.join(_TIME_TO_DIE)
-        return outcome
+        self._logs.flush()
+        return self._completed(outcome)
+
+    def _completed(self, outcome: Outcome) -> Outcome:
+        """Add what is known only once all ranks have ended."""
+        indices = range(len(self._job.ranks))
+        marks = [self._folder.has(RAN_TO_END, index) for index in indices]
+        return dataclasses.replace(
+            outcome,
+            failures=[self._failures.get(each.index, each) for each in outcome.failures],
+            ran_to_end=all(marks) and not (self._failures or self._running),
+            has_lost_output=self._logs.has_lost_output,
+        )
 
     def _end_the_rest(self) -> Outcome:
         """After a failure, an order or the time limit; there is no rest if all went well."""
@@ -290,12 +355,13 @@ class _Ranks:
                     self._is_told_to_end or not self._ordered_failures()[0].is_consequence
                 ),
             )
-            self._folder.mark(FAILING)
         outcome = Outcome(self._ordered_failures(), [] if self._failures else list(self._running))
         if outcome.unfinished and self._job.is_function:
             self._collect_stacks()
         if any(-failure.status in system.PASSED_ON for failure in outcome.failures):
             self._wait(system.SAME_SIGNAL_SECONDS, self._ranks_know)  # it may have gone to all
+        if outcome.failures and not self._is_left_to_sender():
+            self._folder.mark(FAILING)
         if not self._ranks_know():
             # One that has failed by itself is on its way out, and may still be printing why.
             failures = self._ordered_failures()
@@ -314,12 +380,32 @@ class _Ranks:
         ending = (signal.SIGINT, signal.SIGTERM, *(-self._failures[i].status for i in shells))
         return any(n in self._passed_on or self._own_signals.has_seen(n) for n in ending)
 
+    def _is_left_to_sender(self) -> bool:
+        """Tell whether the ranks have as long as the sender of a SIGTERM gives them.
+
+        One rank may die of that signal, or exit on it, while another saves. Only a crash means
+        that the others may be waiting in vain.
+        """
+        has_sigterm = signal.SIGTERM in self._passed_on or self._own_signals.has_seen(
+            signal.SIGTERM
+        )
+        has_crashed = any(failure.is_crash for failure in self._failures.values())
+        is_ours = has_crashed or self._is_told_to_end or self._is_interrupted_twice
+        return self._job.waits_for_sender and has_sigterm and not is_ours
+
     def _wait_for_shutdown(self) -> None:
         seconds = self._job.shutdown_timeout
-        self._wait(min(seconds / 2, _TIME_IN_SILENCE))
+        silence = min(seconds / 2, _TIME_IN_SILENCE)
+        self._wait(silence)
+        if self._running and self._is_left_to_sender():
+            self.say(f"waiting for {self._name(self._running)} to end after SIGTERM. {_NO_LIMIT}")
+            self._wait(None, until=lambda: not self._is_left_to_sender())
+            silence = 0.0
+        if self._running and self._failures:
+            self._folder.mark(FAILING)
         if self._running:
             self.say(f"waiting up to {seconds:g} s for {self._name(self._running)} to end.")
-        self._wait(max(seconds / 2, seconds - _TIME_IN_SILENCE))
+        self._wait(seconds - silence)
         if self._running:
             self.say(
                 f"killing {self._name(self._running)}, still running after {seconds:g} s. "
@@ -336,20 +422,29 @@ class _Ranks:
         def is_awaited(index: int) -> bool:
             has_output = any(relay.thread.is_alive() for relay in self._relays[index])
             matters = job.is_function or has_output or index in self._failures
-            return matters and system.session_is_running(self._with_children[index])
+            pid = self._with_children.get(index)
+            return matters and pid is not None and system.session_is_running(pid)
+
+        def has_limit() -> bool:
+            """Behind a dead shell, the child is the real rank."""
+            return not (self._is_left_to_sender() and any(map(self._is_dead_shell, busy)))
 
         def is_called_off() -> bool:
-            return not self._failures and any(n in system.ENDING for n in self._passed_on[earlier:])
+            is_signalled = any(number in system.ENDING for number in self._passed_on[earlier:])
+            return self._is_interrupted_twice or (is_signalled and not self._failures)
 
         while busy := list(filter(is_awaited, busy)):
             waited = time.monotonic() - start
-            if waited > seconds or is_called_off():
+            if (waited > seconds and has_limit()) or is_called_off():
                 break
             if waited > _TIME_IN_SILENCE and not has_said:
                 has_said = True
+                awaited = f"for processes that {self._name(busy)} left running"
                 self.say(
-                    f"waiting up to {seconds:g} s (--shutdown-timeout) for processes that "
-                    f"{self._name(busy)} left running. End them in the script."
+                    f"waiting up to {seconds:g} s (--shutdown-timeout) {awaited}. "
+                    "End them in the script."
+                    if has_limit()
+                    else f"waiting {awaited} after SIGTERM. {_NO_LIMIT}"
                 )
             with contextlib.suppress(queue.Empty):
                 self._events.get(timeout=0.02)()
@@ -377,5 +472,5 @@ class _Ranks:
             time.sleep(0.05)  # a stack is written a line at a time
 
     def kill_all(self) -> None:
-        system.kill_sessions([*self._running.values(), *self._with_children.values()])
+        system.kill_sessions([*self._running.values(), *self._with_children.copy().values()])
         self._wait(_TIME_TO_DIE)

@@ -1,4 +1,4 @@
-"""A private process that imports torch once, runs nothing, and forks a supervisor for each job."""
+"""A private process that imports torch once, runs nothing, and forks what each job needs."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, cast
 
 from mlenv.core.process import after_fork
 from mlenv.core.threads import say
@@ -33,6 +33,16 @@ _MOST_DESCRIPTORS = 6
 _TIME_TO_IMPORT = 600
 
 
+class Request(starting.Role, Protocol):
+    """A role whose descriptors get other numbers on their way to the zygote."""
+
+    @property
+    def extra(self) -> Sequence[int]:
+        """Its descriptors beside the standard ones; -1 for a last one that it lacks."""
+
+    def with_extra(self, descriptors: list[int]) -> Request: ...
+
+
 @dataclass(frozen=True)
 class Zygote:
     descriptor: int  # of the socket on which requests come
@@ -45,7 +55,7 @@ class Zygote:
         problem = self._import(self.preload) if self.preload else ""
         may_fork = not preloading.has_started_gpu()
         gc.freeze()
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps the supervisors
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps its children
         requests = socket.socket(fileno=self.descriptor)
         os.register_at_fork(after_in_child=requests.close)
         while True:
@@ -55,12 +65,10 @@ class Zygote:
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
             with contextlib.suppress(FileNotFoundError):  # the caller has given up
-                role = starting.load(os.fsdecode(path.rstrip(b"\0")))
-                assert isinstance(role, Supervisor)
-                outcome, stdin, listener = [*descriptors[3:], -1][:3]
-                role = Supervisor(
-                    role.job, role.folder, outcome, stdin, listener, may_fork, problem
-                )
+                role = cast(Request, starting.load(os.fsdecode(path.rstrip(b"\0"))))
+                role = role.with_extra(descriptors[3:])
+                if isinstance(role, Supervisor):
+                    role = replace(role, may_fork=may_fork, problem=problem)
                 starting.start(role, descriptors[:3], fork=True)
             system.close_all(descriptors)
 
@@ -128,12 +136,18 @@ def _is_read_at_import(variable: str) -> bool:
     return variable in _NAMES_READ_AT_IMPORT or variable.startswith(_PREFIXES_READ_AT_IMPORT)
 
 
-def start_supervisor(role: Supervisor, standard: Sequence[int]) -> None:
-    request = os.fsencode(starting.store(role, role.folder.path)).ljust(_REQUEST_SIZE, b"\0")
+def request(
+    role: Request,
+    standard: Sequence[int],
+    environ: dict[str, str],
+    preload: Preload | None,
+    directory: str,
+) -> None:
+    """Have a zygote that fits fork a process for `role`, once it is ready."""
+    path = os.fsencode(starting.store(role, directory)).ljust(_REQUEST_SIZE, b"\0")
     descriptors = [descriptor for descriptor in (*standard, *role.extra) if descriptor >= 0]
     with _lock:
-        zygote = warm_up(role.job.environ, role.job.preload)
-        socket.send_fds(zygote.requests, [request], descriptors)
+        socket.send_fds(warm_up(environ, preload).requests, [path], descriptors)
 
 
 @atexit.register

@@ -21,6 +21,9 @@ SCRIPTS = {
     "last steps": ([ENDS / "last_steps.py"], 0, 2),
     "pending task": ([ENDS / "pending_task.py"], 0, 0),
     "full disk": ([ENDS / "full_disk.py"], 120, 0),
+    "hook that exits": ([ENDS / "excepthook.py", "sys.exit(9)"], 9, 0),
+    "hook that forgives": ([ENDS / "excepthook.py", "sys.exit(0)"], 0, 0),
+    "hook that leaves at once": ([ENDS / "excepthook.py", "os._exit(9)"], 9, 0),
     "module": (["-m", "package", "word"], 0, 1),
     "directory": ([ENDS / "package", "word"], 0, 1),
 }
@@ -43,7 +46,8 @@ def test_a_rank_ends_as_python_does(processes, name):
         # `cat` ends only when the script's children have.
         line = ("sh", "-c", '{ "$@"; echo $? > ../status; } | cat', "sh", *launcher, *words)
         job = processes.start(*line, cwd="here", variables={"PYTHONPATH": path})
-        output = job.succeeds().replace(f"mlenv run: rank 0 exited with status {status}\n", "")
+        verdict = rf"mlenv run: rank 0 (exited with status {status}|raised KeyError.*)\n"
+        output = re.sub(verdict if status else "^$", "", job.succeeds())
         files = {file.name: contents(file) for file in Path("here").rename(keep).iterdir()}
         return int(Path("status").read_text()), files, output
 
@@ -51,6 +55,12 @@ def test_a_rank_ends_as_python_does(processes, name):
     assert expected[0] == status and len(list(filter(None, expected[1].values()))) == count
     for method in METHODS:
         assert result(method, "mlenv", "run", "-n1", "--start-method", method) == expected, method
+
+
+def test_a_hook_that_fails_shows_both_errors(run):
+    job = run(ENDS / "excepthook.py", "-n1", method="fork", arguments=["1 / 0"])
+    parts = r"(?s)Error in sys.excepthook:.*ZeroDivisionError.*Original exception was:.*KeyError"
+    assert job.wait() == 1 and re.match(parts, job.output) and "mlenv/launch" not in job.output
 
 
 def test_a_busy_native_thread_gets_the_gil_before_the_exit(run):

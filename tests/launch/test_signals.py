@@ -91,6 +91,72 @@ def test_the_shutdown_timeout_says_what_it_waits_for_and_names_its_flag(run):
     assert re.search(r"1 s for rank 0 to end.\n.*killing rank 0.*--shutdown-timeout", job.output)
 
 
+@pytest.fixture
+def impatient_run(processes):
+    """`mlenv run` with 0.5 s in place of the 30 s that ranks have by default after a failure."""
+    source = """
+        import sys
+        from mlenv import cli
+        from mlenv.launch import plan
+        plan._SHUTDOWN_TIMEOUT = 0.5
+        sys.exit(cli.main())
+    """
+    launcher = script(source, "launcher.py")
+    return lambda *words: processes.start(PYTHON, launcher, "run", "-n2", *words)
+
+
+STOPS_SLOWLY = ("--start-method=fork", PROGRAMS / "stops_slowly.py")
+
+
+@pytest.mark.parametrize(
+    ("other_rank", "to_all", "status"),
+    [("None", False, 0), ("die()", False, 143), ("die()", True, 143), ("sys.exit(1)", True, 1)],
+)
+def test_a_sigterm_from_outside_starts_no_timer(impatient_run, other_rank, to_all, status):
+    job = impatient_run(*STOPS_SLOWLY, 2, other_rank)
+    ranks_of(job)
+    signal_job(job, signal.SIGTERM, to_all=to_all)
+    assert job.wait() == status and Path("saved").exists()
+
+
+def test_nor_does_it_for_a_script_behind_a_shell(impatient_run):
+    words = ("sh", "-c", '"$@"; echo done', "sh", PYTHON, PROGRAMS / "saves.py", "SIGTERM", 2)
+    job = impatient_run("--no-python", *words)
+    ranks_of(job)
+    job.popen.terminate()
+    assert job.wait() == 128 + signal.SIGTERM and Path("saved").exists()
+
+
+def test_a_crash_after_the_sigterm_starts_the_timer(impatient_run):
+    job = impatient_run(*STOPS_SLOWLY, 600, "time.sleep(1) or 1 / 0")
+    ranks_of(job)
+    job.popen.terminate()
+    assert job.wait(30) == 1 and "killing rank 0" in job.output
+
+
+def test_a_failure_alone_starts_the_timer(impatient_run):
+    job = impatient_run(*STOPS_SLOWLY, 600, "None")
+    os.kill(ranks_of(job)[0], signal.SIGKILL)
+    assert job.wait(30) == 128 + signal.SIGKILL and "killing rank" in job.output
+
+
+def test_a_warning_that_comes_before_the_ranks_waits_for_their_handler(run):
+    script("import os, time\nos.mkdir('importing')\ntime.sleep(1)", "slow.py")
+    job = run(script((PROGRAMS / "counts_signals.py").read_text()), "--preload=slow")
+    eventually(Path("importing").exists)
+    job.popen.send_signal(signal.SIGUSR1)
+    eventually(lambda: job.output.count("got SIGUSR1") == 2)
+    Path("stop").touch()
+    job.succeeds()
+
+
+@pytest.mark.cluster  # for root
+def test_a_stranger_with_the_id_of_an_ended_rank_is_left_alone(processes):
+    namespace = ("unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
+    output = processes.start(*namespace, PYTHON, PROGRAMS / "reuses_a_pid.py").succeeds()
+    assert "facts True 3 None\n" in output
+
+
 @pytest.mark.parametrize("last", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_deaf_ranks_end_after_a_second_ctrl_c_a_sigterm_or_the_launchers_death(run, last):
     job = run("deaf.py", variables={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": 0.2})
