@@ -6,15 +6,16 @@ import time
 import torch.distributed as dist
 
 from mlenv import env
+from mlenv.core import RELEASE
 from mlenv.core.threads import Deadline
 from mlenv.rendezvous import hosting, protocol
 from mlenv.rendezvous.collector import Collector
-from mlenv.rendezvous.protocol import CHECK_INS, VERSION, Admission, CheckIn, Go, Queue, Readiness
+from mlenv.rendezvous.protocol import CHECK_INS, Admission, CheckIn, Go, Queue, Readiness
 
 size, port = int(sys.argv[1]), env.get_random_port()
 ranks = [
     CheckIn(
-        "", False, rank, size, f"node{rank // 8}", rank, "", "", "", "", "", "", 600_000, VERSION
+        "", False, rank, size, f"node{rank // 8}", rank, "", "", "", "", "", "", 600_000, RELEASE
     )
     for rank in range(size)
 ]

@@ -1,3 +1,3 @@
 """What every layer shares: fields, values, parsers, wording and threads."""
 
-RELEASE = "0.3.1"
+RELEASE = "0.4.0"

@@ -30,8 +30,11 @@ def duplicate_rank(first: CheckIn, second: CheckIn) -> str:
     )
 
 
-def too_old(who: str) -> str:
-    return f"{who} runs mlenv 0.1.0, which cannot meet mlenv {RELEASE}. Install the same on all."
+def another_release(who: str, release: str) -> str:
+    return (
+        f"{who} runs mlenv {release}, which cannot meet mlenv {RELEASE}. "
+        "Install one release on all nodes."
+    )
 
 
 class Roster:
@@ -48,8 +51,9 @@ class Roster:
         return self._master.world_size
 
     def add(self, arrival: CheckIn) -> Fault | None:
-        if arrival.version < protocol.OLDEST_VERSION:
-            return Fault("roll call", too_old(f"Rank {arrival.rank} on {arrival.place}"))
+        if arrival.release != RELEASE:
+            who = f"Rank {arrival.rank} on {arrival.place}"
+            return Fault("roll call", another_release(who, arrival.release))
         if arrival.world_size != self.size:
             return Fault("roll call", self._sizes_differ(arrival))
         if arrival.rank in self.present:
@@ -91,8 +95,7 @@ class Roster:
         # Each node's first rank tries the next node, so that a split network shows at some seam.
         firsts = [self.present[ranks[0]] for ranks in nodes.values()]
         master, last = self._master, self.present[self.size - 1]
-        is_one_version = all(entry.version == protocol.VERSION for entry in self.present.values())
-        has_links = is_one_version and master.link_port > 0
+        has_links = master.link_port > 0
         has_deputy = has_links and last.rank != master.rank
         admissions = {}
         for node_rank, (node, ranks) in enumerate(nodes.items()):
@@ -115,7 +118,7 @@ class Roster:
                     trial_address=tried.trial_address if is_elsewhere and not local_rank else "",
                     trial_port=tried.trial_port,
                     place_on_gpus=on_gpus[gpus] if gpus else 0,
-                    is_one_version=is_one_version,
+                    release=RELEASE,
                     master=master.rank,
                     masters_pid=master.pid if sees_master else 0,
                     masters_link_port=master.link_port if has_links else 0,
@@ -140,7 +143,6 @@ class Roster:
         ready = self.ready.values()
         return Go(
             use_routes=any(each.is_cut_off for each in ready),
-            plain_backend=any(each.needs_plain_backend for each in ready),
             are_linked=all(each.is_linked for each in ready),
             has_deputy=all(each.is_linked_to_deputy for each in ready),
         )

@@ -12,14 +12,12 @@ from typing import TYPE_CHECKING, TypeVar
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-# Messages gain only fields with a default, so that ranks of 0.2.0 and later can meet. Where their
-# versions differ, they do without links.
-VERSION = 3
-OLDEST_VERSION = 2
 SIZE_LIMIT = 1 << 20
 TEXT_LIMIT = 2000
 
-# Ranks of different releases may meet, so keys and field names stay as they are.
+# Ranks of different releases refuse each other by name. For that they must get as far as the
+# admission, so these keys stay, and `CheckIn` and `Admission` gain only fields with a default.
+UNNAMED_RELEASE = "0.3.1 or earlier"
 _ROOT = "mlenv/1"
 NOTICE = f"{_ROOT}/notice"
 FIRST_TICKET = f"{_ROOT}/first-seat"
@@ -55,7 +53,8 @@ class CheckIn(LaunchIdentity):
     size_origin: str
     torch_version: str
     milliseconds_left: int
-    version: int = 1
+    release: str = UNNAMED_RELEASE
+    version: int = 4  # an earlier master takes a rank without this for one of 0.1.0
     milliseconds_a_step: int = 0  # its rendezvous timeout
     # Where gloo would listen, with a port that is open for a trial. Empty if it will not.
     trial_address: str = ""
@@ -89,7 +88,7 @@ class Admission(Message):
     trial_address: str  # of another host, which this rank should try to reach
     trial_port: int
     place_on_gpus: int  # among the node's ranks with the same `gpus`
-    is_one_version: bool = False
+    release: str = UNNAMED_RELEASE  # the master's
     master: int = 0  # its rank
     masters_pid: int = 0  # see `Links`
     masters_link_port: int = 0
@@ -118,7 +117,6 @@ class Readiness(Message):
     check: str = "gpu"  # the one that `problem` fails
     settings: str = ""  # see `settings.Setting`
     is_cut_off: bool = False  # its trial failed
-    needs_plain_backend: bool = False
     is_linked: bool = False
     is_linked_to_deputy: bool = False
 
@@ -140,7 +138,6 @@ class Go(Message):
     """Every rank is ready."""
 
     use_routes: bool = False  # some hosts cannot reach each other by their names' addresses
-    plain_backend: bool = False
     are_linked: bool = False
     has_deputy: bool = False
 

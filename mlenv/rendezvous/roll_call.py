@@ -17,6 +17,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from mlenv.core import RELEASE
 from mlenv.core.fields import LOCAL_RANK, MASTER_PORT, NODE_RANK, RANK, WORLD_SIZE, T, is_loopback
 from mlenv.core.process import read_proc
 from mlenv.core.threads import Deadline, Overdue, wait_for
@@ -26,7 +27,13 @@ from mlenv.launchers.base import Launcher
 from mlenv.registry.resolution import Resolution
 from mlenv.registry.state import startup_environment
 from mlenv.rendezvous import hosting, network, protocol
-from mlenv.rendezvous.collector import LINGER, Collector, another_job, duplicate_rank, too_old
+from mlenv.rendezvous.collector import (
+    LINGER,
+    Collector,
+    another_job,
+    another_release,
+    duplicate_rank,
+)
 from mlenv.rendezvous.endpoint import Endpoint
 from mlenv.rendezvous.links import Links, Listener
 from mlenv.rendezvous.protocol import Admission, Again, CheckIn, Fault, Go, Notice, Readiness
@@ -109,7 +116,7 @@ class RollCall:
             size_origin=str(values[WORLD_SIZE]),
             torch_version=str(torch.__version__),
             milliseconds_left=0,
-            version=protocol.VERSION,
+            release=RELEASE,
             milliseconds_a_step=int(timeout * 1000),
             trial_address=self._trial.place[0],
             trial_port=self._trial.place[1],
@@ -148,7 +155,16 @@ class RollCall:
         self._admission = self._wait(lambda: self._attendee.check_in(returning, is_master))
         self._earlier.visited.add(self._place)
         self._deadline = Deadline(self._deadline.seconds)
+        self._refuse_another_release()
         return self._admission
+
+    def _refuse_another_release(self) -> None:
+        """Raise if the master runs another release. Not every release refuses this rank itself."""
+        if self._admission.release != RELEASE:
+            message = another_release(f"The master at {self._endpoint}", self._admission.release)
+            error = _error(Fault("roll call", message))
+            self.withdraw(error)
+            raise error
 
     def confirm(self, readiness: Readiness, *, is_local_master: bool) -> Go:
         """Try the links and the next node. Wait until every rank has its device, and they agree."""
@@ -476,7 +492,8 @@ class Attendee:
         if answer := protocol.decode(data, *kinds):
             return answer
         if data.startswith(b'["Admission"'):
-            return Fault("roll call", too_old(f"The master at {self._endpoint}"))
+            master = f"The master at {self._endpoint}"
+            return Fault("roll call", another_release(master, protocol.UNNAMED_RELEASE))
         return self.port_held("something that garbles the roll call")
 
     def read_notice(self) -> Notice | None:

@@ -90,6 +90,8 @@ def _torch_settings(backends: Collection[str], size: int) -> Iterator[tuple[str,
         numbering = "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER"
         yield plain(numbering, os.environ.get(numbering) in ("1", "True"))
     if "nccl" in backends:
+        if torch.__version__ >= "2.15.dev0":
+            yield plain("TORCH_DIST_USE_NCCL2", os.environ.get("TORCH_DIST_USE_NCCL2") != "0")
         yield plain("TORCH_NCCL_BCAST_UNIQUEID", _is_on("TORCH_NCCL_BCAST_UNIQUEID", "1"))
         per_root = os.environ.get("TORCH_NCCL_RANKS_PER_ROOT", "")
         roots = math.ceil(size / (int(per_root) if is_digits(per_root) and int(per_root) else 128))

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
-import sys
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from mlenv.core import RELEASE
 from mlenv.core.fields import JOB_ID, LOCAL, LOCAL_RANK, NODE, RANK, WORLD_SIZE
 from mlenv.core.threads import Deadline, Overdue, poll, wait_for
 from mlenv.core.values import Values, known
@@ -37,9 +34,6 @@ from mlenv.runtime.session import Session, new_context
 from mlenv.runtime.teardown import Teardown, free_earlier_groups
 from mlenv.runtime.watch import Watched
 
-# These go wrong, ignite in silence, unless `dist.get_backend()` is a single name such as "nccl".
-_NEED_PLAIN_BACKEND = ("ignite", "detectron2")
-
 
 class Creation:
     _device: torch.device
@@ -53,6 +47,8 @@ class Creation:
         self._timeout = options.timeout
 
     def run(self, endpoint: Endpoint | None, timeout: float, *, roll_call: bool) -> Session:
+        if self._size > 1:
+            self._choice.check_serves_several_ranks()
         if default_group() is not None:
             dist.group.WORLD = None  # a copy left by fork; destroying it could harm the parent
         free_earlier_groups()
@@ -60,15 +56,25 @@ class Creation:
             take_suspended()
             return self._after_roll_call(endpoint, timeout)
         self._prepare(is_compared=False)
-        if self._needs_plain_backend():
-            self._use_plain_backend()
         if self._size > 1:
             self._without_roll_call(endpoint, timeout)
         else:
             take_suspended()
             torch_private.forget_failed_groups()
             self._make_group(hosting.private_store())
+        self._take_groups_numbers()
         return self._session()
+
+    def _take_groups_numbers(self) -> None:
+        """Follow the group where it has numbered the ranks itself, as MPI's and XLA's do."""
+        rank, size = dist.get_rank(), dist.get_world_size()
+        if (rank, size) == (self._rank, self._size):
+            return
+        self._rank, self._size = rank, size
+        source = "the process group"
+        numbers = known(RANK, rank, source), known(WORLD_SIZE, size, source)
+        self._values = Values(*self._values, *numbers)
+        export_topology(self._values, self._resolution)
 
     def _session(self, call: RollCall | None = None) -> Session:
         backend, monitor = self._choice.backend, None
@@ -98,24 +104,18 @@ class Creation:
         for_each_rank = hosts_store + (gloo_interface_count() if connects_all else 0)
         return network.make_room(for_each_rank * self._size, self._size)
 
-    def _needs_plain_backend(self) -> bool:
-        return self._choice.has_added_cpu and any(n in sys.modules for n in _NEED_PLAIN_BACKEND)
-
-    def _use_plain_backend(self) -> None:
-        if self._choice.has_added_cpu:
-            backend = self._choice.backend
-            self._choice = dataclasses.replace(self._choice, torch_backend=backend)
-            self._timeout = self._timeout or TORCHS_TIMEOUT  # NCCL's own default is shorter
-
     def _make_group(self, rendezvous: dist.Store | str) -> None:
         devices.select(self._device)  # each thread has a current device of its own
         if not isinstance(rendezvous, str):
             rendezvous.set_timeout(timedelta(seconds=self._timeout or TORCHS_TIMEOUT))
         arguments: dict[str, Any] = {
             "init_method" if isinstance(rendezvous, str) else "store": rendezvous,
-            **({"timeout": timedelta(seconds=self._timeout)} if self._timeout else {}),
             **self._options.for_torch,
         }
+        if self._timeout:
+            arguments["timeout"] = timedelta(seconds=self._timeout)
+        if self._choice.needs_binding() and arguments.get("device_id") is None:
+            arguments["device_id"] = self._device
         backend = self._choice.torch_backend
         dist.init_process_group(backend, rank=self._rank, world_size=self._size, **arguments)
 
@@ -132,20 +132,15 @@ class Creation:
         )
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(call.close, keep_links=False)
-            admission = self._take_part(call)
+            self._take_part(call)
             export_topology(self._values, self._resolution)
             _turn_recorder_on()
-            self._connect(call, Deadline(timeout), with_device=admission.is_one_version)
-            if not admission.is_one_version:
-                state.warn_once(
-                    f"some ranks run another release of mlenv than {RELEASE}, so the stall watch "
-                    "is off, and mlenv's own collectives may not match. Install the same on all."
-                )
+            self._connect(call, Deadline(timeout))
             session = self._session(call)
             on_failure.pop_all()
         return session
 
-    def _take_part(self, call: RollCall) -> Admission:
+    def _take_part(self, call: RollCall) -> None:
         has_room = self._make_room(hosts_store=call.hosts_store())
         admission = call.check_in(has_room_for_links=has_room)
         try:
@@ -157,13 +152,10 @@ class Creation:
             raise
         local_rank = self._values.get(LOCAL_RANK)
         go = call.confirm(readiness, is_local_master=bool(local_rank and local_rank.get() == 0))
-        if go.plain_backend:
-            self._use_plain_backend()
         if interface := call.interface_for_gloo(go):
             state.export({network.GLOO: (interface, "the route to the master")})
-        return admission
 
-    def _connect(self, call: RollCall, deadline: Deadline, *, with_device: bool) -> None:
+    def _connect(self, call: RollCall, deadline: Deadline) -> None:
         backend = self._choice.backend
         awaited = f"{backend} to connect {name_ranks(range(self._size))}"
         advice = (
@@ -176,7 +168,7 @@ class Creation:
             try:
                 attempt.wait(deadline, describe)
                 _await_gloo(deadline)
-                if backend != "gloo" and with_device:
+                if backend != "gloo":
                     wait_for(self._reduce_on_device, deadline, describe)
             except BaseException:
                 attempt.abandon()
@@ -211,7 +203,6 @@ class Creation:
             gpu=self._choice.unshared_gpu(self._device, self._launcher),
             problem="",
             settings=shared_settings(self._choice.backends, self._size),
-            needs_plain_backend=self._needs_plain_backend(),
         )
 
     def _without_roll_call(self, endpoint: Endpoint | None, timeout: float) -> None:

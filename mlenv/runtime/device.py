@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from mlenv.core.fields import LOCAL_RANK, LOCAL_WORLD_SIZE
@@ -11,6 +11,8 @@ from mlenv.core.values import Environment, Values
 from mlenv.errors import ConfigError, call_site
 from mlenv.launchers.base import Launcher, visible_gpus_named
 from mlenv.runtime import dist, torch
+
+_GPU_TYPES = ("cuda", "xpu")  # AMD's are "cuda" too
 
 
 def choose_index(
@@ -69,31 +71,40 @@ def backends_of(group: dist.ProcessGroup | None = None) -> dict[str, str]:
 
 
 def _default_backend(device_type: str) -> str | None:
+    """Return the backend that exchanges this device's tensors, or None if torch has none."""
     name = dist.Backend.default_device_backend_map.get(device_type)
-    if name is None or (name != "fake" and dist.is_backend_available(name)):
+    # The fake backend would pass every collective, and exchange nothing.
+    if name not in (None, "fake", "gloo") and dist.is_backend_available(name):
         return name
     if device_type in dist.Backend.backend_capability["gloo"]:
-        return "gloo"  # CUDA without NCCL, as on Windows and Jetson
-    # The fake backend would pass every collective, and exchange nothing.
-    raise ConfigError(
-        f"This torch has no working backend for {device_type} devices (its default is {name!r}). "
-        "Import the device's plugin before init(), or pass init(device='cpu').",
-        check="gpu",
-    )
+        return "gloo"  # also CUDA without NCCL, as on Windows and Jetson
+    return None
 
 
 def accelerator() -> str | None:
     """Return the type of this machine's accelerator, if torch has a backend of its own for it."""
     for device_type, backend in dist.Backend.default_device_backend_map.items():
-        module = _module(device_type)
-        if backend != "gloo" and module is not None and module.is_available():
+        if backend != "gloo" and _is_available(device_type, if_unknown=False):
             return device_type
     return None
 
 
+def _is_available(device_type: str, *, if_unknown: bool) -> bool:
+    """Tell whether torch sees such a device. Some plugins' modules cannot say."""
+    module = _module(device_type)
+    if module is None:
+        return False
+    return bool(module.is_available()) if hasattr(module, "is_available") else if_unknown
+
+
+def _device_count(device_type: str) -> int:
+    module = _module(device_type)
+    return int(module.device_count()) if hasattr(module, "device_count") else 1
+
+
 def visible_gpus() -> int:
     device_type = accelerator()
-    return int(_module(device_type).device_count()) if device_type else 0
+    return _device_count(device_type) if device_type else 0
 
 
 def _module(device_type: str) -> Any:
@@ -117,16 +128,40 @@ class DeviceChoice:
 
     device_type: str
     index: int | None
-    backend: str  # the one that serves the device
+    backend: str  # the one that serves the device, or gloo if none does
     torch_backend: str  # what init_process_group is given
-    has_added_cpu: bool = field(default=False, compare=False)  # gloo, which the user did not name
+    lacks_backend: bool = False
 
     @property
     def backends(self) -> set[str]:
         return set(parse_backends(self.torch_backend).values())
 
     def visible(self) -> int:
-        return 0 if self.device_type == "cpu" else _module(self.device_type).device_count()
+        return 0 if self.device_type == "cpu" else _device_count(self.device_type)
+
+    def check_serves_several_ranks(self) -> None:
+        """Refuse a device whose tensors no backend can exchange. A lone process may have one."""
+        if self.device_type == "mps":
+            raise ConfigError(
+                f"device='mps' (from {call_site()}) works only in a world of one: torch cannot "
+                "exchange its tensors. Start one process, or pass init(device='cpu').",
+                check="gpu",
+            )
+        if self.lacks_backend:
+            raise ConfigError(
+                f"This torch has no working backend for {self.device_type} devices, and several "
+                "ranks need one. Import the device's plugin before init(), or pass "
+                "init(device='cpu').",
+                check="gpu",
+            )
+
+    def needs_binding(self) -> bool:
+        """Tell whether torch must be given the GPU as `device_id`.
+
+        From 2.15 its NCCL backend ignores `set_device()`, and takes the local rank's GPU.
+        Before that, `device_id` changes how every later group is made, and few scripts pass it.
+        """
+        return self.backend.startswith("nccl") and torch.__version__ >= "2.15.dev0"
 
     def bound_gpus(self, launcher: Launcher) -> str:
         """Name the GPUs that this rank sees, if other ranks of the node may see the same few."""
@@ -158,7 +193,7 @@ class DeviceChoice:
         module = _module(self.device_type)
         if self.device_type == "cpu" or not hasattr(module, "set_device"):
             return torch.device(self.device_type)
-        visible, environ = module.device_count(), Environment(os.environ)
+        visible, environ = self.visible(), Environment(os.environ)
         if self.index is None:
             index = choose_index(
                 values, visible, launcher, environ, place_on_gpus, is_compared=is_compared
@@ -173,35 +208,35 @@ class DeviceChoice:
         return torch.device(self.device_type, self.index)
 
 
-def choose(backend: str | None, device: object, *, add_cpu_backend: bool = True) -> DeviceChoice:
+def choose(backend: str | None, device: object) -> DeviceChoice:
     """Settle device type and backend from whichever of the two was given."""
     if not dist.is_available():
         raise ConfigError("This build of torch lacks torch.distributed. Install another build.")
     backends = {} if backend is None else _checked_backends(backend)
     wanted = None if device is None else to_device(device)
     device_type = wanted.type if wanted else _device_type_for(backends)
-    module = _module(device_type)
-    if device_type != "cpu" and not (module and module.is_available()):
+    if device_type != "cpu" and not _is_available(device_type, if_unknown=True):
         asked = f"device={device!r}" if wanted else f"backend={backend!r}"
         raise ConfigError(
             f"{asked} (from {call_site()}) needs a {device_type} device, and torch sees none. "
             "Leave the argument out to run on the CPU.",
             check="gpu",
         )
+    index = wanted.index if wanted else None
+    if backend is None:
+        name = _default_backend(device_type)
+        if name is None:
+            return DeviceChoice(device_type, index, "gloo", "gloo", lacks_backend=True)
+        return DeviceChoice(device_type, index, name, name)
+
     name = backends.get(device_type) or backends.get("") or _default_backend(device_type)
     serves = dist.Backend.backend_capability.get(name or "", [device_type])
-    if name is None or (backends and name != "gloo" and device_type not in serves):
+    if name is None or (name != "gloo" and device_type not in serves):
         raise ConfigError(
             f"backend={backend!r} (from {call_site()}) cannot serve a {device_type} device. "
             "Give only one of backend and device, or a pair that fits."
         )
-    torch_backend = name if backend is None else backend.lower()
-    adds_cpu = backend is None and name != "gloo" and add_cpu_backend and dist.is_gloo_available()
-    if adds_cpu:
-        torch_backend = f"cpu:gloo,{device_type}:{name}"
-    return DeviceChoice(
-        device_type, wanted.index if wanted else None, name, torch_backend, adds_cpu
-    )
+    return DeviceChoice(device_type, index, name, backend.lower())
 
 
 def _checked_backends(backend: object) -> dict[str, str]:
@@ -242,9 +277,15 @@ def physical_id(device: torch.device) -> str:
 
 
 def _physical_ids(device_type: str) -> list[str]:
-    module = _module(device_type)
-    describe = getattr(module, "get_device_properties", lambda _: None)
-    ids = [_physical_id(describe(index)) for index in range(module.device_count())]
+    """Return an id for each visible device. Only a GPU is asked for its properties.
+
+    The question starts a device's runtime, and Neuron's backend refuses one that has started.
+    """
+    count = _device_count(device_type)
+    if device_type not in _GPU_TYPES:
+        return [""] * count
+    describe = _module(device_type).get_device_properties
+    ids = [_physical_id(describe(index)) for index in range(count)]
     return [each if ids.count(each) == 1 else "" for each in ids]  # as on partitions of one GPU
 
 

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from mlenv.core import RELEASE
 from mlenv.core.wording import name_ranks
 from mlenv.rendezvous import protocol
 from mlenv.rendezvous.collector import Roster
@@ -11,9 +12,7 @@ from mlenv.rendezvous.protocol import CheckIn, Readiness
 
 
 def arrival(rank, host="a", size=4, **changes):
-    entry = CheckIn(
-        "", False, rank, size, host, 100 + rank, host, "", "", "", "", "", 0, protocol.VERSION
-    )
+    entry = CheckIn("", False, rank, size, host, 100 + rank, host, "", "", "", "", "", 0, RELEASE)
     return dataclasses.replace(entry, **changes)
 
 

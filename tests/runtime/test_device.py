@@ -102,8 +102,9 @@ def test_get_device_under_slurm(pretend_gpus, monkeypatch, name, visible, expect
 @pytest.mark.parametrize(
     ("backend", "wanted", "choice"),
     [
-        (None, None, ("cuda", None, "nccl", "cpu:gloo,cuda:nccl")),
-        (None, "cuda:1", ("cuda", 1, "nccl", "cpu:gloo,cuda:nccl")),
+        (None, None, ("cuda", None, "nccl", "nccl")),
+        (None, "cuda:1", ("cuda", 1, "nccl", "nccl")),
+        ("cpu:gloo,cuda:nccl", None, ("cuda", None, "nccl", "cpu:gloo,cuda:nccl")),
         (None, "cpu", ("cpu", None, "gloo", "gloo")),
         ("gloo", None, ("cpu", None, "gloo", "gloo")),
         ("GLOO", 1, ("cuda", 1, "gloo", "gloo")),
@@ -119,11 +120,50 @@ def test_cuda_without_nccl_uses_gloo(pretend_gpus):
     assert device.choose(None, None) == device.DeviceChoice("cuda", None, "gloo", "gloo")
 
 
-def test_a_device_with_only_the_fake_backend_is_refused(monkeypatch):
-    monkeypatch.setitem(dist.Backend.default_device_backend_map, "hpu", "fake")
-    monkeypatch.setattr(torch, "hpu", SimpleNamespace(is_available=lambda: True), raising=False)
+@pytest.fixture
+def plugin(monkeypatch):
+    """Stands in for a device plugin: a module, and the name of its default backend."""
+
+    def install(backend, **functions):
+        monkeypatch.setitem(dist.Backend.default_device_backend_map, "hpu", backend)
+        monkeypatch.setattr(torch, "hpu", SimpleNamespace(**functions), raising=False)
+
+    return install
+
+
+@pytest.mark.parametrize("backend", ["fake", "not-built"])
+def test_a_device_without_a_backend_serves_only_a_lone_process(plugin, backend):
+    plugin(backend, is_available=lambda: True)
+    with env.init() as ctx:
+        assert (ctx.device.type, ctx.backend) == ("hpu", "gloo")
+    env.set_dist(0, 0, 2, 2, "127.0.0.1", env.get_random_port())
     with pytest.raises(ConfigError, match="no working backend for hpu"):
         env.init()
+
+
+@pytest.mark.parametrize("backend", [None, "gloo"])
+def test_mps_serves_only_a_lone_process(monkeypatch, backend):
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True, raising=False)
+    assert env.get_device() == torch.device("cpu")
+    with env.init(backend, device="mps") as ctx:
+        assert (ctx.device.type, ctx.backend) == ("mps", "gloo")
+    env.set_dist(0, 0, 2, 2, "127.0.0.1", env.get_random_port())
+    with pytest.raises(ConfigError, match=r"device='mps' .* only in a world of one"):
+        env.init(backend, device="mps")
+
+
+def test_a_device_that_cannot_say_whether_it_is_there_is_used_only_on_request(plugin):
+    plugin("fake")
+    with env.init() as ctx:
+        assert ctx.device.type == "cpu"
+    with env.init(device="hpu") as ctx:
+        assert ctx.device.type == "hpu"
+
+
+def test_only_a_gpu_is_asked_for_its_properties(plugin):
+    plugin("hccl", device_count=lambda: 2, get_device_properties=pytest.fail)
+    choice = device.DeviceChoice("hpu", None, "hccl", "hccl")
+    assert choice.unshared_gpu(torch.device("hpu", 1), Launcher()) == ""
 
 
 def test_gloo_does_not_touch_cuda(monkeypatch):
@@ -176,24 +216,37 @@ PROGRAMS = Path(__file__).with_name("programs")
 PRETEND_DEVICES = PROGRAMS / "pretend_devices.py"
 
 
-@pytest.mark.parametrize(
-    ("library", "asked"),
-    [
-        ("ignite", "nccl 0:30:00"),
-        ("detectron2", "nccl 0:30:00"),
-        ("other", "cpu:gloo,cuda:nccl None"),
-    ],
-)
-def test_a_library_that_compares_the_backends_name_gets_it_on_every_rank(processes, library, asked):
-    started = processes.ranks(PROGRAMS / "pretend_nccl.py", 2, library)
-    assert [process.succeeds() for process in started] == [f"{asked}\n"] * 2
+PRETEND_NCCL, ON_NCCL = PROGRAMS / "pretend_nccl.py", PROGRAMS / "on_nccl.py"
+BINDS = torch.__version__ >= "2.15"
+
+
+@pytest.mark.parametrize(("wanted", "index"), [("cuda", "{rank}"), ("cuda:{last}", "{last}")])
+def test_torch_is_asked_for_plain_nccl_on_the_ranks_gpu(processes, wanted, index):
+    port = env.get_random_port()
+    places = [{"rank": rank, "last": 3 - rank} for rank in (0, 1)]
+    ranks = [
+        processes.rank(PRETEND_NCCL, rank, 2, port, ON_NCCL, "asked", wanted.format(**place))
+        for rank, place in enumerate(places)
+    ]
+    for process, place in zip(ranks, places, strict=True):
+        bound = f"cuda:{index.format(**place)}" if BINDS else None
+        assert process.succeeds() == f"backend=nccl timeout=None device_id={bound}\n"
 
 
 def test_gpus_that_cannot_reach_each_other_fail_in_init(processes):
-    for process in processes.ranks(
-        PROGRAMS / "pretend_nccl.py", 2, "cut-off", MLENV_RENDEZVOUS_TIMEOUT=5
-    ):
+    for process in processes.ranks(PRETEND_NCCL, 2, ON_NCCL, "cut-off", MLENV_RENDEZVOUS_TIMEOUT=5):
         assert re.search("for nccl to connect ranks 0-1.* NCCL_SOCKET_IFNAME", process.fails())
+
+
+@pytest.mark.parametrize("roll_call", [1, 0])
+def test_values_and_stopping_need_no_cpu_backend(processes, roll_call):
+    for process in processes.ranks(PRETEND_NCCL, 2, ON_NCCL, "values", MLENV_ROLL_CALL=roll_call):
+        assert process.succeeds() == "enough on rank 1\n"
+
+
+def test_the_context_has_the_groups_numbers_after_any_init_method(processes):
+    ranks = processes.ranks(PROGRAMS / "own_init_method.py", 2)
+    assert [process.succeeds() for process in ranks] == ["1 1 1 False\n", "0 0 0 True\n"]
 
 
 @pytest.mark.parametrize("has_uuid", [True, False])
@@ -225,12 +278,27 @@ def test_slurms_bindings_give_each_rank_a_gpu_of_its_own(cluster, options, gpus)
 
 
 @pytest.mark.gpu
-def test_cpu_tensors_work_in_a_gpu_job():
+def test_a_gpu_job_gets_plain_nccl():
     with env.init() as ctx:
-        assert (ctx.device.type, ctx.backend) == ("cuda", "nccl")
+        assert (ctx.device.type, ctx.backend, dist.get_backend()) == ("cuda", "nccl", "nccl")
+
+
+@pytest.mark.gpu
+def test_cpu_tensors_work_on_request():
+    with env.init("cpu:gloo,cuda:nccl") as ctx:
         for tensor in (torch.ones(1), torch.ones(1, device=ctx.device)):
-            torch.distributed.all_reduce(tensor)
+            dist.all_reduce(tensor)
             assert tensor.item() == 1
+
+
+@pytest.mark.gpu
+def test_nccl_takes_the_gpu_that_was_asked_for():
+    last = torch.device("cuda", torch.cuda.device_count() - 1)
+    with env.init(device=last):
+        tensor = torch.ones(1, device=last)
+        dist.all_reduce(tensor)
+        assert tensor.item() == 1
+        assert dist.group.WORLD.bound_device_id == (last if BINDS else None)
 
 
 @pytest.mark.gpu

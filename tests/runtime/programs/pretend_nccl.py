@@ -1,29 +1,85 @@
-"""pretend_nccl.py LIBRARY: stands in for a GPU job, and shows what torch is asked for.
+"""pretend_nccl.py PROGRAM [ARGUMENTS]: runs a program on a stand-in for four GPUs and NCCL.
 
-Rank 1 has imported LIBRARY. With `cut-off`, the all-reduce on the device never ends.
+A tensor "on the GPU" is one on the CPU that says otherwise. The group is gloo's, but like NCCL's
+it refuses every other tensor.
 """
 
+import runpy
 import sys
-import time
+import types
 
+import torch
 import torch.distributed as dist
 
-from mlenv import env
-from mlenv.runtime import device
-
-choice = device.DeviceChoice("cpu", None, "nccl", "cpu:gloo,cuda:nccl", True)
-device.choose = lambda *_, **__: choice
-make_group, all_reduce = dist.init_process_group, dist.all_reduce
+current = torch.device("cuda", 0)
 
 
-def show(backend, **arguments):
-    print(backend, arguments.get("timeout"))
-    make_group("gloo", **arguments)
+class OnGpu(torch.Tensor):
+    @property
+    def device(self):
+        return current
 
 
-dist.init_process_group = show
-if sys.argv[1] == "cut-off":
-    dist.all_reduce = lambda tensor, **how: all_reduce(tensor, **how) if how else time.sleep(600)
-if env.get_rank() == 1:
-    sys.modules[sys.argv[1]] = sys
-env.init()
+def is_gpu(device):
+    return isinstance(device, torch.device) and device.type == "cuda"
+
+
+def placed(tensor, device):
+    if is_gpu(device):
+        assert device.index in (None, current.index), f"{device} is another rank's GPU"
+    return tensor.as_subclass(OnGpu if is_gpu(device) else torch.Tensor)
+
+
+def set_device(device):
+    global current
+    current = device
+
+
+def with_device(make):
+    return lambda *arguments, device=None, **options: placed(make(*arguments, **options), device)
+
+
+def to(tensor, device, *dtype, real=torch.Tensor.to):
+    if not isinstance(device, torch.device):
+        return real(tensor, device, *dtype)
+    plain = real(tensor.as_subclass(torch.Tensor), "cpu", *dtype, copy=device != tensor.device)
+    return placed(plain, device)
+
+
+def only_on_gpu(collective):
+    def checked(tensors, *arguments, **options):
+        given = [*tensors, *arguments] if isinstance(tensors, list) else [tensors]
+        if not all(isinstance(each, OnGpu) for each in given):
+            raise RuntimeError("No backend type associated with device type cpu")
+        return collective(tensors, *arguments, **options)
+
+    return checked
+
+
+def barrier(group=None, device_ids=None, real=dist.barrier):
+    assert device_ids == [current.index], "NCCL would guess the GPU"
+    real(group)
+
+
+def init_process_group(backend, device_id=None, real=dist.init_process_group, **options):
+    dist.asked = f"backend={backend} timeout={options.get('timeout')} device_id={device_id}"
+    real("gloo", **options)
+
+
+torch.cuda.is_available = lambda: True
+torch.cuda.device_count = lambda: 4
+torch.cuda.set_device = set_device
+torch.cuda.synchronize = lambda _: None
+torch.cuda.get_device_properties = lambda index: types.SimpleNamespace(uuid=f"GPU-{index}")
+torch.Tensor.to = to
+for name in ("zeros", "ones", "tensor"):
+    setattr(torch, name, with_device(getattr(torch, name)))
+for name in ("all_reduce", "all_gather", "broadcast"):
+    setattr(dist, name, only_on_gpu(getattr(dist, name)))
+dist.barrier = barrier
+dist.init_process_group = init_process_group
+dist.is_backend_available = lambda name: name in ("gloo", "nccl")
+dist.get_backend_config = lambda group=None: "cuda:nccl"
+
+del sys.argv[0]
+runpy.run_path(sys.argv[0])
