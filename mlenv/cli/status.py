@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import socket
 import statistics
@@ -121,6 +122,10 @@ def _now(status: Status) -> str:
     return f"runs at {status.where}" if status.state == "runs" else absence(status)
 
 
+def _has_share(status: Status) -> bool:
+    return _is_live(status) and not math.isnan(status.share)
+
+
 def _awaited(statuses: Sequence[Status]) -> list[Status]:
     """Find the one rank, or the one node, that the others spend their time waiting for."""
 
@@ -154,7 +159,7 @@ def _as_data(statuses: Sequence[Status], asked: str | None) -> dict[str, object]
             "host": status.host or None,
             "pid": status.pid or None,
             "state": status.state,
-            "waiting": status.share if _is_live(status) else None,
+            "waiting": status.share if _has_share(status) else None,
             "now": _now(status),
         }
         for status in statuses
@@ -180,7 +185,7 @@ def _duration(seconds: float) -> str:
 
 def _row(ranks: Sequence[Status], now: str) -> list[str]:
     hosts = {status.host for status in ranks if status.host}
-    shares = [status.share for status in ranks if _is_live(status)]
+    shares = [status.share for status in ranks if _has_share(status)]
     return [
         name_ranks((status.rank for status in ranks), most=3).partition(" ")[2],
         _count(len(hosts), "node") if len(hosts) > 1 else next(iter(hosts), "?"),

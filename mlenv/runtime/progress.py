@@ -11,9 +11,11 @@ import dis
 import functools
 import gc
 import itertools
+import math
 import os
 import re
 import sys
+import sysconfig
 import threading
 import time
 import traceback
@@ -39,6 +41,12 @@ _GPU_WAITS = ("item", "tolist", "cpu", "to", "cuda", "copy_", "synchronize", "_c
 _CONVERSIONS = ("float", "int", "bool")
 _OPERATORS = re.compile(r"(^|\bops\.)_?c10d(_functional\w*)?(\.|$)")  # as compiled code calls them
 _LIBRARIES = {"torch", "mlenv", *sys.stdlib_module_names}
+
+# Free-threaded 3.13 has no lock around a frame, and crashes if one ends while it is being read.
+# So there no sample reads frames, and a status reads only those of a thread that stands still.
+_IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+_MAY_READ_RUNNING_FRAMES = not (_IS_FREE_THREADED and sys.version_info < (3, 14))
+_STILL_ENOUGH_TO_READ = 1.0
 
 
 def innermost_frames() -> dict[int, FrameType]:
@@ -165,8 +173,9 @@ class Progress:
     """Made in the thread to be watched, and sampled from another."""
 
     def __init__(self, *, on_gpu: bool) -> None:
-        self.call: Call | None = None  # that it may be waiting in; None if it is not
         self.still_since = 0.0
+        self._sampled_at = 0.0
+        self._call: Call | None = None
         self.thread, self._task = threading.get_ident(), f"self/task/{threading.get_native_id()}"
         self._is_main = threading.current_thread() is threading.main_thread()
         self._on_gpu = on_gpu
@@ -178,17 +187,38 @@ class Progress:
 
     @property
     def share(self) -> float:
+        """Return the share of about the last minute that it has waited, or NaN if unknown."""
+        if not _MAY_READ_RUNNING_FRAMES:
+            return math.nan
         return sum(self._waits) / max(1, len(self._waits))
 
     def stack(self) -> Stack:
-        return of_frame(self._frame())
+        return of_frame(self._frame()) if self._may_read_frames() else []
+
+    def current_call(self) -> Call | None:
+        """Return the kind of call that it may be waiting in, or None if it is not waiting."""
+        if _MAY_READ_RUNNING_FRAMES:
+            return self._call
+        return self._look()[0] if self._may_read_frames() else None
 
     def sample(self, now: float, *, is_in_long_wait: bool) -> None:
+        self._sampled_at = now
+        if not _MAY_READ_RUNNING_FRAMES:
+            if self._has_run():
+                self.still_since = now
+            return
         call, place = self._look()
         if call is None or place != self._place or self._has_run():
             self.still_since = now
-        self.call, self._place = call, place
+        self._call, self._place = call, place
         self._waits.append(is_in_long_wait or call not in (None, "other"))
+
+    def _may_read_frames(self) -> bool:
+        if _MAY_READ_RUNNING_FRAMES:
+            return True
+        if self._has_run():  # since the last sample
+            self.still_since = self._sampled_at
+        return self._sampled_at - self.still_since >= _STILL_ENOUGH_TO_READ
 
     def _frame(self) -> FrameType | None:
         frames = innermost_frames()
@@ -207,8 +237,8 @@ class Progress:
         if call == "communication":
             return call, place
         if self._on_gpu:
-            # Once the GPU's queue is full, any of torch's calls spins until there is room.
-            return (call if call != "other" or task_state(self._task) == "R" else None), place
+            # Any instruction may wait for the GPU: `if loss.isnan()`, `x[mask]`, a full queue.
+            return call, place
         # On the CPU this thread does the backward pass itself, and sleeps only for the others.
         return (call if call == "backward" and task_state(self._task) == "S" else None), place
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Iterator
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
-_DUMPERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+# From 2.15 these implement "nccl", each with a recorder of its own.
+_NEWER_NCCL = ("nccl2", "nccl-lazy") if torch.__version__ >= "2.15.dev0" else ()
 
 
 def _world() -> object:
@@ -75,28 +77,51 @@ class Collective(NamedTuple):
 def recorded_collectives(since: float) -> list[Collective]:
     """Return the latest ones, oldest first. This holds the GIL for about 50 ms.
 
-    Sends and receives are left out, since NCCL's batches of them never count as finished. Stack
-    traces are never asked for: that would import torch's compiler from our thread.
+    Stack traces are never asked for: that would import torch's compiler from our thread.
     """
-    library = getattr(torch._C, "_distributed_c10d", None)
     try:
-        found = [
-            Collective(
-                backend,
-                entry["process_group"][0],
-                entry["process_group"][1],
-                entry["collective_seq_id"],
-                entry["profiling_name"].partition(":")[2].strip("_"),
-                ", ".join(map("{} {}".format, entry["input_dtypes"], entry["input_sizes"])),
-                str(entry.get("thread_id", "")),
-                entry["time_created_ns"] / 1e9,
-                entry["retired"] or entry["state"] == "completed",
-            )
-            for backend, name in _DUMPERS.items()
-            if hasattr(library, name)
-            for entry in json.loads(getattr(library, name)(True, False)).get("entries", ())
-            if not entry.get("is_p2p") and not entry["profiling_name"].endswith(":coalesced")
-        ]
+        found = [each for name, dump in _dumps() for each in _collectives_in(name, dump)]
     except Exception:
         return []
-    return sorted((each for each in found if each.began >= since), key=lambda each: each.began)
+    recent = [each for each in found if each.began >= since]
+    return sorted(recent, key=lambda each: (each.began, each.number))
+
+
+def _dumps() -> Iterator[tuple[str, bytes]]:
+    """Yield each recorder's backend and content."""
+    library: Any = getattr(torch._C, "_distributed_c10d", None)
+    with_collectives, only_active = True, False
+    if hasattr(library, "_dump_fr_trace_json"):
+        yield "gloo", library._dump_fr_trace_json(with_collectives, only_active)
+        for name in _NEWER_NCCL:
+            yield name, library._dump_fr_trace_json(with_collectives, only_active, backend=name)
+    if hasattr(library, "_dump_nccl_trace_json"):
+        yield "nccl", library._dump_nccl_trace_json(with_collectives, only_active)
+
+
+def _collectives_in(backend: str, dump: bytes) -> Iterator[Collective]:
+    """Yield one recorder's collectives, newest first, without sends, receives and their batches.
+
+    NCCL never marks the members of a coalesced batch as finished. But it runs a group's
+    collectives in order, so one is over if a later one is. Gloo runs several at once.
+    """
+    groups_past_here = set()
+    for entry in reversed(json.loads(dump).get("entries", [])):
+        group, description = entry["process_group"]
+        is_finished = entry["retired"] or entry["state"] == "completed" or group in groups_past_here
+        if is_finished and backend != "gloo":
+            groups_past_here.add(group)
+        name = entry["profiling_name"].partition(":")[2]
+        if entry.get("is_p2p") or name == "coalesced":
+            continue
+        yield Collective(
+            backend=backend,
+            group=group,
+            description=description,
+            number=entry["collective_seq_id"],
+            name=name.strip("_"),
+            shape=", ".join(map("{} {}".format, entry["input_dtypes"], entry["input_sizes"])),
+            thread=str(entry.get("thread_id", "")),
+            began=entry["time_created_ns"] / 1e9,
+            is_finished=is_finished,
+        )

@@ -79,9 +79,17 @@ class Watch:
         if waited < self._looked_at or not waited:
             self._looked_at, self._timeout = 0.0, None
         elif self._alarm is None and self._uplink.links and waited >= self._next_look():
-            self._looked_at, status = waited, self.status()
-            if status.state == "waits":
-                self._raise_alarm(status, status.is_certain and waited >= self.times.limit)
+            self._look_closer(waited)
+
+    def _look_closer(self, waited: float) -> None:
+        status = self.status()
+        if status.state == "waits" and status.waited < waited:
+            # The thread has stood still for longer than its collective, so the GPU has gone on.
+            self._progress.still_since += waited - status.waited
+            return
+        self._looked_at = waited
+        if status.state == "waits":
+            self._raise_alarm(status, status.is_certain and waited >= self.times.limit)
 
     def _next_look(self) -> float:
         if self._timeout is None:
@@ -179,7 +187,7 @@ class Watch:
     def status(self) -> Status:
         if self._failure:
             return self._failure
-        stack, call, waited = self._progress.stack(), self._progress.call, self._waited()
+        stack, call, waited = self._progress.stack(), self._progress.current_call(), self._waited()
         status = self._status_at(stack)
         if operation := self._waiter.call:
             peers = "0" if self._waiter.arrived.awaited == "rank 0" else ""
@@ -194,12 +202,12 @@ class Watch:
         if call is None or not stack or progress.kind_of_call(stack[0][0]) != call:
             return status
         wait = self._in_wait(status, stack, _OPERATIONS.get(call, "a wait for the GPU"))
-        if call == "other" and not wait.number:
-            return status
+        if call == "communication" or (call == "backward" and not self._on_gpu):
+            return replace(wait, waited=waited, is_certain=True)
         # The GPU may only be busy. That it is behind a collective, only the recorder can tell.
-        is_certain = call == "communication" or not self._on_gpu
-        is_certain |= call != "other" and wait.number > 0
-        return replace(wait, waited=waited, is_certain=is_certain)
+        if wait.number:
+            return replace(wait, waited=min(waited, wait.waited), is_certain=True)
+        return status if call == "other" else replace(wait, waited=waited)
 
     def _in_wait(
         self, status: Status, stack: Stack, operation: str, *, or_last: bool = False
@@ -219,7 +227,7 @@ class Watch:
         return self._with_recorded(status, or_last) if is_worth_it else status
 
     def _with_recorded(self, status: Status, or_last: bool) -> Status:
-        """Add the first collective that the watched thread has pending, or its last one."""
+        """Add the watched thread's oldest pending collective, or its last one, with its age."""
         others = set(map(str, progress.python_threads() - {self._progress.thread}))
         ours = [
             each
@@ -229,14 +237,15 @@ class Watch:
         pending = [each for each in ours if not each.is_finished] or ours[-1:] * or_last
         if not pending:
             return status
-        backend, name, _, number, operation, shape, *_ = pending[0]
-        group = next((g for g in torch_private.all_groups() if g.group_name == name), None)
+        oldest = pending[0]
+        group = next((g for g in torch_private.all_groups() if g.group_name == oldest.group), None)
         return replace(
             _in_group(status, group),
-            operation=operation,
-            backend=backend,
-            number=number,
-            shape=shape,
+            operation=oldest.name,
+            backend=oldest.backend,
+            number=oldest.number,
+            shape=oldest.shape,
+            waited=time.time() - oldest.began,
         )
 
 

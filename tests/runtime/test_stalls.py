@@ -1,6 +1,7 @@
 """A stall names its rank, and what is no stall draws no word."""
 
 import json
+import os
 import re
 import shlex
 from datetime import timedelta
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import PYTHON, WARM_PYTHON, eventually, line_of, output_of
+from support import PYTHON, ROOT, WARM_PYTHON, eventually, line_of, output_of
 
 from mlenv import ConfigError, env
 from mlenv.runtime.messages import Alarm, Status
@@ -195,17 +196,26 @@ def test_a_healthy_job_is_silent(processes, phases, variables):
     assert not re.search("mlenv:|Traceback", "".join(process.succeeds() for process in ranks))
 
 
-@pytest.mark.parametrize("case", ["collective", "timeout", "graph", "pipeline"])
+@pytest.mark.parametrize(
+    "case", ["collective", "condition", "timeout", "graph", "pipeline", "backward"]
+)
 def test_on_a_stand_in_for_nccl(processes, case):
     times = {"MLENV_STALL_WARNING": 600} if case == "timeout" else {"MLENV_STALL_LIMIT": 1.5}
     ranks = processes.ranks(PROGRAMS / "pretend_gpu.py", 2, case, **times)
-    if case == "pipeline":
+    if case in ("pipeline", "backward"):
         assert [process.succeeds() for process in ranks] == [""] * 2
     elif case == "graph":  # which the recorder does not see
         assert "the stall limit does not apply" in "".join(each.succeeds() for each in ranks)
     else:
         report_saying(rf"{blames(1, ranks, 'is at')}.* in all_reduce \(collective 3\)", ranks)
         assert case == "timeout" or [process.wait(60) for process in ranks] == [124] * 2
+
+
+def test_sampling_a_busy_thread_does_not_crash(processes):
+    """FREE_THREADED_PYTHON names another Python to try, which needs only python-dotenv."""
+    python, program = os.environ.get("FREE_THREADED_PYTHON", PYTHON), PROGRAMS / "sampling.py"
+    output = processes.start(python, program, variables={"PYTHONPATH": ROOT}).succeeds()
+    assert output.endswith(f"{line_of(program, '# the wait')}\n")
 
 
 def test_a_later_init_sets_the_times():

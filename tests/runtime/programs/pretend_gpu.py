@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 import time
 import types
 
@@ -11,15 +12,22 @@ from mlenv import env
 from mlenv.runtime import creation, torch_private
 
 case, rank, entries = sys.argv[1], env.get_rank(), []
-seconds = 3 if case == "graph" else 600
 real = creation.Watched
 creation.Watched = lambda size, local_rank, _, __, job: real(
     size, local_rank, torch.device("cuda", 0), "nccl", job
 )
-torch._C._distributed_c10d._dump_nccl_trace_json = lambda *_: json.dumps({"entries": entries})
-loss = types.SimpleNamespace(item=time.sleep)  # a native call, as a wait for the GPU is
+loss = types.SimpleNamespace(item=time.sleep, isnan=time.sleep)  # native calls, as GPU waits are
 if case == "timeout":
     torch_private.shortest_timeout = lambda _: 2.0
+
+library = torch._C._distributed_c10d
+if torch.__version__ >= "2.15":
+    others = library._dump_fr_trace_json
+    library._dump_fr_trace_json = lambda *options, backend="gloo": (
+        json.dumps({"entries": entries}) if backend == "nccl2" else others(*options, backend)
+    )
+else:
+    library._dump_nccl_trace_json = lambda *_: json.dumps({"entries": entries})
 
 
 def launch(name, number, *, is_finished=False, is_p2p=False):
@@ -38,17 +46,32 @@ def launch(name, number, *, is_finished=False, is_p2p=False):
     )
 
 
+def go_on_without_python():
+    """As in a long backward pass: one collective is always pending, but never for long."""
+    for number in range(3, 13):
+        launch("all_reduce", number)
+        time.sleep(0.3)
+        entries[-1]["retired"] = True
+
+
 with env.init():
     for _ in range(8):  # so gloo's half has counted past NCCL's
         env.barrier()
-    launch("coalesced", 0), launch("send 0->1", 0, is_p2p=True)
-    launch("all_reduce", 2, is_finished=True)
+    launch("all_gather", 1)  # a batch's member, which is never marked as finished
+    launch("coalesced", 1, is_finished=True)
+    launch("send 0->1", 0, is_p2p=True)
+    launch("coalesced", 0, is_p2p=True)
     if case == "pipeline":
-        for _ in range(15):
-            loss.item(0.2)
+        loss.isnan(3)
+    elif case == "backward":
+        threading.Thread(target=go_on_without_python).start()
+        loss.isnan(3)
     elif rank == 1:
-        time.sleep(seconds)  # the culprit
+        time.sleep(3 if case == "graph" else 600)  # the culprit
+    elif case == "graph":
+        loss.item(3)
     else:
-        if case != "graph":
-            launch("all_reduce", 3)
-        loss.item(seconds)  # the wait
+        launch("all_reduce", 3)
+        if case == "condition":
+            loss.isnan(600)
+        loss.item(600)

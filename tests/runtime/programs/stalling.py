@@ -65,6 +65,13 @@ def all_reduce(meet):
     total.item()  # the result
 
 
+def condition(meet):
+    meet()
+    dist.all_reduce(total := one())
+    if total.isnan():
+        raise AssertionError
+
+
 def recv(meet):
     meet()
     dist.recv(one(), culprit)  # the receive
