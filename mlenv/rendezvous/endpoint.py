@@ -11,7 +11,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlenv.core import fields
-from mlenv.core.fields import INIT_METHOD, MASTER_ADDR, MASTER_PORT, RANK, WORLD_SIZE, AnyField
+from mlenv.core.fields import (
+    INIT_METHOD,
+    LOOPBACK,
+    MASTER_ADDR,
+    MASTER_PORT,
+    RANK,
+    WORLD_SIZE,
+    AnyField,
+)
 from mlenv.core.process import borrowed_socket, loaded_library
 from mlenv.core.threads import Deadline, Overdue, wait_for
 from mlenv.core.values import Value, Values, known
@@ -62,10 +70,18 @@ def find_endpoint(
                 f"The ranks of {values[WORLD_SIZE]} cannot meet: {field.not_set()}"
                 + (f" Add `{option}` to the launcher's arguments." if option else "")
             )
+    if _is_derived(values[MASTER_ADDR]) and resolution.on_one_node():
+        # At a host's name the store would listen on every interface, and it has no authentication.
+        values = Values(*values, known(MASTER_ADDR, LOOPBACK, "a job on one node"))
     host, port = values[MASTER_ADDR], values[MASTER_PORT]
     origin = f"MASTER_ADDR from {_origin(host)}, MASTER_PORT from {_origin(port)}"
     url = f"tcp://{_join(host.get(), port.get())}{url.removeprefix('env://')}"
     return values, Endpoint(host.get(), port.get(), url, origin, "MASTER_PORT")
+
+
+def _is_derived(address: Value[str]) -> bool:
+    """Tell whether mlenv has worked out this host name, as from Slurm's node list."""
+    return address.source.startswith("derived from ") and not fields.is_loopback(address.get())
 
 
 def _origin(value: Value[str] | Value[int]) -> str:

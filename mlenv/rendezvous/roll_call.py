@@ -34,6 +34,7 @@ from mlenv.rendezvous.collector import (
     another_release,
     duplicate_rank,
 )
+from mlenv.rendezvous.deadline import MeetingDeadline
 from mlenv.rendezvous.endpoint import Endpoint
 from mlenv.rendezvous.links import Links, Listener
 from mlenv.rendezvous.protocol import Admission, Again, CheckIn, Fault, Go, Notice, Readiness
@@ -89,7 +90,7 @@ class RollCall:
         gpus: str,
     ) -> None:
         self._resolution, self._values, self._endpoint = resolution, values, endpoint
-        self._deadline = Deadline(timeout)
+        self._deadline = MeetingDeadline(timeout)
         self._server: dist.Store | None = None
         self._collector: Collector | None = None
         self.links = Links()
@@ -154,7 +155,7 @@ class RollCall:
                 raise _error(self._attendee.obstacle)
         self._admission = self._wait(lambda: self._attendee.check_in(returning, is_master))
         self._earlier.visited.add(self._place)
-        self._deadline = Deadline(self._deadline.seconds)
+        self._deadline = MeetingDeadline(self._deadline.seconds)
         self._refuse_another_release()
         return self._admission
 

@@ -21,6 +21,7 @@ from mlenv.core.values import Values
 from mlenv.errors import RendezvousError, is_broken_connection
 from mlenv.registry.state import usable_group
 from mlenv.rendezvous import hosting
+from mlenv.rendezvous.deadline import MeetingDeadline
 from mlenv.rendezvous.endpoint import Endpoint
 from mlenv.runtime.teardown import Teardown
 from mlenv.runtime.torch_private import forget_failed_groups
@@ -150,7 +151,7 @@ class TorchRendezvous:
         self._url = endpoint.url if endpoint else values[INIT_METHOD].get()
         self._awaited = f"the other ranks at {endpoint or values[INIT_METHOD]}"
         self._settings = self._url, self._rank, self._size, settings
-        self._deadline = Deadline(timeout)
+        self._deadline = MeetingDeadline(timeout)
 
     def run(self) -> None:
         attempt, deadline = take_suspended(self._settings), self._deadline

@@ -21,6 +21,7 @@ from mlenv.registry.resolution import Resolution, check_ranges
 from mlenv.registry.state import state
 from mlenv.registry.torch_bridge import default_group
 from mlenv.rendezvous import hosting, network
+from mlenv.rendezvous.deadline import MeetingDeadline, explaining_a_call_off
 from mlenv.rendezvous.endpoint import Endpoint
 from mlenv.rendezvous.protocol import Admission, Readiness
 from mlenv.rendezvous.roll_call import RollCall
@@ -54,10 +55,12 @@ class Creation:
         free_earlier_groups()
         if endpoint and roll_call:
             take_suspended()
-            return self._after_roll_call(endpoint, timeout)
+            with explaining_a_call_off():
+                return self._after_roll_call(endpoint, timeout)
         self._prepare(is_compared=False)
         if self._size > 1:
-            self._without_roll_call(endpoint, timeout)
+            with explaining_a_call_off():
+                self._without_roll_call(endpoint, timeout)
         else:
             take_suspended()
             torch_private.forget_failed_groups()
@@ -78,13 +81,19 @@ class Creation:
 
     def _session(self, call: RollCall | None = None) -> Session:
         backend, monitor = self._choice.backend, None
+        timeout = self._timeout or TORCHS_TIMEOUT
         context = new_context(self._values, self._resolution.launcher()[0], self._device, backend)
         if call:
             job = self._resolution.get(JOB_ID) or ""
             watched = Watched(self._size, context.local_rank or 0, self._device, backend, job)
             times = self._options.stall_times()
-            monitor = Monitor(watched, call.links, times, self._timeout or TORCHS_TIMEOUT)
-        teardown = Teardown(has_peers=self._size > 1)
+            monitor = Monitor(watched, call.links, times, timeout)
+        teardown = Teardown(
+            has_peers=self._size > 1,
+            device=self._device,
+            timeout=timeout,
+            may_others_work=monitor.may_others_work if monitor else lambda: True,
+        )
         return Session(
             context, timeout=self._timeout, roll_call=call, teardown=teardown, monitor=monitor
         )
@@ -135,7 +144,7 @@ class Creation:
             self._take_part(call)
             export_topology(self._values, self._resolution)
             _turn_recorder_on()
-            self._connect(call, Deadline(timeout))
+            self._connect(call, MeetingDeadline(timeout))
             session = self._session(call)
             on_failure.pop_all()
         return session

@@ -20,7 +20,7 @@ class Status(Message):
     state: Literal["runs", "waits", "silent", "left", "failed"] = "silent"
     where: str = ""  # in the user's code
     detail: str = ""  # what a rank that runs waits for, or what made it fail
-    share: float = 0.0  # of about the last minute, in which it waited
+    share: float = 0.0  # of about the last minute, in which it waited; NaN if unknown
     uptime: float = 0.0
     job: str = ""
     stop: str = ""  # how far its calls of `should_stop()` have come, once a stop is agreed
@@ -149,8 +149,25 @@ class Release(Message):
     have_some_left: bool  # and none has failed
 
 
-FromRank = Status | Alarm | Recovered | Survey | StopRequest | Reached | Arrived | Ping
-ToRank = Status | Inquiry | Reported | Pause | Resume | StopAfter | Ping | Alive | Release
+# Leaving
+
+
+@dataclass(frozen=True)
+class Lingering(Message):
+    """From a rank that has left, and still waits for its group to be destroyed."""
+
+
+@dataclass(frozen=True)
+class Activity(Message):
+    """The answer, on the coordinator's own rank."""
+
+    is_working: bool  # as opposed to waiting for communication
+
+
+FromRank = Status | Alarm | Recovered | Survey | StopRequest | Reached | Arrived | Ping | Lingering
+ToRank = (
+    Status | Inquiry | Reported | Pause | Resume | StopAfter | Ping | Alive | Release | Activity
+)
 
 
 TICK = 0.25

@@ -7,12 +7,14 @@ import functools
 import random
 import selectors
 import socket
+from collections.abc import Callable
 from dataclasses import replace
 
 from mlenv.core.threads import start_thread
 from mlenv.errors import is_failed_collective
 from mlenv.rendezvous.links import Link, Links, keep_from_children
 from mlenv.runtime import messages, status_socket
+from mlenv.runtime.lingering import Activities, Lingerer
 from mlenv.runtime.long_waits import Releases, Waiter
 from mlenv.runtime.messages import TICK, Downlinks, FromRank, Status, Survey, ToRank, Uplink
 from mlenv.runtime.options import StallTimes
@@ -31,12 +33,13 @@ class Monitor:
         self.waiter = Waiter(uplink, links.masters_pid, timeout)
         self.agreement = Agreement(uplink)
         self.watch = Watch(watched, times, uplink, self.waiter, self.agreement)
-        self._coordinator = Coordinator(links) if links.peers else None
+        self._coordinator = Coordinator(links, self.watch.status) if links.peers else None
         self._listener = status_socket.listen(links.hello, watched.world_size, watched.job)
         self._askers: list[Link[Status, Survey]] = []
         self._bell, self._ringer = map(keep_from_children, socket.socketpair())
         self._selector = selectors.DefaultSelector()
         self._is_ending = False
+        self._lingerer: Lingerer | None = None
         loss = "this rank is no longer watched, and no longer stops with the others"
         self._thread = start_thread("monitor", self._run, loss, self._give_up)
 
@@ -48,9 +51,14 @@ class Monitor:
             self._is_ending = True
             self._ringer.close()
             self._thread.join(_TIME_TO_END)
+            self._lingerer = Lingerer(self._uplink)
             self._leave(self.watch.last_status(error))
             if self._coordinator:
                 self._coordinator.close()
+
+    def may_others_work(self) -> bool:
+        """After `close()`, tell whether the job may still be going on without this rank."""
+        return self._lingerer is None or self._lingerer.may_others_work()
 
     def _leave(self, status: Status) -> None:
         for rank, link in self._uplink.links.items():
@@ -118,6 +126,8 @@ class Monitor:
                 self._uplink.send(message, coordinator)
             case messages.Alive() | messages.Release():
                 self.waiter.hear(message)
+            case messages.Activity():
+                pass  # only a `Lingerer` asks for it
             case _:
                 self.agreement.hear(coordinator, message)
 
@@ -142,8 +152,9 @@ class Monitor:
 class Coordinator:
     """Decides for all ranks on stalls, stops and long waits, until its own rank has left."""
 
-    def __init__(self, links: Links) -> None:
+    def __init__(self, links: Links, own_status: Callable[[], Status]) -> None:
         self._ranks = ranks = Downlinks(links)
+        self._activities = Activities(ranks, own_status)
         self._stalls, self._stops, self._waits = Inquiries(ranks), Decisions(ranks), Releases(ranks)
         loss = "this rank no longer reports stalls or agrees on stops for the others"
         self._thread = start_thread("coordinator", self._run, loss, self._give_up)
@@ -153,7 +164,7 @@ class Coordinator:
 
     def _give_up(self) -> None:
         own = self._ranks.last_known(self._ranks.rank)
-        self._ranks.broadcast(replace(own, state="left", inquiry=self._ranks.size))
+        self._say_goodbye(replace(own, state="left"))
 
     def _run(self) -> None:
         ranks = self._ranks
@@ -162,21 +173,30 @@ class Coordinator:
                 selector.register(link.socket, selectors.EVENT_READ, rank)
             while ranks.rank not in ranks.gone:
                 for key, _ in selector.select(TICK):
-                    received = ranks.links[key.data].receive()
+                    rank = key.data
+                    received = ranks.links[rank].receive()
                     if received is None:
-                        received = [replace(ranks.last_known(key.data), state="failed")]
-                    for message in received:
-                        self._hear(key.data, message)
-                    if key.data in ranks.gone:
+                        ranks.gone.setdefault(rank, replace(ranks.last_known(rank), state="failed"))
                         selector.unregister(key.fileobj)
+                    for message in received or ():
+                        self._hear(rank, message)
                 ranks.clock.advance()
-                for part in (self._stalls, self._stops, self._waits):
+                for part in (self._stalls, self._stops, self._waits, self._activities):
                     part.tick()
-        ranks.broadcast(replace(ranks.gone[ranks.rank], inquiry=ranks.size))
+        self._say_goodbye(ranks.gone[ranks.rank])
+
+    def _say_goodbye(self, own: Status) -> None:
+        """Tell every rank that this coordinator has gone, also those that linger."""
+        for link in self._ranks.links.values():
+            link.send(replace(own, inquiry=self._ranks.size))
 
     def _hear(self, rank: int, message: FromRank) -> None:
         ranks = self._ranks
         match message:
+            case messages.Lingering():
+                self._activities.hear(rank)
+            case _ if rank in ranks.gone:
+                pass
             case Status(is_gone=True):
                 ranks.gone[rank] = message
             case Status() if message.inquiry < ranks.size:

@@ -15,10 +15,11 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
-from mlenv.core.threads import say, start_thread
+from mlenv.core.threads import Deadline, say, start_thread
 from mlenv.runtime import torch_private
 
-TIME_TO_LEAVE = 30.0
+TIME_TO_LEAVE = 30.0  # counted from when the other ranks were last known to work
+_TIME_BETWEEN_QUESTIONS = 0.5
 _TIME_TO_FREE_TENSORS = 0.1
 _TIME_TO_CLOSE = 0.3
 _TIME_TO_ABORT = 5.0
@@ -26,6 +27,8 @@ _TIME_TO_ABORT = 5.0
 # Seen on 2.4 and 2.7. The destructor also waits for gloo's threads, which need the GIL to free the
 # last collective's tensors.
 _DESTRUCTOR_KEEPS_GIL = torch.__version__ < "2.10"
+# There, destroying an NCCL group aborts the kernels that still run.
+_DESTROYING_ABORTS = torch.__version__ < "2.6"
 
 _abandoned: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 # Destroyed groups that a model still holds. By process, since a forked child must not free them.
@@ -34,9 +37,22 @@ _undestroyed: dict[int, Sequence[dist.ProcessGroup]] = {}  # that may have a col
 
 
 class Teardown:
-    """Its threads start early, since Python 3.12 starts none at exit."""
+    """Destroys the groups of one session. Its threads start early: Python 3.12 starts none at exit.
 
-    def __init__(self, *, has_peers: bool) -> None:
+    While `may_others_work()`, a destruction that waits is left alone, for up to `timeout` seconds.
+    """
+
+    def __init__(
+        self,
+        *,
+        has_peers: bool,
+        device: torch.device | None = None,
+        timeout: float = 0.0,
+        may_others_work: Callable[[], bool] = bool,
+    ) -> None:
+        self._device = device
+        self._timeout = timeout
+        self._may_others_work = may_others_work
         self._began = time.time()
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._spare = 2 * has_peers  # one to abort while the other is stuck
@@ -58,16 +74,57 @@ class Teardown:
             if self._spare and (failed or is_at_exit):  # no deadline could end its wait
                 _undestroyed[os.getpid()] = torch_private.all_groups()
                 _abandoned.update(_undestroyed[os.getpid()])
-        if not self._spare or not (failed or is_at_exit):
-            _destroy()
+        if failed and self._spare:
+            self._abort()
         elif failed:
-            self._abort()
-        elif not self._in_thread(self._leave).wait(TIME_TO_LEAVE):
-            # As after `sys.exit(1)`, which an exit handler cannot tell from success.
-            say(f"mlenv: exiting, although a collective has not ended in {TIME_TO_LEAVE:g} s.")
-            self._abort()
+            _destroy()
+        elif not self._spare:
+            self._finish_and_destroy()
+        elif is_at_exit:
+            self._leave_or_abort()
+        else:
+            self._leave_or_say_why_not()
         if is_at_exit:
             _skip_destructors()
+
+    def _leave_or_abort(self) -> None:
+        """Give up in the end: an exit handler cannot tell `sys.exit(1)` from success."""
+        if not self._ends_in_time(self._in_thread(self._leave)):
+            say(f"mlenv: exiting, although a collective has not ended in {TIME_TO_LEAVE:g} s.")
+            self._abort()
+
+    def _leave_or_say_why_not(self) -> None:
+        """Never give up: the program goes on, and an abort would break what it still holds."""
+        rank, destroyed = dist.get_rank(), threading.Event()
+
+        def watch() -> None:
+            if not self._ends_in_time(destroyed):
+                say(
+                    f"mlenv: rank {rank} has waited {TIME_TO_LEAVE:g} s for its process group to "
+                    "be destroyed. A collective is pending, or a CUDA graph that has captured one "
+                    "is alive. Delete such graphs before shutdown(), or the end of `with init()`."
+                )
+
+        watched = self._in_thread(watch)
+        try:
+            self._finish_and_destroy()
+        finally:
+            destroyed.set()
+            watched.wait(_TIME_TO_CLOSE)  # since it reads the links, which are closed next
+
+    def _ends_in_time(self, done: threading.Event) -> bool:
+        timeout, patience = Deadline(self._timeout), Deadline(TIME_TO_LEAVE)
+        while not done.wait(_TIME_BETWEEN_QUESTIONS):
+            if timeout.left() > 0 and self._may_others_work():
+                patience = Deadline(TIME_TO_LEAVE)
+            if patience.left() <= 0:
+                return False
+        return True
+
+    def _finish_and_destroy(self) -> None:
+        if _DESTROYING_ABORTS and self._device is not None and self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        _destroy()
 
     def _in_thread(self, task: Callable[[], None]) -> threading.Event:
         done = threading.Event()
@@ -82,7 +139,7 @@ class Teardown:
         return done
 
     def _leave(self) -> None:
-        _destroy()
+        self._finish_and_destroy()
         # The destructor of a group that a model holds would wait for these with no deadline.
         while any(_kept[os.getpid()]) and any(
             each.backend == "gloo" and not each.is_finished

@@ -18,6 +18,7 @@ import signal
 import socket
 import sys
 import threading
+import warnings
 from pathlib import Path
 
 
@@ -79,6 +80,7 @@ def become(descriptors, client, numbers, directory, environ, arguments):
     os.environ.update(environ)
     sys.modules["torch.distributed"].set_debug_level_from_env()
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    warnings._processoptions(filter(None, environ.get("PYTHONWARNINGS", "").split(",")))
     gc.enable()
     sys.argv[:] = arguments
     sys.path[0] = os.path.dirname(os.path.abspath(arguments[0]))

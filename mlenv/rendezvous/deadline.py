@@ -1,0 +1,42 @@
+"""The time that ranks have to meet, which `mlenv run` can cut short.
+
+After a rank's failure the launcher sends the others SIGTERM. With `stop_on(SIGTERM)` that is only
+a request, and looks the same as a preemption, after which the ranks can still meet. So the launcher
+also makes a file, once they no longer can.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from mlenv.core.threads import Deadline
+from mlenv.errors import RendezvousError
+
+CALLED_OFF = "MLENV_RUN_CALLED_OFF"  # holds the file's path
+
+
+def is_called_off() -> bool:
+    return os.path.exists(os.environ.get(CALLED_OFF, ""))
+
+
+class MeetingDeadline(Deadline):
+    """Also passes at the moment when the launcher calls the attempt off."""
+
+    def left(self) -> float:
+        if super().left() > 0 and is_called_off():
+            self.seconds = round(self.elapsed(), 1)
+        return super().left()
+
+
+@contextlib.contextmanager
+def explaining_a_call_off() -> Iterator[None]:
+    """Say in a `RendezvousError` why its deadline was short, and that another rank failed first."""
+    try:
+        yield
+    except RendezvousError as error:
+        if is_called_off():
+            error.args = (f"The launcher is ending the ranks; see its output. {error}",)
+            error.is_consequence = True
+        raise
