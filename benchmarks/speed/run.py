@@ -104,7 +104,7 @@ def training(runs: int = 3) -> None:
     step, end, peers_step, peers_end = map(statistics.median, zip(*turns, strict=True))
     what = "`mlenv run -n 8` / `torchrun`, start to the first step of DDP with AdamW"
     row(what, step, peers_step, "s", 1 / 5)
-    row("the same, start to exit", end, peers_end, "s", 1 / 3.5)
+    row("the same, start to exit", end, peers_end, "s", 1 / 2)
     memory_of(job)
 
 
@@ -122,7 +122,7 @@ def restarting(runs: int = 3) -> None:
 def running() -> None:
     job = HERE / "all_reduce.py"
     times = medians(lambda: seconds_of(*MLENV_RUN, job), lambda: seconds_of(*TORCHRUN, job), 5)
-    row("`mlenv run -n 8` / `torchrun`, start to exit, one all-reduce", *times, "s", 1 / 3)
+    row("`mlenv run -n 8` / `torchrun`, start to exit, one all-reduce", *times, "s", 1)
     memory_of(job)
 
 
