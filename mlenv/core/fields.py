@@ -53,7 +53,8 @@ def parse_seconds(text: str) -> float:
 
 
 def parse_seconds_or_zero(text: str) -> float:
-    return 0.0 if set(text) <= set("0.") and "0" in text else parse_seconds(text)
+    is_zero = set(text.replace(".", "", 1)) == {"0"}
+    return 0.0 if is_zero else parse_seconds(text)
 
 
 def parse_port(text: str) -> int:

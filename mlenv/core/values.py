@@ -81,7 +81,11 @@ def deferred(field: Field[T], work_out: Callable[[Field[T]], Value[T] | None]) -
     try:
         return work_out(field)
     except ConfigError as error:
-        message = str(error)
+        return failing(field, str(error))
+
+
+def failing(field: Field[T], message: str) -> Value[T]:
+    """Return a value that raises a `ConfigError` when it is read."""
 
     def fail(_: str) -> T:
         raise ConfigError(message)

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from mlenv.core import fields
 from mlenv.core.fields import MASTER_PORT, RANK, WORLD_SIZE, T, parse_host, parse_index
+from mlenv.core.values import Value, Values
 from mlenv.errors import ConfigError, warn
 from mlenv.launch.flags import Flags, Given
 from mlenv.launchers.base import Launcher, Source
-from mlenv.launchers.torchrun import NODE_COUNT
+from mlenv.launchers.torchrun import NODE_COUNT, Plain
 from mlenv.registry.current import current
-from mlenv.registry.resolution import check_launcher
+from mlenv.registry.resolution import check_launcher, check_ranges
 from mlenv.registry.setters import scoped
 from mlenv.registry.topology import current_values
 from mlenv.rendezvous.endpoint import find_endpoint
@@ -53,6 +54,7 @@ class Several(NamedTuple):
     read_timeout: float
     torch_settings: dict[str, float]
     reading: str  # tells the user where the numbers came from
+    is_inferred: bool  # nobody gave the number of nodes: it is the launcher's or the platform's
 
     @property
     def is_elastic(self) -> bool:
@@ -76,6 +78,7 @@ class _Numbers(NamedTuple):
     starter: Source | None
     is_starters: bool  # its ranks are the nodes
     reading: str
+    is_inferred: bool
 
 
 class _Address(NamedTuple):
@@ -87,15 +90,45 @@ class _Address(NamedTuple):
 
 
 def outer_launcher() -> Source | None:
-    """Return the launcher that started this process; `.env` cannot stand in for one."""
-    now = current()
-    now.warn(*fields.WORLD)
-    return next((source for source in now.resolution.launchers if source.defines_world), None)
+    """Return the launcher that started this process as a node; `.env` cannot stand in for one."""
+    if _is_inside_a_rank():
+        return None
+    launchers = current().resolution.launchers
+    starter = next((source for source in launchers if source.defines_world), None)
+    return starter or _described_node()
+
+
+def _is_inside_a_rank() -> bool:
+    """Tell whether a rank of another job has started this process, and not a launcher of nodes."""
+    resolution = current().resolution
+    starter = next((source for source in resolution.launchers if source.defines_world), None)
+    if starter is None:
+        return False
+    has_called_init = starter.launcher.is_plain and resolution.inheritance.launcher is not None
+    return has_called_init or starter.launcher.starts_workers
+
+
+def _described_node() -> Source | None:
+    """Read the variables with which a platform such as MosaicML describes a node and its job."""
+    environ = current().inputs.inherited
+    node, size = environ.read(fields.NODE_RANK), environ.read(WORLD_SIZE)
+    local_size = environ.read(fields.LOCAL_WORLD_SIZE)
+    if not (node and size and local_size) or size.get() % local_size.get():
+        return None
+    count = size.get() // local_size.get()
+    values = Values(
+        node.as_field(RANK),
+        Value(WORLD_SIZE, "WORLD_SIZE/LOCAL_WORLD_SIZE", str(count), "the environment"),
+    )
+    check_ranges(values)
+    return Source(values, Plain(), defines_world=True, per_node=True, promised_ranks=local_size)
 
 
 def settle(flags: Flags, outer: Source | None) -> Alone | Several:
     if standalone := flags.get("standalone"):
         return _standalone(flags, standalone)
+    if _is_inside_a_rank() and not any(_typed(flags, name) for name in ("nnodes", "node-rank")):
+        return _job_of_its_own(flags)
     settings, numbers = _settings(flags), _numbers(flags, outer)
     address, endpoint = _address(flags, outer, settings), flags.get("rdzv-endpoint")
     if numbers and endpoint and address.port is None and not address.file:
@@ -111,6 +144,23 @@ def settle(flags: Flags, outer: Source | None) -> Alone | Several:
     named = address.host if given and not given.is_variable and not endpoint else None
     host = flags.parse("local-addr", parse_host) or named or fields.LOOPBACK
     return Alone(host, _preferred_port(address.port), flags.parse("rdzv-id", str))
+
+
+def _typed(flags: Flags, name: str) -> Given | None:
+    """Return a flag only if it is on the command line."""
+    given = flags.get(name)
+    return given if given and not given.is_variable else None
+
+
+def _job_of_its_own(flags: Flags) -> Alone:
+    """Place a job that a rank starts. The inherited variables are about that rank's job."""
+
+    def read(name: str, parse: Callable[[str], T]) -> T | None:
+        given = _typed(flags, name)
+        return given.parse(parse) if given else None
+
+    host = read("local-addr", parse_host) or read("master-addr", parse_host) or fields.LOOPBACK
+    return Alone(host, read("master-port", _parse_port) or 0, read("rdzv-id", str))
 
 
 def _standalone(flags: Flags, standalone: Given) -> Alone:
@@ -186,6 +236,7 @@ def _several(
         read_timeout=setting("read_timeout", seconds) or 60,
         torch_settings={"join_timeout": timeout, **torchs},
         reading=numbers.reading,
+        is_inferred=numbers.is_inferred,
     )
 
 
@@ -195,10 +246,15 @@ def _find_store(numbers: _Numbers, address: _Address, timeout: float) -> tuple[i
     most = numbers.span[1] if numbers.span else None
     if file:
         return most or 0, "", 0, file
+    # A batch script's local variables are meant for the ranks.
+    own = starter.values if starter and numbers.is_starters else Values()
+    local_rank, local_size = (own.get(field) for field in fields.LOCAL)
     # As an assignment, a node's number is not held to the platform's promise of more ranks.
     with scoped(
         rank=None if numbers.is_starters else min(numbers.number or 0, (most or 1) - 1),
         world_size=None if numbers.is_starters else most,
+        local_rank=local_rank.get() if local_rank else None,
+        local_world_size=local_size.get() if local_size else None,
         master_addr=host,
         master_port=port,
         init_method="env://" if host else None,
@@ -262,10 +318,12 @@ def _numbers(flags: Flags, outer: Source | None) -> _Numbers | None:
     starter = None if size and size.get() == 1 else outer  # one that has started several
     node, nodes = _stated(flags, starter, nodes, is_c10d=is_c10d)
     span = nodes.parse(_parse_nodes) if nodes else None
+    if span == (1, 1) and node is None:
+        return None
+    if not (span and (node or is_c10d)):
+        _refuse_conflict(outer)
     if span is None and starter is None:
         _check_alone(node, outer)
-        return None
-    if span == (1, 1) and node is None:
         return None
 
     is_counted = starter is not None and node is None and not starter.launcher.is_plain
@@ -277,7 +335,8 @@ def _numbers(flags: Flags, outer: Source | None) -> _Numbers | None:
     launched = starter.values.get(RANK) if starter else None
     if is_c10d and not (node or launched):
         reading = f"If more nodes have come than {nodes} allows, this one may have no place."
-        return _Numbers(None, span, is_c10d, starter, False, reading if nodes else "")
+        reading = reading if nodes else ""
+        return _Numbers(None, span, is_c10d, starter, False, reading, nodes is None)
     number = node.parse(parse_index) if node else launched.get() if launched else 0
     span = span or ((size.get(), size.get()) if size else None)
     said_number, said_count = node or launched or "no --node-rank, so 0,", nodes or size
@@ -291,48 +350,75 @@ def _numbers(flags: Flags, outer: Source | None) -> _Numbers | None:
     is_starters = starter is not None and not (node or nodes or starter.per_node)
     sharing = starter.values.get(fields.LOCAL_WORLD_SIZE) if starter and is_starters else None
     if sharing and sharing.get() > 1:
-        warn(
-            f"{sharing} says that this node runs mlenv run {sharing.get()} times, and each counts "
-            "as a node. Start it once on each node, as with srun --ntasks-per-node=1."
+        raise ConfigError(
+            f"{sharing} says that this node runs mlenv run {sharing.get()} times. For one job, "
+            "start it once on each node, as with srun --ntasks-per-node=1, or pass --nnodes to "
+            "count each as a node. For independent jobs, pass --standalone."
         )
     reading = (
         f"mlenv run is started once on each node. It read {said_number} as this node's number, and "
         f"{said_count} as the number of nodes. If that is wrong, as where WORLD_SIZE counts all "
         "processes, pass --nnodes and --node-rank."
     )
-    return _Numbers(number, span, is_c10d, starter, is_starters, reading)
+    return _Numbers(number, span, is_c10d, starter, is_starters, reading, nodes is None)
+
+
+def _refuse_conflict(outer: Source | None) -> None:
+    """Refuse to take the nodes from variables that an image or `.env` may have left over."""
+    resolution = current().resolution
+    is_in_doubt = resolution.forced if outer is None else outer.launcher.is_plain
+    if resolution.conflict and is_in_doubt:
+        raise ConfigError(resolution.conflict)
 
 
 def _check_alone(node: Given | None, outer: Source | None) -> None:
-    """Nothing gives a number of nodes. Say so where there are signs of several."""
+    """Nothing gives a number of nodes. Refuse to train alone where there are signs of several."""
     if node and node.parse(parse_index):
         raise ConfigError(f"{node} is one of several nodes, but of how many? Add --nnodes.")
-    entries = current().inputs.dotenv.entries(NODE_COUNT, "NODE_RANK")
-    ignored = [entries[key] for key in (NODE_COUNT, "NODE_RANK") if key in entries]
-    if any(
-        entry.text.strip() not in ("", "1" if entry.key == NODE_COUNT else "0") for entry in ignored
-    ):
-        # Only a number is shown, since a broken line may hold another key's value.
-        named = (f"{e.key}{f'={e.text}' * e.text.isdigit()} (from {e.source})" for e in ignored)
-        warn(
-            f"ignoring {' and '.join(named)}, so this node runs alone: nodes may share a .env "
-            "file. Pass --nnodes and --node-rank, or export the variables."
+    to_run_alone = "or --standalone to run alone"
+    nodes = Given.of_variable(NODE_COUNT)
+    if nodes and nodes.text != "1":
+        raise ConfigError(
+            f"{nodes} is set, but nothing gives this node's number. Pass --nnodes and --node-rank, "
+            f"{to_run_alone}."
+        )
+    if in_file := _nodes_in_dotenv():
+        raise ConfigError(
+            f"{' and '.join(in_file)}: mlenv run takes no nodes from .env, which they may share. "
+            f"Export the variables, or pass --nnodes and --node-rank, {to_run_alone}."
         )
     if outer:
         return
     resolution = current().resolution
     check_launcher(resolution)
-    size, nodes = Given.of_variable("WORLD_SIZE"), Given.of_variable(NODE_COUNT)
+    size = Given.of_variable("WORLD_SIZE")
     if (stated := Given.of_variable("NODE_RANK")) and size and size.text != "1":
         raise ConfigError(
             f"{stated} does not tell mlenv run how many nodes there are, since {size} may count "
             "nodes or processes. Pass --nnodes."
         )
-    if nodes and nodes.text != "1":
-        warn(f"{nodes} is set, but no NODE_RANK, so this node runs alone. Pass --node-rank.")
+    if stated and stated.parse(parse_index) and nodes is None:
+        raise ConfigError(
+            f"{stated} is one of several nodes, but of how many? Add --nnodes, {to_run_alone}."
+        )
     for source in resolution.launchers:
         if source.has_idle_nodes and source.advice:
             warn(source.advice)
+
+
+def _nodes_in_dotenv() -> list[str]:
+    """Return the keys of `.env` that speak of several nodes, and that no variable overrules."""
+    alone = {NODE_COUNT: "1", "NODE_RANK": "0", "PET_NNODES": "1", "PET_NODE_RANK": "0"}
+    if Given.of_variable(NODE_COUNT):
+        return []
+    found = []
+    for key, text_if_alone in alone.items():
+        entry = current().inputs.dotenv.entry(key)
+        if entry and entry.text.strip() not in ("", text_if_alone) and not Given.of_variable(key):
+            # Only a number is shown, since a broken line may hold another key's value.
+            shown = f"{key}={entry.text}" if entry.text.isdigit() else key
+            found.append(f"{shown} (from {entry.source})")
+    return found
 
 
 def _settings(flags: Flags) -> dict[str, Given]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from mlenv.errors import ConfigError
-from mlenv.registry.exports import has_been_read
+from mlenv.registry.read_on_import import has_been_read
 
 COMPILER = "torch._dynamo"  # optimizers and DDP import it, which takes as long as torch itself
 COMPILERS_VARIABLES = ("TORCHINDUCTOR_", "TORCHDYNAMO_", "TORCH_COMPILE", "TRITON_")

@@ -5,27 +5,23 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from mlenv.core.fields import JOB, STANDARD_VARIABLES, Field
+from mlenv.core.fields import INIT_METHOD, JOB, LAUNCHER, STANDARD_VARIABLES
 from mlenv.core.values import Environment
 from mlenv.launch.job import Layout
 from mlenv.launchers import detect
+from mlenv.launchers.torchrun import CALLED_OFF, Torchrun
 from mlenv.registry import inheritance
-from mlenv.registry.current import current
+from mlenv.registry.exports import with_rank_keys, with_shared_keys
 from mlenv.registry.state import state
 
-_THREADS: Field[str] = Field("threads", "OMP_NUM_THREADS", str)
-
 # Each would send the new ranks to the meeting place of the process that starts them.
-_MISLEADING = ("INIT_METHOD", "MLENV_LAUNCHER", "MLENV_EXPORTED", "TORCHELASTIC_")
+_MISLEADING = (INIT_METHOD.variable, LAUNCHER.variable, inheritance.VARIABLE, CALLED_OFF)
 _MPI = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_")
 
 
 def shared_environ() -> dict[str, str]:
-    """Return the variables that all ranks of `mlenv run` start from."""
-    environ = dict(os.environ)
-    if threads := current().setting(_THREADS):
-        environ[_THREADS.variable] = threads.text
-    return environ
+    """Return the variables that all ranks of `mlenv run` start from, with the keys of `.env`."""
+    return with_shared_keys(os.environ)
 
 
 def without_identity(environ: Mapping[str, str]) -> dict[str, str]:
@@ -41,7 +37,11 @@ def rank_environ(
     base: Mapping[str, str], layout: Layout, local_rank: int, extra: Mapping[str, str]
 ) -> dict[str, str]:
     """Set all that torchrun sets, since other libraries tell it by these."""
-    shared = {name: text for name, text in base.items() if not name.startswith(_MISLEADING)}
+    shared = {
+        name: text
+        for name, text in base.items()
+        if name not in _MISLEADING and not name.startswith(Torchrun.prefixes)
+    }
     own = {
         **dict.fromkeys(("RANK", "ROLE_RANK"), layout.ranks[local_rank]),
         **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), sum(layout.sizes)),
@@ -55,9 +55,10 @@ def rank_environ(
         "MASTER_ADDR": layout.master_addr,
         "MASTER_PORT": layout.master_port,
     }
-    if layout.interface:
-        own["GLOO_SOCKET_IFNAME"] = layout.interface
     environ = shared | {name: str(value) for name, value in own.items()} | dict(extra)
+    environ = with_rank_keys(environ, on_several_nodes=len(layout.sizes) > 1)
+    if layout.interface and not environ.get("GLOO_SOCKET_IFNAME"):
+        environ["GLOO_SOCKET_IFNAME"] = layout.interface
     return environ | {inheritance.VARIABLE: _note(Environment(environ))}
 
 

@@ -32,6 +32,7 @@ from mlenv.launch.preloading import Preload
 from mlenv.launch.rank_environment import rank_environ, without_identity
 from mlenv.launch.work import Call, count_gpus, run_stored_call
 from mlenv.launchers.torchrun import PRIVATE_RUN
+from mlenv.registry.exports import with_shared_keys
 from mlenv.registry.setters import number, text
 from mlenv.runtime.options import seconds
 
@@ -69,7 +70,7 @@ def spawn_call(
     limit = seconds("time_limit", time_limit)
     host = text(MASTER_ADDR, host, site).get()
     preferred_port = 0 if port is None else number(MASTER_PORT, port, site).get()
-    base = without_identity(os.environ)
+    base = _base_environ()
     system.occupy_standard_descriptors()
     if nprocs is None:
         nprocs = max(1, visible_gpus(base, method))
@@ -90,6 +91,10 @@ def spawn_call(
         return _results(folder, job, outcome)
 
 
+def _base_environ() -> dict[str, str]:
+    return with_shared_keys(without_identity(os.environ))
+
+
 def _preload() -> Preload:
     return Preload(tuple(name for name in ("pytest", "coverage") if name in sys.modules))
 
@@ -99,7 +104,7 @@ def visible_gpus(
     method: StartMethod | None = None,
     preload: Preload | None = None,
 ) -> int:
-    environ, method = environ or without_identity(os.environ), choose_start_method(method)
+    environ, method = environ or _base_environ(), choose_start_method(method)
     ranks = [RankSetup(environ, list(sys.argv))]
     job = LocalJob(count_gpus, "function", ranks, method, environ, preload or _preload())
     with new_folder() as folder, launch(folder, job) as running:

@@ -27,6 +27,12 @@ def visible_gpus_named(environ: Environment) -> str:
     return " ".join(f"{name}={text}" for name in _GPU_VISIBILITY if (text := environ.text(name)))
 
 
+def names_one_gpu(environ: Environment) -> bool:
+    """Tell whether a variable leaves this process a single GPU."""
+    texts = filter(None, map(environ.text, _GPU_VISIBILITY))
+    return any("," not in text and text not in ("-1", "NoDevFiles") for text in texts)
+
+
 class Launcher:
     """All that mlenv knows of one launcher. The base class itself stands for none."""
 
@@ -37,6 +43,8 @@ class Launcher:
     prefixes: tuple[str, ...] = ()  # of all its variables, which a fake launcher hides
 
     is_plain = False  # it is only the standard variables, whoever set them
+    is_unmarked = False  # it has no variable of its own, so leftovers can pass for it
+    starts_workers = False  # its processes are a node's ranks, and never stand for the nodes
     is_single_node = False
     # It sets every standard variable, the endpoint too, so `.env` has nothing to add.
     sets_every_variable = False
@@ -82,7 +90,7 @@ class Source(NamedTuple):
 
     values: Values
     launcher: Launcher = Launcher()
-    kind: Literal["group", "assigned", "launcher", "dotenv", "derived"] = "launcher"
+    kind: Literal["group", "assigned", "launcher", "dotenv", "derived", "conflict"] = "launcher"
     why: str = ""
     # It started this very rank, so nothing further out may supply rank or world size.
     defines_world: bool = False
@@ -100,6 +108,7 @@ class Source(NamedTuple):
 
     advice: str = ""  # what `init()` warns of if the process turns out to be alone
     problem: str = ""  # what `init()` raises if the rank is this source's
+    other_nodes: str = ""  # what shows that other nodes run the same command, with no ranks yet
     has_idle_nodes: bool = False  # it is an allocation of several, of which this process uses one
     # It starts one process on each node, and may say how many ranks and GPUs a node should have.
     per_node: bool = False

@@ -53,12 +53,9 @@ class Kubeflow(NodeLauncher):
             values = Values(environ.read(fields.NODE_RANK, "RANK"), *values)
         nodes = values[fields.NUM_NODES]
         if ":" in nodes.text or fields.NODE_RANK not in values:
-            advice = (
-                f"{nodes} describes an elastic Kubeflow job, whose launcher numbers "
-                "the nodes, so this process runs alone. Start it with `mlenv run`."
-            )
-            advice = "" if nodes.text == "1" else advice
-            return Source(Values(), self, advice=advice, has_idle_nodes=True)
+            if nodes.text in ("1", "1:1"):
+                return Source(Values(), self)
+            return Source(Values(), self, other_nodes=f"{nodes} describes an elastic Kubeflow job")
         promised = environ.read(fields.LOCAL_WORLD_SIZE, "PET_NPROC_PER_NODE")
         if promised and promised.text in ("auto", "cpu", "gpu", "xpu"):
             promised = None
@@ -77,8 +74,11 @@ class Kubernetes(NodeLauncher):
         if environ.text("WORLD_SIZE") == "1":
             return None  # the pods are independent tasks
         source = super().detect(environ)
-        # If a launcher inside the pod has set WORLD_SIZE, it no longer counts pods.
-        return source if source and (source.explains or not environ.text("RANK")) else None
+        # If a launcher inside the pod has set WORLD_SIZE, it no longer counts pods. But no such
+        # launcher has rank 0 in a later pod, where it can only be an image's.
+        rank = environ.text("RANK")
+        is_left_over = rank == "0" and environ.text("JOB_COMPLETION_INDEX") != "0"
+        return source if source and (source.explains or not rank or is_left_over) else None
 
 
 class SkyPilot(NodeLauncher):

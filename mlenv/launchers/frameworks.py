@@ -22,10 +22,11 @@ class DeepSpeed(RankLauncher):
         fields.MASTER_PORT: "MASTER_PORT",
     }
     also_reads = ("LOCAL_WORLD_SIZE",)
+    starts_workers = True
     shows_all_the_same_gpus = True
 
     def detect(self, environ: Environment) -> Source | None:
-        values = Values(*environ.read_table(self.table), environ.read(fields.LOCAL_WORLD_SIZE))
+        values = Values(environ.read(fields.LOCAL_WORLD_SIZE), *environ.read_table(self.table))
         if not values.has(*fields.WORLD):
             return None
         process_id = f"{environ.text('CROSS_RANK')} {environ.text('LOCAL_SIZE')}"
@@ -48,6 +49,7 @@ class Lightning(Launcher):
         fields.MASTER_PORT: "MASTER_PORT",
     }
     also_reads = ("RANK", "LOCAL_WORLD_SIZE")
+    is_unmarked = True
     shows_all_the_same_gpus = True
 
     def detect(self, environ: Environment) -> Source | None:

@@ -7,6 +7,7 @@ from mlenv.core.values import Environment
 from mlenv.launchers.base import Launcher, Source
 
 PRIVATE_RUN = "mlenv-spawn"  # how the run id of `spawn()` begins
+CALLED_OFF = "MLENV_RUN_CALLED_OFF"  # a path that `mlenv run` gives its ranks
 NODE_COUNT = "NNODES"  # launch scripts set it for torchrun, beside NODE_RANK
 
 
@@ -31,6 +32,7 @@ class Torchrun(Launcher):
     also_reads = ("TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_USE_AGENT_STORE", *copies.values())
     prefixes = ("TORCHELASTIC_",)
     sets_every_variable = True
+    starts_workers = True
     # Where it does not, with --virtual-local-rank, it gives each rank local rank 0.
     shows_all_the_same_gpus = True
 
@@ -79,6 +81,7 @@ class Plain(Launcher):
     table = {field: field.variable for field in (*fields.STANDARD, fields.NODE_RANK)}
     also_reads = (NODE_COUNT,)
     is_plain = True
+    is_unmarked = True
 
     def detect(self, environ: Environment) -> Source:
         values = environ.read_table(self.table)
@@ -86,15 +89,20 @@ class Plain(Launcher):
         size_of_one_node = ("1", environ.text("LOCAL_WORLD_SIZE"))
         if not defines_world or values[fields.WORLD_SIZE].text in size_of_one_node:
             values = values.only(fields.STANDARD)  # NODE_RANK is then about some other world
-        why, advice = "RANK and WORLD_SIZE are set", _advice(environ)
-        return Source(values, self, why=why, defines_world=defines_world, advice=advice)
+        return Source(
+            values,
+            self,
+            why="RANK and WORLD_SIZE are set",
+            defines_world=defines_world,
+            other_nodes=_other_nodes(environ),
+        )
 
 
-def _advice(environ: Environment) -> str:
+def _other_nodes(environ: Environment) -> str:
     nodes, node = environ.text(NODE_COUNT), environ.text("NODE_RANK")
     if nodes in (None, "1") or node is None:
         return ""
     return (
         f"{NODE_COUNT}={nodes} and NODE_RANK={node} (from the environment) describe a job of "
-        "several nodes, but this process runs alone. Start it with `mlenv run` on each node."
+        "several nodes"
     )

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import weakref
 from collections.abc import Callable, Mapping
-from types import EllipsisType
 from typing import Generic
 
-from mlenv.core.fields import LOCAL, STANDARD, STANDARD_VARIABLES, AnyField, Field, T
+from mlenv.core.fields import LOCAL, NODE_RANK, STANDARD_VARIABLES, AnyField, Field, T
 from mlenv.core.values import Environment, Value
-from mlenv.errors import ConfigError
-from mlenv.registry import warnings
+from mlenv.errors import ConfigError, NotSetError
 from mlenv.registry.dotenv_file import Dotenv
+from mlenv.registry.dotenv_keys import Keys
+from mlenv.registry.dotenv_references import Scope
 from mlenv.registry.precedence import apply_precedence
 from mlenv.registry.resolution import Inputs, Resolution
 from mlenv.registry.state import Snapshot, Write, held, startup_environment, state, world_variables
@@ -21,19 +22,25 @@ from mlenv.registry.torch_bridge import Group, default_group, for_tracing, is_co
 
 
 class Current:
-    """The values at one moment. Reading one also gives the warnings that concern it."""
+    """The values at one moment."""
 
-    def __init__(self) -> None:
+    def __init__(self, dotenv: Dotenv | None = None) -> None:
+        """With `dotenv`, the values as they would be with those files."""
         with state.lock:  # so that another thread's `set_dist()` is seen all or not at all
-            state.dotenv()
+            if dotenv is None:
+                state.dotenv()
             # The private dict behind `os.environ` compares as quickly as one variable is read.
             # Without it the mapping itself is compared, which is as right and far slower.
             self._environ, self._live = os.environ, getattr(os.environ, "_data", os.environ)
             self._copy, snapshot, group = dict(self._live), state.snapshot(), default_group()
+        if dotenv is not None:
+            snapshot = snapshot._replace(data=snapshot.data._replace(dotenv=dotenv))
         self.data, self.texts = snapshot.data, snapshot.environ.texts
         self.inputs = inputs_of(snapshot, group)
         self._group = None if group is None else weakref.ref(group)  # a strong one holds its port
         self._resolution: Resolution | None = None
+        # As `inputs.dotenv`, but `${RANK}` and its kin are the getters' answers.
+        self.dotenv = Keys(self.inputs.dotenv.found, Scope(self.texts, self._ask))
 
     def is_current(self) -> bool:
         group = default_group()
@@ -51,42 +58,34 @@ class Current:
         return self._resolution
 
     def get_optional(self, field: Field[T]) -> T | None:
-        self.warn(field)
         return self.resolution.get(field)
 
     def get(self, field: Field[T]) -> T:
-        if (stated := self.get_optional(field)) is not None:
-            return stated
-        if isinstance(field.default, EllipsisType):
-            if (value := self.resolution.value_or_default(field)) is None:
-                raise field.not_set()
-            return value.get()
-        if not self._is_certainly_alone():
-            is_standard = field in STANDARD
-            fix = f"Set {field.variable}" if is_standard else "Ask after init(), which counts it"
-            state.warn_once(
-                f"nothing supplies {field.name}, although this process seems to be one of several; "
-                f"guessing {field.default}. {fix}. `mlenv show` lists what is known."
-            )
-        return field.default
+        return self.resolution.get_or_default(field)
 
     def setting(self, field: Field[T]) -> Value[T] | None:
-        self.warn()
-        return self.inputs.setting(field)
+        """Return the value of a field that no launcher has a say in: a user's, or `MLENV_*`."""
+        if written := self.inputs.assigned.read(field) or self.inputs.loaded.read(field):
+            return written
+        inherited = self.inputs.inherited.read(field)
+        if inherited is None:
+            return self.dotenv.read(field)
+        # `mlenv run` has exported the file's keys. Their lines are still the place to correct them.
+        with contextlib.suppress(ConfigError):  # a file past the limits, which is not needed here
+            entry = self.dotenv.entry(field.variable)
+            if entry and not entry.problem and entry.text.strip() == inherited.text:
+                return entry.value(field)
+        return inherited
 
-    def warnings(self, *fields: AnyField) -> list[str]:
-        messages = warnings.about_dotenv(self.inputs.dotenv, self.data.declared)
-        return messages + warnings.about_fields(self.resolution, fields) if fields else messages
-
-    def warn(self, *fields: AnyField) -> None:
-        for message in self.warnings(*fields):
-            state.warn_once(message)
-
-    def _is_certainly_alone(self) -> bool:
+    def _ask(self, field: AnyField, or_default: bool) -> str | None:
+        if (stated := self.get_optional(field)) is not None:
+            return str(stated)
+        if field is NODE_RANK and (text := self.inputs.inherited.text(field.variable)):
+            return text  # a launch script's, which no getter reads
         try:
-            return self.resolution.is_alone()
-        except ConfigError:
-            return False  # a malformed neighbour does not break this getter, but leaves it guessing
+            return str(self.get(field)) if or_default else None
+        except NotSetError:
+            return None
 
 
 def inputs_of(snapshot: Snapshot, group: Group | None) -> Inputs:
@@ -114,10 +113,12 @@ def inputs_of(snapshot: Snapshot, group: Group | None) -> Inputs:
         assigned=_as_environment(assigned | exports | rewritten),
         assigned_nodes=data.exported_nodes,
         loaded=_as_environment(loaded),
-        dotenv=data.dotenv or Dotenv(),
+        dotenv=Keys(data.dotenv or Dotenv(), Scope(environ.texts)),
         group=None if is_copy else numbers,
         parents_group=numbers if is_copy and world_variables() == state.parent.world else None,
-        at_startup=startup_environment,
+        has_session=state.session is not None and state.session.is_live(),
+        at_startup=functools.cache(startup_environment),
+        at_import=data.import_environment,
         own_name=state.name,
     )
 
@@ -143,8 +144,10 @@ def watch_everything() -> Callable[[], bool]:
 
 
 def watch_variable(name: str) -> Callable[[], bool]:
-    """Enough for a field that no launcher has a say in, and as quick in any size of environment."""
+    """Watch a field that no launcher has a say in, as quickly in any size of environment."""
     now = current()
+    if any(file.may_expand(name) for file in now.dotenv.found.files):
+        return now.is_current
     data, text = now.data, now.texts.get(name)
     return lambda: state.data is data and os.environ.get(name) == text
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import math
 import re
@@ -84,10 +85,34 @@ class Declaration(Generic[T]):
                 f"{self.call} makes it both secret and same_on_all_ranks, but comparing would put "
                 "it into the store. Leave out same_on_all_ranks."
             )
-        if self.conversion.is_custom or self.kind is str or type(self.default) is not str:
+        if self.conversion.is_custom or self.default is None or self.default is ...:
             return self
+        if typing.get_origin(self.kind) is list and isinstance(self.default, list | tuple):
+            item = replace(self, kind=typing.get_args(self.kind)[0])
+            items = [item._of_its_type(each) for each in self.default]
+            return replace(self, default=cast(T, items))
+        return replace(self, default=cast(T, self._of_its_type(self.default)))
+
+    def _of_its_type(self, default: object) -> object:
+        """Return a default as the declared type, if it can be that without a loss."""
+        kind, conversion = self.kind, self.conversion
+        is_bool_for_number = isinstance(default, bool) and kind is not bool
+        is_class = isinstance(kind, type) and typing.get_origin(kind) is None
+        if is_class and isinstance(default, cast(type, kind)) and not is_bool_for_number:
+            return default
+        if conversion.is_custom:
+            return default
         source = f"the default of {self.call}"
-        return replace(self, default=Value(self.field, self.name, self.default, source).get())
+        if isinstance(default, str):
+            return Value(self.field, self.name, default, source).get()
+        with contextlib.suppress(ValueError):
+            converted = conversion.parse(conversion.format(default))
+            if converted == default:  # such as 1 for a float
+                return converted
+        raise ConfigError(
+            f"{self.name}={HIDDEN if self.secret else repr(default)} (from {source}) is no "
+            f"{_name_of(kind)}. Correct the default or the type."
+        )
 
     def after(self, earlier: AnyDeclaration | None) -> Declaration[T]:
         """Return what holds for the name once this has followed `earlier`."""
@@ -181,6 +206,10 @@ def _format_bool(value: object) -> str:
 
 
 def _parse_path(text: str) -> Path:
+    if re.search(r"[\x00-\x1f]", text):
+        raise ValueError(
+            "holds a control character. In .env, put a path with backslashes in single quotes"
+        )
     try:
         return Path(text).expanduser()
     except RuntimeError:
@@ -225,6 +254,24 @@ def _list_of(item: Conversion) -> Conversion:
             raise ValueError(f"has the item {text[:80]!r}, which {problem}") from None
 
     return Conversion(
-        lambda text: [parse_item(part.strip()) for part in text.split(",")],
+        lambda text: [parse_item(part) for part in _items(text)],
         lambda value: ",".join(map(item.format, value)) if isinstance(value, list) else str(value),
     )
+
+
+def _items(text: str) -> list[str]:
+    """Split a JSON array, or else at the commas."""
+    if text.startswith("[") and text.endswith("]"):
+        import json
+
+        try:
+            items = json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
+        except (ValueError, RecursionError):
+            # Brackets can also belong to the items, as in `[::1],[::2]`.
+            if re.fullmatch(r"""\[(\s*["'].*|[^\[\]]*)\]""", text) and re.search("[,'\"]", text):
+                raise ValueError('is no JSON array. Write it as a,b or as ["a", "b"]') from None
+        else:
+            if not all(isinstance(item, str | bool) for item in items):
+                raise ValueError("has an item that is no text, number or switch. Remove it")
+            return [json.dumps(item) if isinstance(item, bool) else item for item in items]
+    return [part.strip() for part in text.split(",")]

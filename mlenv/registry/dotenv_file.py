@@ -5,21 +5,13 @@ from __future__ import annotations
 import io
 import os
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Final, NamedTuple
 
 from mlenv.core import process
-from mlenv.core.fields import DOTENV, STANDARD_VARIABLES, Field, T
-from mlenv.core.values import Value, significant
+from mlenv.core.fields import DOTENV
 from mlenv.errors import ConfigError, short_path
-from mlenv.registry.dotenv_syntax import OPT_OUT, SIZE_LIMIT, Contents, Entry, parse
-
-TORCH_PREFIXES = ("NCCL_", "GLOO_", "TORCH_")
-_OUR_PREFIXES = ("MLENV_", *TORCH_PREFIXES)
-
-
-def is_ours(key: str) -> bool:
-    return key in STANDARD_VARIABLES or key.startswith(_OUR_PREFIXES)
+from mlenv.registry.dotenv_syntax import OPT_OUT, SIZE_LIMIT, Entry, parse
 
 
 class File:
@@ -28,16 +20,32 @@ class File:
     def __init__(self, path: str, text: str, *, override: bool = False) -> None:
         self.path: Final = path
         self.text: Final = text
-        self._name, self._override = short_path(path), override
-        self._contents: Contents | None = None
+        self.override: Final = override  # its references prefer its own keys to the environment
+        self._name = short_path(path)
+        self._entries: list[Entry] | None = None
+        self._keys: set[str] = set()
+        self._keys_with_references: set[str] = set()
 
-    def contents(self) -> Contents:
-        if self._contents is None:
-            self._contents = parse(self.text, self._name, override=self._override)
-        return self._contents
+    def entries(self) -> list[Entry]:
+        if self._entries is None:
+            entries = parse(self.text, self._name)
+            self._keys = {entry.key for entry in entries}
+            self._keys_with_references = {entry.key for entry in entries if "$" in entry.text}
+            self._entries = entries
+        return self._entries
 
-    def mentions(self, words: Collection[str]) -> bool:
-        return any(word in self.text for word in words)
+    def mentions(self, word: str) -> bool:
+        return word in self.text
+
+    def may_have(self, key: str) -> bool:
+        """Tell whether `key` may be one of the file's, without parsing it for that."""
+        return self.mentions(key) if self._entries is None else key in self._keys
+
+    def may_expand(self, key: str) -> bool:
+        """Tell whether the value of `key` may depend on other variables."""
+        if self._entries is None:
+            return self.mentions(key) and self.mentions("$")
+        return key in self._keys_with_references
 
 
 class Dotenv(NamedTuple):
@@ -46,26 +54,15 @@ class Dotenv(NamedTuple):
     files: tuple[File, ...] = ()
     searched: str = ""  # where mlenv looked, or why it did not
     warnings: tuple[str, ...] = ()
-
-    def entries(self, *words: str) -> dict[str, Entry]:
-        """Return the last entry for each key, from the files that mention one of `words`."""
-        files = [file for file in self.files if file.mentions(words)]
-        return {entry.key: entry for file in files for entry in file.contents().entries}
-
-    def read(self, field: Field[T]) -> Value[T] | None:
-        entry = self.entries(field.variable).get(field.variable)
-        return entry.value(field) if entry and significant(entry.key, entry.text) else None
-
-    def missed(self, declared: Collection[str]) -> Iterator[tuple[str, str]]:
-        """Yield each known key that a line means to set but does not, with that line."""
-        for file in self.files:
-            if file.mentions((*STANDARD_VARIABLES, *_OUR_PREFIXES, *declared)):
-                missed = file.contents().missed
-                yield from ((key, line) for key, line in missed if is_ours(key) or key in declared)
+    unreadable: str = ""  # a file that was found, and why it cannot be read
 
     def with_file(self, file: File) -> Dotenv:
         others = [old for old in self.files if (old.path, old.text) != (file.path, file.text)]
         return self._replace(files=(*others, file))
+
+    def whereabouts(self) -> str:
+        """Return the files' paths, or where mlenv has looked for one."""
+        return ", ".join(file.path for file in self.files) or f"none ({self.searched})"
 
 
 class Search(NamedTuple):
@@ -73,6 +70,7 @@ class Search(NamedTuple):
     searched: str
     is_named: bool = False
     warnings: tuple[str, ...] = ()
+    unreadable: str = ""
 
 
 def is_disabled() -> bool:
@@ -80,15 +78,17 @@ def is_disabled() -> bool:
 
 
 def find_and_read(import_directory: str | None) -> Dotenv:
-    path, searched, is_named, warnings = find(import_directory)
-    if path is None:
-        return Dotenv((), searched, warnings)
+    search = find(import_directory)
+    nothing = Dotenv((), search.searched, search.warnings, search.unreadable)
+    if search.path is None:
+        return nothing
     try:
-        return Dotenv((read(path),), searched, warnings)
+        return nothing.with_file(read(search.path))
     except OSError as error:
-        if is_named:
-            raise unreadable(path, error) from None
-        return Dotenv((), searched, (*warnings, _passed_over(path, f"{error.strerror}")))
+        if search.is_named:
+            raise unreadable(search.path, error) from None
+        problem = f"{search.path}, which cannot be read: {error.strerror}"
+        return nothing._replace(warnings=(*search.warnings, _ignoring(problem)), unreadable=problem)
 
 
 def find(import_directory: str | None) -> Search:
@@ -104,13 +104,41 @@ def find(import_directory: str | None) -> Search:
         return Search(path, f"{DOTENV.variable} names it", is_named=True)
 
     directories = dict.fromkeys(each for start in starts for each in _up_to_checkout(start))
-    searched, warnings = f"looked in {', '.join(directories)}", list[str]()
+    search = Search(None, f"looked in {', '.join(directories)}")
     for path in (os.path.join(directory, ".env") for directory in directories):
-        if os.path.isfile(path):
-            return Search(path, searched, warnings=tuple(warnings))
-        if os.path.lexists(path) and not os.path.isdir(path):  # that is a virtual environment
-            warnings.append(_passed_over(path, _what_it_is(path)))
-    return Search(None, searched, warnings=tuple(warnings))
+        if not os.path.lexists(path) or os.path.isdir(path):  # that is a virtual environment
+            continue
+        if _is_a_strangers(path):
+            warning = (
+                f"ignoring {path}, which another user has put into a directory that all can write "
+                "to. If you trust it, name it in MLENV_DOTENV."
+            )
+            search = search._replace(warnings=(*search.warnings, warning))
+        elif os.path.isfile(path):
+            return search._replace(path=path)
+        else:
+            problem = f"{path}, which cannot be read: {_what_it_is(path)}"
+            search = search._replace(
+                warnings=(*search.warnings, _ignoring(problem)),
+                unreadable=search.unreadable or problem,
+            )
+    return search
+
+
+def _is_a_strangers(path: str) -> bool:
+    """Tell whether anyone could have planted the file, as in /tmp, and someone else has.
+
+    The directory's owner is trusted, who could write there anyway. In a container that is often
+    the user under another id.
+    """
+    if not hasattr(os, "geteuid"):
+        return False
+    try:
+        directory, file = os.stat(os.path.dirname(path)), os.lstat(path)
+    except OSError:
+        return False  # it has just gone, which reading it will tell
+    is_open_to_all = bool(directory.st_mode & stat.S_IWOTH)
+    return is_open_to_all and file.st_uid not in (os.geteuid(), directory.st_uid, 0)
 
 
 def require(path: str, named_by: str, starts: Collection[str] = ()) -> str:
@@ -134,8 +162,8 @@ def _what_it_is(path: str) -> str:
     return "it is a directory" if stat.S_ISDIR(mode) else "it is not a regular file"
 
 
-def _passed_over(path: str, reason: str) -> str:
-    return f"ignoring {path}, which cannot be read: {reason}. Fix that, {OPT_OUT}."
+def _ignoring(problem: str) -> str:
+    return f"ignoring {problem}. Fix that, {OPT_OUT}."
 
 
 def _up_to_checkout(start: str) -> list[str]:

@@ -1,24 +1,24 @@
-"""What the lines of a `.env` file say, or were meant to say."""
+"""What the lines of a `.env` file say, or were meant to say, before references are expanded."""
 
 from __future__ import annotations
 
 import io
-import os
 import re
-from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from mlenv.core.fields import Field, T
-from mlenv.core.values import Value
+from mlenv.core.values import HIDDEN, Value
 from mlenv.errors import ConfigError
 
 SIZE_LIMIT = 1 << 20
 OPT_OUT = "or set MLENV_DOTENV to another file (empty for none)"
 _MOST_BLANKS = 1000  # python-dotenv's time grows with the square of a run's length
 
-_REFERENCE = r"\$\{([^${}:]*)(?::-([^}]*))?\}"
 _ONLY_A_COMMENT = r"[^=]*=[^\S\n]+#"  # which python-dotenv before 1.2.4 takes for the value
+_OPENING_QUOTE = r"""[^=]*=\s*(["'])"""
+_QUOTED_WINDOWS_PATH = r'[^=]*=\s*"(?:[A-Za-z]:|\.\.?|~)\\'
+_CONTROL_CHARACTER = r"[\x00-\x1f]"
 _BROKEN = r"(?:export\s+)?(\w+)(?:\s*[=:]\s*|\s+(?=[^#\s]))(.*)"
 _WORD = r"""(?:"[^"]*"|'[^']*'|[^\s;])+"""
 # How shells, Dockerfiles and YAML lists begin an assignment.
@@ -27,52 +27,47 @@ _ASSIGNMENT = r"""(?i)["']?(?P<powershell>\$\{?env:)?(?P<key>\w+)\}?(?P<equals>=
 
 
 class Entry:
-    """A key's text. A broken one stands on a line that does not parse, and raises when read."""
+    """A key's text. One with a `problem` cannot be trusted, and raises when it is read."""
 
-    def __init__(self, key: str, text: str, source: str, *, is_broken: bool = False) -> None:
+    def __init__(
+        self,
+        key: str,
+        text: str,
+        source: str,
+        *,
+        problem: str = "",
+        is_single_quoted: bool = False,
+        is_per_rank: bool = False,
+    ) -> None:
         self.key: Final = key
         self.text: Final = text
         self.source: Final = source
-        self.is_broken: Final = is_broken
+        self.problem: Final = problem  # the second half of a sentence, with the fix
+        self.is_single_quoted: Final = is_single_quoted
+        self.is_per_rank: Final = is_per_rank  # it was expanded from a field such as RANK
 
     def value(self, field: Field[T]) -> Value[T]:
         def parse(text: str) -> T:
-            if self.is_broken:
-                raise ValueError(f"is on a line that does not parse. Write it as {self.key}=value")
-            if "\0" in text:
-                raise ValueError("holds a NUL character, which no variable can. Remove it")
+            if self.problem:
+                raise ConfigError(f"{value} {self.problem}.")
             return field.parse(text)
 
-        return Value(field, self.key, self.text.strip(), self.source, parse)
+        value = Value(field, self.key, self.text.strip(), self.source, parse)
+        return value
 
 
-class Contents(NamedTuple):
-    entries: list[Entry]  # in the file's order
-    missed: list[tuple[str, str]]  # a key that a line means to set but does not, and its source
-
-
-def parse(text: str, name: str, *, override: bool) -> Contents:
-    """With `override`, a reference prefers the file's own keys to the environment's."""
+def parse(text: str, name: str) -> list[Entry]:
+    """Return the entries of the file called `name`, in order."""
     if any(len(run) > _MOST_BLANKS for run in re.findall(r"[^\S\n]{16,}", text)):
         raise ConfigError(f"{name} has over {_MOST_BLANKS} blanks in a row. Trim them, {OPT_OUT}.")
-    texts: dict[str, str] = {}
-    scope = ChainMap(texts, os.environ) if override else ChainMap(os.environ, texts)
-    contents, room = Contents([], []), SIZE_LIMIT
-    for line, first_line, key, value in _statements(text):
-        source, reached = f"{name}:{line}" if line else name, None
-        if key is not None and value is not None:
-            parts = list(_expanded(value, scope))
-            room -= sum(map(len, parts))
-            if room < 0:
-                problem = "brings the expanded values to over 1 MiB in all"
-                raise ConfigError(f"{source} {problem}. Shorten them, {OPT_OUT}.")
-            reached, texts[key] = key, "".join(parts)
-            contents.entries.append(Entry(key, texts[key], source))
-        elif broken := re.fullmatch(_BROKEN, first_line):
-            reached = broken[1]
-            contents.entries.append(Entry(reached, broken[2] or first_line, source, is_broken=True))
-        contents.missed.extend((k, source) for k in _keys_meant(first_line) if k != reached)
-    return contents
+    entries: list[Entry] = []
+    keys: set[str] = set()
+    for statement in _statements(text):
+        source = f"{name}:{statement.line}" if statement.line else name
+        found = list(_entries_of(statement, source, keys))
+        entries += found
+        keys.update(entry.key for entry in found)
+    return entries
 
 
 class _Statement(NamedTuple):
@@ -80,6 +75,43 @@ class _Statement(NamedTuple):
     first_line: str
     key: str | None
     value: str | None
+
+
+def _entries_of(statement: _Statement, source: str, earlier_keys: set[str]) -> Iterator[Entry]:
+    """Yield the statement's own entry, and one with a problem for each key that it misses."""
+    line, key, value = statement.first_line, statement.key, statement.value
+    meant = dict.fromkeys(_keys_meant(line))
+    if key is not None and value is not None:
+        opening = re.match(_OPENING_QUOTE, line)
+        quote = opening[1] if opening else ""
+        missed = [] if quote and key in meant else [other for other in meant if other != key]
+        problem = _problem_of(line, value, missed)
+        yield Entry(key, value, source, problem=problem, is_single_quoted=quote == "'")
+        if not problem:  # the others are probably a part of the value, as in ARGS=a=1 b=2
+            missed = [other for other in missed if other not in earlier_keys]
+    elif broken := re.fullmatch(_BROKEN, line):
+        missed = [other for other in meant if other != broken[1]]
+        problem = f"is on a line that does not parse. Write it as {broken[1]}=value"
+        yield Entry(broken[1], broken[2] or line, source, problem=problem)
+    else:
+        missed = list(meant)
+    for other in missed:
+        problem = f"is set in a way that only a shell reads. Write {other}=value on its own line"
+        yield Entry(other, HIDDEN, source, problem=problem)
+
+
+def _problem_of(line: str, value: str, other_keys: list[str]) -> str:
+    """Return why a value that has parsed is not what its line means."""
+    if "\0" in value:
+        return "holds a NUL character, which no variable can. Remove it"
+    if re.match(_QUOTED_WINDOWS_PATH, line) and re.search(_CONTROL_CHARACTER, value):
+        return "is a path whose backslashes double quotes have made escapes. Use single quotes"
+    if other_keys:
+        is_list_of_pairs = "=" in re.split(r"[\s;]", value, maxsplit=1)[0]
+        has_variable = any(key.isupper() for key in other_keys)
+        if line.startswith("export ") or (has_variable and not is_list_of_pairs):
+            return "runs into another key. Give each key a line of its own, or quote the value"
+    return ""
 
 
 def _statements(text: str, first_line: int = 1) -> Iterator[_Statement]:
@@ -102,16 +134,6 @@ def _statements(text: str, first_line: int = 1) -> Iterator[_Statement]:
         yield _Statement(line, first.rstrip(), binding.key, value)
         if binding.error and rest:
             yield from _statements(rest, line + 1)  # an unclosed quote ran over these lines
-
-
-def _expanded(value: str, scope: Mapping[str, str]) -> Iterator[str]:
-    """Expand `${A}` and `${A:-b}` as python-dotenv does, but in linear time."""
-    position = 0
-    for reference in re.finditer(_REFERENCE, value[: value.rfind("}") + 1]):
-        yield value[position : reference.start()]
-        yield scope.get(reference[1], reference[2] or "")
-        position = reference.end()
-    yield value[position:]
 
 
 def _keys_meant(line: str) -> Iterator[str]:

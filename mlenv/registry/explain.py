@@ -15,9 +15,12 @@ from mlenv.errors import ConfigError
 from mlenv.registry import warnings
 from mlenv.registry.current import Current, current
 from mlenv.registry.declaration import AnyDeclaration
+from mlenv.registry.dotenv_syntax import Entry
+from mlenv.registry.exports import why_not_exported
 from mlenv.registry.misspellings import misspelt_names
-from mlenv.registry.resolution import DEFAULT, check_complete, checked_values
+from mlenv.registry.resolution import DEFAULT, check_complete, check_group, checked_values
 from mlenv.registry.state import state
+from mlenv.registry.variables import value_of
 
 
 @dataclass
@@ -35,9 +38,18 @@ class VariableRow:
 
 
 @dataclass
+class KeyRow:
+    """A key of `.env`. Its value may be a secret."""
+
+    source: str
+    note: str = ""
+
+
+@dataclass
 class DotenvRow:
     files: list[str] = field(default_factory=list)
     searched: str = "see the error"
+    keys: dict[str, KeyRow] = field(default_factory=dict)
 
 
 @dataclass
@@ -68,8 +80,11 @@ def report() -> Report:
     )
     with result.noting_errors():
         now = current()
-        dotenv = now.inputs.dotenv
+        dotenv = now.dotenv.found
         result.dotenv = DotenvRow([file.path for file in dotenv.files], dotenv.searched)
+        with result.noting_errors():
+            entries = filter(_is_a_name, now.dotenv.entries().values())
+            result.dotenv.keys = {entry.key: _key_row(entry, now) for entry in entries}
         for name, row in result.variables.items():
             with result.noting_errors():
                 _fill_variable(row, now.data.declared[name], now)
@@ -77,11 +92,26 @@ def report() -> Report:
         for each in (*TOPOLOGY, *JOB):
             with result.noting_errors():
                 _fill_field(result.fields[each.name], each, now)
-        result.warnings += [*now.warnings(*TOPOLOGY), *misspelt_names(now)]
+        result.warnings += [*warnings.about_dotenv(resolution), *misspelt_names(now)]
         result.launcher, result.why = resolution.launcher()
         result.warnings += warnings.about_being_alone(resolution)
         check_complete(checked_values(resolution), resolution)
+        check_group(resolution, "init()")
     return result
+
+
+def _is_a_name(entry: Entry) -> bool:
+    """A pasted token or a line of a certificate may parse as a key too."""
+    if not entry.key.isidentifier():
+        return False
+    return entry.key.isupper() or bool(entry.text.strip("=") and not entry.problem)
+
+
+def _key_row(entry: Entry, now: Current) -> KeyRow:
+    if now.texts.get(entry.key, "") not in ("", entry.text):
+        return KeyRow(entry.source, "the environment has another value")
+    problem = why_not_exported(entry)
+    return KeyRow(entry.source, problem and f"not exported: {problem}")
 
 
 def _fill_field(row: FieldRow, field: AnyField, now: Current) -> None:
@@ -97,14 +127,14 @@ def _cut_short(value: Value[T], now: Current) -> str | None:
     """Return what may be shown of a text from `.env` that may hold other keys."""
     if (shown := without_other_keys(value.text)) == value.text:
         return None
-    in_file = now.inputs.dotenv.read(value.field)  # whoever has copied it to the environment
+    in_file = now.dotenv.read(value.field)  # whoever has copied it to the environment
     if in_file is None or in_file.text != value.text:
         return None
     return HIDDEN if value.field.secret else shown
 
 
 def _fill_variable(row: VariableRow, declaration: AnyDeclaration, now: Current) -> None:
-    if value := now.inputs.setting(declaration.field):
+    if value := value_of(declaration, now):
         row.source = value.source
         parsed = value.get()
         row.value = _cut_short(value, now) or _for_json(parsed, declaration)
@@ -138,6 +168,8 @@ def render(report: Report) -> str:
     sections.append(format_table(fields))
     if variables:
         sections.append(format_table([["variable", "value", "source", "doc"], *variables]))
+    if keys := [[_cell(key), row.source, row.note] for key, row in report.dotenv.keys.items()]:
+        sections.append(format_table([["key", "line", "note"], *keys]))
     sections += [f"warning: {message}" for message in report.warnings]
     sections += [f"error: {message}" for message in report.errors]
     return "\n\n".join(sections)

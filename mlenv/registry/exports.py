@@ -1,33 +1,58 @@
-"""What goes into `os.environ`: every key of `.env` for `load_dotenv()`, and less for `init()`."""
+"""What goes from `.env` into the environment, and the topology that `init()` exports.
+
+Every key that is unset is exported, with three exceptions. A key that tells a process who it is
+yields to the launcher. Loopback is left out of a job on several nodes. A value that cannot be
+trusted is left out too, and is an error only if mlenv or torch would have read it.
+"""
 
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from mlenv.core.fields import LAUNCHER, STANDARD_VARIABLES, WORLD_SIZE, Field
-from mlenv.core.values import Values, significant
-from mlenv.registry import dotenv_file
-from mlenv.registry.current import inputs_of
-from mlenv.registry.dotenv_file import TORCH_PREFIXES, Dotenv, is_ours
+from mlenv.core.fields import DOTENV, LAUNCHER, STANDARD_VARIABLES, WORLD_SIZE, AnyField, Field
+from mlenv.core.values import Value, Values, significant
+from mlenv.launchers.torchrun import Torchrun
+from mlenv.registry import dotenv_file, inheritance
+from mlenv.registry.current import Current, current
+from mlenv.registry.dotenv_file import Dotenv
+from mlenv.registry.dotenv_keys import Keys
+from mlenv.registry.dotenv_references import Scope
 from mlenv.registry.dotenv_syntax import Entry
-from mlenv.registry.precedence import apply_precedence, is_laptop_only
+from mlenv.registry.precedence import is_laptop_only, names_loopback
+from mlenv.registry.read_on_import import catch_up, check_in_time
 from mlenv.registry.resolution import DEFAULT, Resolution
-from mlenv.registry.state import Texts, state
-from mlenv.registry.torch_bridge import default_group
-from mlenv.registry.warnings import about_dotenv, ignoring_loopback
+from mlenv.registry.state import Texts, held, state, why_unwritable
+from mlenv.registry.warnings import ignoring_loopback
+
+_READ_BY_TORCH = (
+    *("TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "PYTORCH_", "NCCL_", "GLOO_"),
+    *("CUDA_", "HIP_", "ROCR_", "ZE_", "OMP_", "MKL_"),
+)
+_EMPTY_MEANS_UNSET = ("MLENV_", "TORCH_", "NCCL_", "GLOO_", "OMP_")
+_LONGEST = 128 * 1024  # in bytes. Linux starts no program that has a longer variable.
 
 
 def load_dotenv(path: str | os.PathLike[str] | None = None, *, override: bool = False) -> None:
-    """Export every key of a `.env` file. With `override=True` it beats the environment.
+    """Export the keys of a `.env` file now, as `init()` would, until `reset()`.
 
     A launcher's identity and torchrun's endpoint are never replaced.
+
+    Args:
+        path: the file. By default, the one that mlenv finds.
+        override: whether the file beats the environment.
+
+    Raises:
+        ConfigError: the file cannot be read, or has a bad value for mlenv or torch. Nothing is
+            exported then.
     """
     if dotenv_file.is_disabled():
         return
     if path is None:
-        found = dotenv_file.find(state.data.import_directory).path
+        search = dotenv_file.find(state.data.import_directory)
+        for message in search.warnings:
+            state.warn_once(message)
+        found = search.path
     else:
         found = dotenv_file.require(os.fspath(path), "load_dotenv()")
     if found is None:
@@ -36,29 +61,39 @@ def load_dotenv(path: str | os.PathLike[str] | None = None, *, override: bool = 
         file = dotenv_file.read(found, override=override)
     except OSError as error:
         raise dotenv_file.unreadable(found, error) from None
-    # Lines that are meant for other tools need not parse.
-    entries = {e.key: e for e in file.contents().entries if is_ours(e.key) or not e.is_broken}
 
     state.close_dead_session()
     with state.lock:
         earlier = Dotenv() if path is None and state.data.dotenv is None else state.dotenv()
-        dotenv, snapshot = earlier.with_file(file), state.snapshot()
-        loaded = snapshot._replace(data=snapshot.data._replace(dotenv=dotenv))
-        resolution = apply_precedence(inputs_of(loaded, default_group()))
-        wanted = [e for e in entries.values() if _may_export(e, resolution, override)]
-        texts, warnings = _checked(wanted, resolution)
+        dotenv = earlier.with_file(file)
+        now = Current(dotenv)
+        entries = now.dotenv.of_file(file).values()
+        wanted = [entry for entry in entries if _may_load(entry, now.resolution, override)]
+        texts, warnings = _texts_for(wanted, now.resolution)
+        check_in_time(texts, now.texts)
         state.load(dotenv, texts)
-    warnings += _catch_up(texts, snapshot.environ.texts)
-    for message in (*about_dotenv(dotenv, state.data.declared), *warnings):
+    for message in (*warnings, *catch_up(texts, now.texts)):
         state.warn_once(message)
 
 
-def export_torch_settings(resolution: Resolution) -> None:
-    entries = resolution.inputs.dotenv.entries(*TORCH_PREFIXES).values()
-    ours = [entry for entry in entries if entry.key.startswith(TORCH_PREFIXES) and entry.text]
-    texts, warnings = _checked([e for e in ours if not os.environ.get(e.key)], resolution)
+def export_dotenv() -> None:
+    """Export the keys that are unset, until the session of `init()` ends."""
+    now = current()
+    reserved = _launchers_variables()
+
+    def is_wanted(entry: Entry) -> bool:
+        if field := STANDARD_VARIABLES.get(entry.key):
+            supplier = now.resolution.supplier(field)
+            return supplier is not None and supplier.kind == "dotenv"
+        return entry.key not in reserved and _can_export(entry)
+
+    unset = _unset(now.dotenv.entries().values(), now.texts)
+    texts, warnings = _texts_for(filter(is_wanted, unset), now.resolution)
+    if not texts and not warnings:
+        return
+    check_in_time(texts, now.texts)
     state.export(texts)
-    for message in (*warnings, *_catch_up(texts, {})):
+    for message in (*warnings, *catch_up(texts, now.texts)):
         state.warn_once(message)
 
 
@@ -68,73 +103,115 @@ def export_topology(values: Values, resolution: Resolution) -> None:
         state.export_topology(stated, resolution.launcher()[0])
 
 
-def _may_export(entry: Entry, resolution: Resolution, override: bool) -> bool:
-    field = STANDARD_VARIABLES.get(entry.key)
-    if field is None:
-        is_overruled = entry.key == LAUNCHER.variable and entry.text and not resolution.forced
-        return not is_overruled and (override or entry.key not in os.environ)
-    is_set = significant(entry.key, os.environ.get(entry.key)) is not None
-    is_admitted = field in resolution.dotenv.values and significant(entry.key, entry.text)
-    return bool(is_admitted) and state.session is None and (override or not is_set)
+def with_shared_keys(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return `environ` with the keys that are the same for all ranks that this process starts."""
+    now = current()
+    for message in now.dotenv.found.warnings:
+        state.warn_once(message)
+    # What this process has exported for its own rank is not for theirs.
+    written = held({**now.data.writes, **now.data.exports}, environ)
+    per_rank = {key for key, entry in now.dotenv.entries().items() if entry.is_per_rank}
+    own = {key for key in per_rank if key in written and not written[key].is_assignment}
+    shared = {name: text for name, text in environ.items() if name not in own}
+
+    entries = _for_ranks(Scope(shared, lambda field, or_default: None))
+    return shared | {
+        entry.key: _checked_text(entry)
+        for entry in entries
+        if not entry.is_per_rank and not names_loopback(_value_of(entry))
+    }
 
 
-def _checked(entries: list[Entry], resolution: Resolution) -> tuple[Texts, list[str]]:
+def with_rank_keys(environ: Mapping[str, str], *, on_several_nodes: bool) -> dict[str, str]:
+    """Return a new rank's `environ` with the keys that `with_shared_keys()` has left open."""
+
+    def ask(field: AnyField, or_default: bool) -> str | None:
+        return environ.get(field.variable)
+
+    return dict(environ) | {
+        entry.key: _checked_text(entry)
+        for entry in _for_ranks(Scope(environ, ask))
+        if not (on_several_nodes and names_loopback(_value_of(entry)))
+    }
+
+
+def why_not_exported(entry: Entry) -> str:
+    """Return what keeps a key out of the environment even if it is unset; nothing if nothing."""
+    if entry.problem:
+        return f"it {entry.problem}"
+    if problem := why_unwritable(entry.key, entry.text):
+        return f"it {problem}"
+    if len(os.fsencode(f"{entry.key}={entry.text}")) >= _LONGEST:
+        return "it is over 128 KiB, with which no program could be started"
+    return ""
+
+
+def _for_ranks(scope: Scope) -> list[Entry]:
+    reserved = _launchers_variables()
+    entries = _unset(Keys(state.dotenv(), scope).entries().values(), scope.environ)
+    return [entry for entry in entries if entry.key not in reserved and _can_export(entry)]
+
+
+def _launchers_variables() -> set[str]:
+    """Return the variables that would make a process, or its children, take another identity."""
+    variables = {LAUNCHER.variable, DOTENV.variable, inheritance.VARIABLE, *Torchrun.also_reads}
+    for launcher in state.data.launchers:
+        variables.update(launcher.markers, launcher.table.values())
+    return variables
+
+
+def _unset(entries: Iterable[Entry], environ: Mapping[str, str]) -> list[Entry]:
+    def has_value(key: str, text: str | None) -> bool:
+        if key in STANDARD_VARIABLES or key.startswith(_EMPTY_MEANS_UNSET):
+            return significant(key, text) is not None
+        return text is not None  # an empty CUDA_VISIBLE_DEVICES hides all GPUs
+
+    return [
+        entry
+        for entry in entries
+        if has_value(entry.key, entry.text) and not has_value(entry.key, environ.get(entry.key))
+    ]
+
+
+def _can_export(entry: Entry) -> bool:
+    """A bad line for another tool is passed over. One for torch goes on, to raise its error."""
+    return entry.key.startswith(_READ_BY_TORCH) or not why_not_exported(entry)
+
+
+def _may_load(entry: Entry, resolution: Resolution, override: bool) -> bool:
+    key = entry.key
+    if field := STANDARD_VARIABLES.get(key):
+        is_set = significant(key, os.environ.get(key)) is not None
+        is_admitted = field in resolution.dotenv.values and significant(key, entry.text)
+        return bool(is_admitted) and state.session is None and (override or not is_set)
+    if key in os.environ and not override:
+        return False
+    if key == LAUNCHER.variable:
+        return not entry.text or (resolution.forced is not None and not resolution.conflict)
+    starters = (source.launcher for source in resolution.launchers if source.defines_world)
+    if any(key in launcher.table.values() for launcher in starters):
+        return False
+    return not entry.problem or key.startswith(("MLENV_", *_READ_BY_TORCH))
+
+
+def _value_of(entry: Entry) -> Value[object]:
+    is_public = entry.key.startswith(("MLENV_", *_READ_BY_TORCH))
+    other: AnyField = Field(entry.key, entry.key, str, secret=not is_public)
+    return entry.value(STANDARD_VARIABLES.get(entry.key, other))
+
+
+def _checked_text(entry: Entry) -> str:
+    parsed = _value_of(entry).get()
+    return str(parsed) if entry.key in STANDARD_VARIABLES else entry.text
+
+
+def _texts_for(entries: Iterable[Entry], resolution: Resolution) -> tuple[Texts, list[str]]:
     """Return what to export for `entries`, and a warning for each that would break this job."""
     texts, warnings = {}, []
     for entry in entries:
-        field = STANDARD_VARIABLES.get(entry.key)
-        value = entry.value(
-            field or Field(entry.key, entry.key, str, secret=not is_ours(entry.key))
-        )
+        value = _value_of(entry)
         if is_laptop_only(value, resolution):
             warnings.append(ignoring_loopback(value))
         else:
-            parsed = value.get()
-            texts[entry.key] = str(parsed) if field else entry.text, entry.source
+            texts[entry.key] = _checked_text(entry), entry.source
     return texts, warnings
-
-
-# The variables that torch reads once, on import, and for which `.env` may come too late
-
-_DEBUG = "TORCH_DISTRIBUTED_DEBUG"
-# By module, how the names begin after `TORCH_`. It reads no NCCL_* or GLOO_* on import.
-_READ_ON_IMPORT = {
-    "torch": "ALLOW_TF32_ BLAS_ LINALG_ ROCM_FA_ CPP_LOG_LEVEL SHOW_CPP_ CUSTOM_TERMINATE VITAL "
-    "USE_RTLD_ LOGS TRACE DTRACE ENRICH_ FAKE_TENSOR_DEBUG CUDA_SANITIZER CUDAGRAPH_GC "
-    "DEVICE_BACKEND_ PYTHON_NATIVE_ DISTRIBUTED_DEBUG DISTRIBUTED_USE_TORCHCOMMS "
-    "DISTRIBUTED_COMPILE_ DISTRIBUTED_PIPELINE_ COMPILE_STROBELIGHT COMPILE_JOB_ID COMPILE_STICKY_ "
-    "COMPILE_CACHE_ COMPILE_FORCE_ COMPILE_ON_ONE_ COMPILE_DYNAMIC_ COMPILE_UNBACKED_ "
-    "COMPILE_DEBUG",
-    "torch._dynamo": "COMPILE_ COMPILER_ DYNAMO_ FAKE_TENSOR_ CACHING_PRECOMPILE STRICT_PRECOMPILE "
-    "ONNX_EXPERIMENTAL_",
-}
-
-# What an earlier `init()` exported before the import. Like the import, this outlasts `reset()`.
-_in_time: dict[str, str] = {}
-
-
-def has_been_read(variable: str) -> bool:
-    starts = " ".join(text for module, text in _READ_ON_IMPORT.items() if module in sys.modules)
-    return variable.startswith(tuple(f"TORCH_{start}" for start in starts.split()))
-
-
-def _catch_up(exported: Texts, before: Mapping[str, str]) -> list[str]:
-    """Have torch take up what was just exported. Return a warning for each that it cannot."""
-    warnings = []
-    for variable, (text, source) in exported.items():
-        is_known = text in (before.get(variable, ""), _in_time.get(variable))
-        if is_known or not variable.startswith("TORCH_"):
-            continue
-        if not has_been_read(variable):
-            _in_time[variable] = text
-        elif variable == _DEBUG:
-            try:
-                sys.modules["torch.distributed"].set_debug_level_from_env()
-            except (ValueError, RuntimeError):
-                warnings.append(f"{_DEBUG} (from {source}) is ignored. Use OFF, INFO or DETAIL.")
-        else:
-            warnings.append(
-                f"{variable} (from {source}) comes too late, since torch has read it on import. "
-                "Set it in the environment that starts the job."
-            )
-    return warnings

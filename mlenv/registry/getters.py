@@ -1,4 +1,8 @@
-"""The functions that read the registry. None of them writes anything or imports torch."""
+"""The functions that read the registry. None of them writes, warns or imports torch.
+
+In a job of several ranks, one whose value nothing supplies raises `NotSetError`. One whose
+variables are malformed or at odds raises `ConfigError`, and so does its `_optional` form.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from mlenv.registry.state import state
 
 
 def get_rank() -> int:
-    """Return this process's number in the job; 0 if nothing supplies it."""
+    """Return this process's number in the job; 0 for a lone process."""
     if (session := state.session) is not None:
         is_compiling = session.is_compiling
         if not is_compiling():
@@ -23,7 +27,7 @@ def get_rank() -> int:
 
 
 def get_world_size() -> int:
-    """Return the number of processes in the job; 1 if nothing supplies it."""
+    """Return the number of processes in the job; 1 for a lone process."""
     if (session := state.session) is not None:
         is_compiling = session.is_compiling
         if not is_compiling():
@@ -56,11 +60,12 @@ def _world_size() -> int:
 
 @getter
 def _is_master() -> bool:
-    if get_rank() != 0:
-        return False
-    # Where 0 is only a guess, the other numbers may still rule it out.
     get = current().get_optional
-    return get(fields.RANK) is not None or not (get(fields.LOCAL_RANK) or get(fields.NODE_RANK))
+    if get(fields.RANK) is None:
+        local_rank, node_rank = get(fields.LOCAL_RANK), get(fields.NODE_RANK)
+        if local_rank or node_rank:
+            return False  # whichever rank it is
+    return get_rank() == 0
 
 
 @getter
@@ -71,7 +76,7 @@ def get_rank_optional() -> int | None:
 
 @getter
 def get_local_rank() -> int:
-    """Return this process's number on its node; 0 if nothing supplies it."""
+    """Return this process's number on its node; 0 for a lone process."""
     return current().get(fields.LOCAL_RANK)
 
 
@@ -89,7 +94,7 @@ def get_world_size_optional() -> int | None:
 
 @getter
 def get_local_world_size() -> int:
-    """Return the number of processes on this node; 1 if nothing supplies it."""
+    """Return the number of processes on this node; 1 for a lone process."""
     return current().get(fields.LOCAL_WORLD_SIZE)
 
 
@@ -137,13 +142,13 @@ def get_init_method_optional() -> str | None:
 
 @getter
 def get_node_rank() -> int:
-    """Return this node's number in the job; 0 if nothing supplies it."""
+    """Return this node's number in the job; 0 for a lone process."""
     return current().get(fields.NODE_RANK)
 
 
 @getter
 def get_num_nodes() -> int:
-    """Return the number of nodes in the job; 1 if nothing supplies it."""
+    """Return the number of nodes in the job; 1 for a lone process."""
     return current().get(fields.NUM_NODES)
 
 
@@ -168,4 +173,6 @@ def is_local_master() -> bool:
 @getter
 def is_distributed() -> bool:
     """Tell whether the world is above 1, or the user set an init method."""
+    if get_world_size_optional() is None and (get_rank_optional() or get_local_rank_optional()):
+        return True  # whatever the size is
     return get_world_size() > 1 or get_init_method_optional() is not None

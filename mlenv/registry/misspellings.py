@@ -7,26 +7,28 @@ import difflib
 from collections.abc import Iterator
 
 from mlenv.core.fields import SETTINGS, STANDARD
+from mlenv.core.wording import grouped
 from mlenv.errors import ConfigError
-from mlenv.launchers.torchrun import MlenvRun
+from mlenv.launchers.torchrun import CALLED_OFF, MlenvRun
 from mlenv.registry import inheritance
 from mlenv.registry.current import Current
 
 _PREFIX = "MLENV_"
 _SHORTEST_WITH_TYPO = 6  # shorter names are one letter away from too many other words
+_LONGEST_COMPARED = 100
 
 
 def misspelt_names(now: Current) -> list[str]:
     keys: dict[str, str] = {}
     with contextlib.suppress(ConfigError):  # a file past the limits matters only if it is ours
-        keys = {key: entry.source for key, entry in now.inputs.dotenv.entries("").items()}
+        keys = {key: entry.source for key, entry in now.dotenv.entries().items()}
     names = dict.fromkeys(now.inputs.inherited.texts, "the environment") | keys
     return [*_unknown_settings(names), *_misspelt_keys(keys, now)]
 
 
 def _unknown_settings(sources: dict[str, str]) -> Iterator[str]:
     settings = [field.variable for field in SETTINGS]
-    known = {*settings, inheritance.VARIABLE, *MlenvRun.markers}
+    known = {*settings, inheritance.VARIABLE, *MlenvRun.markers, CALLED_OFF}
     endings = [setting.removeprefix(_PREFIX) for setting in settings]
     for name, source in sources.items():
         if not name.startswith(_PREFIX) or name in known:
@@ -43,10 +45,27 @@ def _misspelt_keys(sources: dict[str, str], now: Current) -> Iterator[str]:
     known = {field.variable for field in (*STANDARD, *others)}
     unset = [field.variable for field in STANDARD if not now.resolution.supplier(field)]
     unset += [field.variable for field in others if not now.inputs.setting(field)]
+    # Comparing each key with each name would take time that grows with the square.
+    names_by_form = grouped((form, name) for name in unset for form in _shortened(name))
     for key, source in sources.items():
-        meant = next((name for name in unset if _nearly_spells(key, name)), None)
-        if meant and key not in known and not key.startswith(_PREFIX):
+        if key in known or key.startswith(_PREFIX):
+            continue
+        near = (name for form in _shortened(key) for name in names_by_form.get(form, ()))
+        if meant := next((name for name in near if _nearly_spells(key, name)), None):
             yield f"{key} (from {source}) is no variable that mlenv knows. Did you mean {meant}?"
+
+
+def _letters(word: str) -> str:
+    return "".join(filter(str.isalnum, word.upper()))
+
+
+def _shortened(word: str) -> list[str]:
+    """Return forms of a word, of which it shares one with each word that it nearly spells."""
+    letters = _letters(word)[:_LONGEST_COMPARED]
+    places = [place for place, letter in enumerate(letters) if letter.isalpha()]
+    without_one = [letters[:place] + letters[place + 1 :] for place in places]
+    without_ending = [letters[:-count] for count in (2, 3) if letters[-count:].isalpha()]
+    return [letters, *without_one, *without_ending]
 
 
 def _nearly_spells(key: str, name: str) -> bool:
@@ -54,7 +73,7 @@ def _nearly_spells(key: str, name: str) -> bool:
 
     No cutoff of difflib's serves: it finds BANK as close to RANK as RNAK.
     """
-    typed, meant = ("".join(filter(str.isalnum, word.upper())) for word in (key, name))
+    typed, meant = _letters(key), _letters(name)
     if typed == meant:
         return True
     if abs(len(typed) - len(meant)) > 3:

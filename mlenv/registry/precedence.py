@@ -33,14 +33,33 @@ from mlenv.core.values import Environment, Value, Values, deferred, known
 from mlenv.errors import ConfigError
 from mlenv.launchers import detect
 from mlenv.launchers.base import Launcher, Source
+from mlenv.registry.conflicts import may_be_first_worker, with_conflicts
 from mlenv.registry.inheritance import Inheritance, inherit, mark
-from mlenv.registry.resolution import Inputs, Resolution
+from mlenv.registry.resolution import Inputs, Resolution, is_programs
 
 _WORLD = {field.variable for field in WORLD}
 _IDENTITY = _WORLD | {field.variable for field in LOCAL}
 
 
 def apply_precedence(inputs: Inputs) -> Resolution:
+    """Return the sources of this process's fields, the first of which counts."""
+    group = inputs.group or inputs.parents_group
+    if group and group[1] == 1 and not inputs.has_session:
+        # A library such as vLLM makes a group of one for itself, which says nothing about the job.
+        without_group = _in_order(inputs._replace(group=None, parents_group=None))
+        if not _is_certainly_alone(without_group):
+            return without_group._replace(has_foreign_group=True)
+    return _in_order(inputs)
+
+
+def _is_certainly_alone(layers: Resolution) -> bool:
+    try:
+        return layers.is_alone()
+    except ConfigError:
+        return False
+
+
+def _in_order(inputs: Inputs) -> Resolution:
     """All of precedence, in the order of docs/precedence.md."""
     # 1. The process environment: the group and the setters, then the launchers, innermost first.
     #    What an ancestor exported for another launch, or what was copied from `.env`, is left out.
@@ -50,16 +69,16 @@ def apply_precedence(inputs: Inputs) -> Resolution:
     environ = _without_dotenv_copies(environ, inputs, found, inheritance.valid)
     forced = _forced_launcher(inputs, found)
     own = _own_sources(inputs)
-    launchers = _launchers_that_count(inputs.launchers, environ, found, forced, inheritance)
+    launchers = _launchers_that_count(inputs, environ, found, forced, inheritance)
 
     # 2. `.env`, as far as the launcher leaves room for it.
     file = Source(Values(*map(inputs.from_dotenv, STANDARD)), kind="dotenv")
-    dotenv = _what_is_left_to(file, launchers, forced)
+    dotenv = _what_is_left_to(file, own, launchers, forced)
 
     # The innermost of these that defines a world supplies it. Others fill in where they agree.
     sources = [*own, *launchers, dotenv]
     layers = Resolution(sources, inputs, inheritance, own, found, forced, launchers, file, dotenv)
-    layers = _one_job(_one_world(layers))
+    layers = with_conflicts(_one_job(_one_world(layers)))
 
     # 3. What follows from the launcher. 4. The default: see `Resolution.value_or_default`.
     layers = _with_derived_layout(layers)
@@ -130,7 +149,7 @@ def _group_source(numbers: tuple[int, int], assigned: Values) -> Source:
 def _forced_launcher(inputs: Inputs, found: Sequence[Source]) -> Value[str] | None:
     """Return MLENV_LAUNCHER, unless it is `.env`'s and the launcher leaves nothing to that."""
     setting, in_file = inputs.setting(LAUNCHER), inputs.from_dotenv(LAUNCHER)
-    agent = next((source for source in found if source.launcher.sets_every_variable), None)
+    agent = next((source for source in found if source.launcher.starts_workers), None)
     if agent and setting and in_file and setting.text == in_file.text:
         at_startup = inputs.at_startup().text(LAUNCHER.variable)
         if at_startup != setting.text or agent.launcher.clears_settings:
@@ -142,7 +161,7 @@ def _forced_launcher(inputs: Inputs, found: Sequence[Source]) -> Value[str] | No
 
 
 def _launchers_that_count(
-    known_launchers: Sequence[Launcher],
+    inputs: Inputs,
     environ: Environment,
     found: Sequence[Source],
     forced: Value[str] | None,
@@ -150,11 +169,13 @@ def _launchers_that_count(
 ) -> list[Source]:
     """Launchers inside a forced one, and those of an earlier launch, keep only their job facts."""
     name = forced.get() if forced else None
-    plain_wins = any(each.is_plain and each.name == name for each in known_launchers)
+    plain_wins = any(each.is_plain and each.name == name for each in inputs.launchers)
     if forced and not plain_wins:
         its_own = {v.variable for s in found if s.launcher.name == name for v in s.values}
         environ = environ.without(_IDENTITY - its_own - inheritance.valid)
-    sources = detect(known_launchers, environ, plain_wins=plain_wins)
+    if not forced and any(may_be_first_worker(source, environ) for source in found):
+        plain_wins = any(is_programs(variable, inputs, inheritance) for variable in _WORLD)
+    sources = detect(inputs.launchers, environ, plain_wins=plain_wins)
     starters = [source.launcher.name for source in sources if source.defines_world]
     if name not in (None, Launcher.name, *starters):
         raise ConfigError(
@@ -179,14 +200,23 @@ def _launchers_that_count(
 
 
 def _what_is_left_to(
-    file: Source, launchers: Sequence[Source], forced: Value[str] | None
+    file: Source, own: Sequence[Source], launchers: Sequence[Source], forced: Value[str] | None
 ) -> Source:
-    starters = [source.launcher for source in launchers if source.defines_world]
+    starters = [source.launcher for source in launchers if source.defines_world or source.problem]
     if any(launcher.sets_every_variable for launcher in starters):
         return file._replace(values=Values())
-    if starters or forced:
+    if starters or forced or _is_for_one_of_several(file, [*own, *launchers]):
         return file._replace(values=file.values.only(ENDPOINT))
     return file
+
+
+def _is_for_one_of_several(file: Source, others: Sequence[Source]) -> bool:
+    """Tell whether the file describes a world of one, and the environment half of a larger one."""
+    size = file.values.get(WORLD_SIZE)
+    if size is None or size.text != "1":
+        return False
+    numbers = (value for source in others for value in source.values.only((*WORLD, *LOCAL)))
+    return any(value.text != str(value.field.default) for value in numbers)
 
 
 def _one_world(layers: Resolution) -> Resolution:
@@ -196,10 +226,16 @@ def _one_world(layers: Resolution) -> Resolution:
     world = layers._replace(sources=sources[: last + 1])
     is_assigned = any(s.defines_world and s.kind in ("group", "assigned") for s in sources)
 
+    def has_node_rank() -> bool:
+        marked = (source for source in layers.launchers if not source.launcher.is_unmarked)
+        return any(NODE_RANK in each.values and world.agrees(each) for each in marked)
+
     def counted(position: int, source: Source) -> Source:
         def counts(value: Value[T]) -> bool:
             if value.field in WORLD:
                 return position <= last
+            if value.field is NODE_RANK and source.launcher.is_plain and has_node_rank():
+                return False  # NODE_RANK is no standard variable, so it overrules no launcher
             if value.field in (*LOCAL, *NODE):
                 return not (is_assigned and source.kind == "dotenv") and world.agrees(source)
             return True
@@ -246,14 +282,16 @@ def _without_laptop_endpoint(layers: Resolution) -> Resolution:
 
 def is_laptop_only(value: Value[T], layers: Resolution) -> bool:
     """Tell whether a value from `.env` would tie a job on several nodes to loopback."""
+    return names_loopback(value) and layers.launched_on_several_nodes()
+
+
+def names_loopback(value: Value[T]) -> bool:
     if value.field is MASTER_ADDR:
-        is_local = is_loopback(str(value.get()))
-    elif value.field is INIT_METHOD:
+        return is_loopback(str(value.get()))
+    if value.field is INIT_METHOD:
         url = str(value.get())
-        is_local = url.startswith("tcp://") and is_loopback(split_tcp_url(url)[0])
-    else:
-        is_local = value.variable.endswith("_SOCKET_IFNAME") and value.text in ("lo", "lo0")
-    return is_local and layers.launched_on_several_nodes()
+        return url.startswith("tcp://") and is_loopback(split_tcp_url(url)[0])
+    return value.variable.endswith("_SOCKET_IFNAME") and value.text in ("lo", "lo0")
 
 
 def _with_derived_endpoint(layers: Resolution) -> Resolution:

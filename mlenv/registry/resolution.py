@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 from mlenv.core import fields
 from mlenv.core.fields import AnyField, Field, T
 from mlenv.core.values import Environment, Value, Values, known
-from mlenv.errors import ConfigError
+from mlenv.errors import ConfigError, NotSetError
 from mlenv.launchers.base import Launcher, Source
 from mlenv.registry.dotenv_file import Dotenv
+from mlenv.registry.dotenv_keys import Keys
+from mlenv.registry.dotenv_references import Scope
 from mlenv.registry.inheritance import Inheritance
 
 DEFAULT = "default"  # as a value's source
@@ -27,10 +29,12 @@ class Inputs(NamedTuple):
     assigned: Environment = _NOTHING  # by setters and `init()`
     assigned_nodes: Values = Values()
     loaded: Environment = _NOTHING  # by `load_dotenv()`
-    dotenv: Dotenv = Dotenv()
+    dotenv: Keys = Keys(Dotenv(), Scope({}))
     group: tuple[int, int] | None = None  # rank and size of the default process group
     parents_group: tuple[int, int] | None = None  # the same of the copy that a fork left
-    at_startup: Callable[[], Environment] = lambda: _NOTHING
+    has_session: bool = False  # the group is that of an `init()`
+    at_startup: Callable[[], Environment] = lambda: _NOTHING  # empty if the system cannot tell
+    at_import: Environment = _NOTHING
     own_name: str | None = None
 
     def from_dotenv(self, field: Field[T]) -> Value[T] | None:
@@ -40,6 +44,18 @@ class Inputs(NamedTuple):
         """Return the value of a field that no launcher has a say in: a user's, or `MLENV_*`."""
         layers = (self.assigned, self.loaded, self.inherited, self.dotenv)
         return next(filter(None, (layer.read(field) for layer in layers)), None)
+
+    def at_start(self) -> Environment:
+        """Return the variables that the process has inherited, as nearly as can be told."""
+        environ = self.at_startup()
+        return environ if environ.texts else self.at_import
+
+    def is_from_dotenv(self, field: AnyField) -> bool:
+        """Tell whether a setting is the file's, also after the program has copied the file."""
+        setting, in_file = self.setting(field), self.from_dotenv(field)
+        if setting is None or in_file is None or setting.text != in_file.text:
+            return False
+        return self.at_start().text(field.variable) != setting.text
 
 
 class Resolution(NamedTuple):
@@ -55,6 +71,8 @@ class Resolution(NamedTuple):
     launchers: Sequence[Source]  # those that count, with all that they say
     file: Source
     dotenv: Source  # the fields that the launcher leaves to the file
+    conflict: str = ""  # the error for the rank, if variables are at odds about it
+    has_foreign_group: bool = False  # the default group is a library's, of this process alone
 
     def where(self, counts: Callable[[Source, Value[Any]], bool]) -> Resolution:
         return self._replace(sources=[s.where(partial(counts, s)) for s in self.sources])
@@ -105,7 +123,7 @@ class Resolution(NamedTuple):
         if not any(source.defines_world for source in self.launchers):
             return False
         local, world = self.value(fields.LOCAL_WORLD_SIZE), self.value(fields.WORLD_SIZE)
-        if local and world:
+        if local and world and not self.conflict:
             return local.get() < world.get()
         counts = [source.values.get(fields.NUM_NODES) for source in self.launchers]
         return any(count.get() > 1 for count in counts if count)
@@ -119,6 +137,62 @@ class Resolution(NamedTuple):
         if not isinstance(field.default, EllipsisType) and self.is_alone():
             return known(field, field.default, DEFAULT)
         return None
+
+    def is_programs(self, field: AnyField) -> bool:
+        """Tell whether the program, or mlenv in an ancestor, has set the field's variable."""
+        return is_programs(field.variable, self.inputs, self.inheritance)
+
+    def get_or_default(self, field: Field[T]) -> T:
+        """Return the field's value, else its default if that fits all that is known.
+
+        Raises:
+            NotSetError: nothing supplies the value, and a default would be a guess.
+        """
+        if value := self.value_or_default(field):
+            return value.get()
+        if isinstance(field.default, EllipsisType):
+            raise field.not_set()
+        if self._leaves_room_for_default(field):
+            return field.default
+        raise self._unknown(field)
+
+    def _stated_numbers(self) -> Values:
+        return Values(*(self.value(field) for field in fields.NUMBERS if self.supplier(field)))
+
+    def _leaves_room_for_default(self, field: AnyField) -> bool:
+        """A program that sets the fields one by one may read the others in between."""
+        stated = self._stated_numbers()
+        if stated.has(*fields.WORLD) or field is fields.WORLD_SIZE:
+            return False
+        local_rank = self.get(fields.LOCAL_RANK)
+        if local_rank and field in (fields.RANK, fields.LOCAL_WORLD_SIZE):
+            return False
+        return all(self._is_set_here(value.field) for value in stated)
+
+    def _is_set_here(self, field: AnyField) -> bool:
+        supplier = self.supplier(field)
+        if supplier is None or not supplier.launcher.is_plain:
+            return supplier is not None and supplier.kind == "assigned"
+        return _has_changed(field.variable, self.inputs)
+
+    def _unknown(self, field: AnyField) -> NotSetError:
+        if field in fields.WORLD:
+            supplier = self.supplier(fields.RANK)
+            fix = (supplier and supplier.problem) or (
+                f"Set {field.variable} for each process, or set MLENV_LAUNCHER=none to run alone."
+            )
+        elif field in fields.LOCAL:
+            fix = f"Ask after init(), which counts it, or set {field.variable}."
+        else:
+            fix = "Ask after init(), which counts it."
+        if field in fields.STANDARD:
+            fix += f" get_{field.name}_optional() returns None instead."
+        known_numbers = " and ".join(map(str, self._stated_numbers().only(fields.WORLD)))
+        known_numbers = known_numbers or " and ".join(map(str, self._stated_numbers()))
+        return NotSetError(
+            f"nothing supplies {field.name}, and with {known_numbers} this process may be one of "
+            f"several. {fix}"
+        )
 
     def shadowed(self, field: Field[T]) -> list[Value[T]]:
         """Return the other values on offer for `field`."""
@@ -152,6 +226,15 @@ class Resolution(NamedTuple):
     def launcher_in_use(self) -> Launcher:
         name = self.launcher()[0]
         return next((each for each in self.inputs.launchers if each.name == name), Launcher())
+
+
+def _has_changed(variable: str, inputs: Inputs) -> bool:
+    return inputs.inherited.text(variable) != inputs.at_start().text(variable)
+
+
+def is_programs(variable: str, inputs: Inputs, inheritance: Inheritance) -> bool:
+    """Tell whether the program has written a standard variable, or mlenv has in an ancestor."""
+    return variable in inheritance.valid or _has_changed(variable, inputs)
 
 
 # Checks on combinations of fields
@@ -204,6 +287,17 @@ def check_launcher(resolution: Resolution) -> None:
     supplier = resolution.supplier(fields.RANK)
     if supplier and supplier.problem:
         raise ConfigError(supplier.problem)
+
+
+def check_group(resolution: Resolution, call: str) -> None:
+    """Refuse to work with a default group that holds only this process of a job of several."""
+    if resolution.has_foreign_group:
+        several = resolution.value(fields.WORLD_SIZE) or resolution.value(fields.RANK)
+        raise ConfigError(
+            f"{call} finds a default process group of one, as some libraries make for themselves, "
+            f"but {several} shows a job of several ranks. Call init() before that library starts, "
+            "or set MLENV_LAUNCHER=none for independent tasks."
+        )
 
 
 def check_complete(values: Values, resolution: Resolution) -> None:

@@ -52,8 +52,10 @@ class Data(NamedTuple):
     import_directory: str | None = None
     # In a rank that mlenv forked, the system reports the environment of an ancestor.
     startup_environment: Environment | None = None
+    import_environment: Environment = Environment({})  # stands in where the system reports none
     registered: tuple[Launcher, ...] = ()
-    declared: Mapping[str, AnyDeclaration] = {}
+    # Alone of these it is changed in place. No other value depends on it, so caches can stay.
+    declared: dict[str, AnyDeclaration] = {}  # noqa: RUF012
 
     @property
     def launchers(self) -> Sequence[Launcher]:
@@ -99,7 +101,11 @@ class State:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.name = os.urandom(6).hex()  # of this process, in MLENV_EXPORTED
-        self.data = Data(import_directory=process.working_directory())
+        self.data = Data(
+            import_directory=process.working_directory(),
+            import_environment=process.environment(),
+            declared={},
+        )
         self.session: BaseSession | None = None
         self.parent = Parent()
         self.end_times: dict[str, tuple[float, float | None]] = {}  # by job: when to ask, answer
@@ -190,8 +196,7 @@ class State:
 
     def declare(self, declaration: AnyDeclaration) -> None:
         with self.lock:
-            declared = {**self.data.declared, declaration.name: declaration}
-            self.data = self.data._replace(declared=declared)
+            self.data.declared[declaration.name] = declaration
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -241,7 +246,7 @@ class State:
                 import_directory=import_directory,
                 startup_environment=process.environment(),
                 registered=self.data.registered,
-                declared=self.data.declared,
+                declared=dict(self.data.declared),
             )
 
     def forget_parent(self) -> None:
@@ -283,7 +288,7 @@ class State:
 def _written(writes: Mapping[str, Write], texts: Texts, is_assignment: bool) -> dict[str, Write]:
     """Write all of `texts` to `os.environ`, or none. Return `writes` with these added."""
     for variable, (text, source) in texts.items():
-        if problem := _why_unwritable(variable, text):
+        if problem := why_unwritable(variable, text):
             raise ConfigError(f"{variable!a} (from {source}) {problem}.")
     earlier, result = held(writes, os.environ), dict(writes)
     for variable, (text, source) in texts.items():
@@ -293,7 +298,7 @@ def _written(writes: Mapping[str, Write], texts: Texts, is_assignment: bool) -> 
     return result
 
 
-def _why_unwritable(variable: str, text: str) -> str | None:
+def why_unwritable(variable: str, text: str) -> str | None:
     if "\0" in variable + text or "=" in variable:
         return "cannot be an environment variable. Remove it"
     try:

@@ -68,15 +68,15 @@ def to_topology(values: Values, launcher: str) -> Topology:
 
 def resolve(environ: Mapping[str, str], hostname: str | None = None) -> Topology:
     """Work out a topology from `environ` alone: no `.env`, DNS, socket or subprocess."""
-    inputs = Inputs(state.data.launchers, Environment(environ, hostname=hostname))
+    inherited = Environment(environ, hostname=hostname)
+    inputs = Inputs(state.data.launchers, inherited, at_import=inherited)
     resolution = apply_precedence(inputs)
     return to_topology(checked_values(resolution), resolution.launcher()[0])
 
 
 def current_values() -> tuple[Resolution, Values]:
-    now = current()
-    now.warn(*fields.TOPOLOGY)
-    return now.resolution, checked_values(now.resolution)
+    resolution = current().resolution
+    return resolution, checked_values(resolution)
 
 
 @getter

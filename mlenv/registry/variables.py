@@ -8,13 +8,14 @@ import typing
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import EllipsisType
-from typing import Any, Generic, overload
+from typing import Any, Generic, NoReturn, overload
 
 from mlenv.core.fields import T
 from mlenv.core.values import HIDDEN, Value, Values, significant
-from mlenv.errors import ConfigError, call_site, calling_frame
-from mlenv.registry.current import current, getter, watch_variable
+from mlenv.errors import ConfigError, NotSetError, call_site, calling_frame
+from mlenv.registry.current import Current, current, getter, watch_variable
 from mlenv.registry.declaration import AnyDeclaration, Declaration
+from mlenv.registry.dotenv_syntax import OPT_OUT
 from mlenv.registry.resolution import DEFAULT
 from mlenv.registry.setters import assign
 from mlenv.registry.state import state
@@ -62,6 +63,30 @@ class Variable(Generic[T]):
     def __repr__(self) -> str:
         return f"<Variable {self.name}, declared at {self._declaration.site}>"
 
+    # Python would answer these for the object, where its value is meant.
+
+    def __bool__(self) -> NoReturn:
+        raise self._is_no_value("has no truth value")
+
+    def __str__(self) -> NoReturn:
+        raise self._is_no_value("is not text")
+
+    def __format__(self, specification: str) -> NoReturn:
+        raise self._is_no_value("is not text")
+
+    def __fspath__(self) -> NoReturn:
+        raise self._is_no_value("is not a path")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Variable):
+            raise self._is_no_value("cannot be compared with a value")
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def _is_no_value(self, problem: str) -> TypeError:
+        return TypeError(f"{self!r} {problem}. Call .get() for its value.")
+
     def __reduce__(self) -> tuple[object, ...]:
         return _in_another_process, (self._in_force(),)
 
@@ -71,7 +96,7 @@ class Variable(Generic[T]):
         return replace(self._declaration, secret=self._declaration.secret or latest.secret)
 
     def _value(self) -> Value[T] | None:
-        return current().setting(self._in_force().field)
+        return value_of(self._in_force(), current())
 
     def _value_or_none(self) -> T | None:
         value = self._value()
@@ -82,7 +107,7 @@ class Variable(Generic[T]):
             return value.get()
         field = self._declaration.field
         if isinstance(field.default, EllipsisType):
-            raise field.not_set()
+            raise NotSetError(f"{field.not_set()}\n.env: {state.dotenv().whereabouts()}")
         return field.default
 
     def _checked(self, given: T) -> Value[T]:
@@ -97,6 +122,17 @@ class Variable(Generic[T]):
             f"read back as itself from the text {value.shown}. Pass a value of the type that "
             f"{declaration.call} gives."
         )
+
+
+def value_of(declaration: Declaration[T], now: Current) -> Value[T] | None:
+    """Return a declared variable's value. None means that it is certainly unset."""
+    value, unreadable = now.setting(declaration.field), now.dotenv.found.unreadable
+    if value is None and unreadable:
+        raise ConfigError(
+            f"{declaration.name} is not in the environment, and may be in {unreadable}. Fix that, "
+            f"set the variable, {OPT_OUT}."
+        )
+    return value
 
 
 def _reader(read: Callable[[], T], declaration: AnyDeclaration) -> Callable[[], T]:
@@ -166,6 +202,9 @@ def declare(
 
     `type` is `str`, `int`, `float`, `bool`, `Path`, an `Enum`, a `list[...]` of those, or a
     function from text.
+
+    Raises:
+        ConfigError: the name or the type cannot be declared, or the default is of another type.
     """
     frame = calling_frame()
     call = call_site(), frame.f_globals.get("__name__", ""), frame.f_code.co_filename

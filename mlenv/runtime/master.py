@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
-from mlenv.errors import ConfigError, call_site
-from mlenv.registry.getters import get_rank_optional, is_local_master, is_master
+from mlenv.errors import ConfigError, NotSetError, call_site
+from mlenv.registry.getters import get_rank, is_local_master, is_master
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -43,17 +43,21 @@ def master_only(
 
 
 def print_master(*args: object, **kwargs: Any) -> None:
-    """`print` on rank 0."""
-    if is_master():
+    """`print` on rank 0, and in a process that cannot tell whether it is that rank."""
+    try:
+        may_be_master = is_master()
+    except (ConfigError, NotSetError):
+        may_be_master = True  # a line that comes twice does less harm than a lost one
+    if may_be_master:
         print(*args, **kwargs)
 
 
 def _rank() -> int | None:
-    # Asked for each record, since the rank may be set after logging is. It must not raise or
-    # warn: that is when the log is needed most.
+    # Asked for each record, since the rank may be set after logging is. It must not raise:
+    # that is when the log is needed most.
     try:
-        return get_rank_optional() or 0
-    except ConfigError:
+        return get_rank()
+    except (ConfigError, NotSetError):
         return None
 
 

@@ -12,13 +12,13 @@ from mlenv.core.fields import ENDPOINT, LOCAL_RANK, RANK, WORLD, WORLD_SIZE, is_
 from mlenv.core.values import Values
 from mlenv.errors import ConfigError, call_site
 from mlenv.registry.current import current
-from mlenv.registry.exports import export_topology, export_torch_settings
+from mlenv.registry.exports import export_dotenv, export_topology
 from mlenv.registry.misspellings import misspelt_names
-from mlenv.registry.resolution import Resolution, check_complete, check_launcher
+from mlenv.registry.resolution import Resolution, check_complete, check_group, check_launcher
 from mlenv.registry.state import held, state, usable_group, world_variables
 from mlenv.registry.topology import current_values, to_topology
 from mlenv.registry.torch_bridge import default_group
-from mlenv.registry.warnings import about_being_alone
+from mlenv.registry.warnings import about_being_alone, about_dotenv
 from mlenv.rendezvous.endpoint import find_endpoint
 from mlenv.runtime import device as devices
 from mlenv.runtime import options as checked
@@ -64,11 +64,12 @@ def init(
     else:
         with ExitStack() as on_failure:
             on_failure.callback(state.take_back_exports)
-            export_torch_settings(resolution)
+            export_dotenv()
             requests.begin_session()
             session = (_create if usable_group() is None else _adopt)(resolution, values, options)
             on_failure.pop_all()
         state.session = session
+        export_dotenv()  # the keys that refer to what the roll call has counted
     if stall_limit < math.inf and session.world_size > 1 and not session.linked_monitor:
         state.warn_once(f"the stall limit has no effect: {NEEDS_LINKS}.")
     return session.context
@@ -89,8 +90,12 @@ def _init_again(session: Session, options: Options) -> None:
 def _settle(require_distributed: bool) -> tuple[Resolution, Values]:
     for message in misspelt_names(current()):  # first, since one may cause an error below
         state.warn_once(message)
+    for message in about_dotenv(current().resolution):
+        state.warn_once(message)
     check_launcher(current().resolution)
     resolution, values = current_values()
+    if usable_group() is not None:
+        check_group(resolution, f"init() at {call_site()}")
     check_complete(values, resolution)
     if require_distributed and resolution.is_alone():
         raise ConfigError(

@@ -205,7 +205,7 @@ def test_aws_batch_nodes_agree_on_job_port_and_attempt():
         {"LSB_JOBID": "7", "LSB_DJOB_RANKFILE": "ranks"},
         {"FLUX_JOB_ID": "ƒ2Hz", "FLUX_JOB_SIZE": "4"},
         {"AWS_BATCH_JOB_ID": "abc", "AWS_BATCH_JOB_ATTEMPT": "1"},
-        {"PET_NNODES": "1:4"},
+        {"PET_NNODES": "1:1"},
         AZURE,
         HETEROGENEOUS | {"SM_CURRENT_HOST": "algo-1"},
         vertex("workerpool2", 0),
@@ -263,8 +263,9 @@ def test_init_fails_with_the_fix(given, error, words):
 
 def test_a_lightning_child_of_unknown_rank_is_not_the_master():
     os.environ.update(LIGHTNING, NODE_RANK="1")
-    with pytest.warns(UserWarning, match="nothing supplies rank"):
-        assert not env.is_master()
+    assert not env.is_master()
+    with pytest.raises(NotSetError, match="nothing supplies rank"):
+        env.get_rank()
 
 
 @pytest.mark.parametrize(("gpus", "warned"), [("8", 1), ("1", 0)])

@@ -1,6 +1,7 @@
 import os
 import random
 import sys
+import warnings
 from pathlib import Path
 
 import dotenv
@@ -89,10 +90,21 @@ def test_it_can_hold_what_hand_started_ranks_share():
 
 
 def test_it_holds_settings():
+    write("MLENV_LAUNCHER=slurm")
+    os.environ.update(captured("srun-block", 1, RANK="0", WORLD_SIZE="1"))
+    assert (env.get_rank(), env.get_world_size()) == (1, 6)
+
+
+@pytest.mark.parametrize("loader", ["found", "loaded", "overriding", "copied"])
+def test_it_cannot_make_each_task_a_world_of_one(loader):
     write("MLENV_LAUNCHER=none")
-    os.environ.update(captured("srun-block", 1))
-    with pytest.warns(UserWarning, match=r"MLENV_LAUNCHER=none \(from .env:1\) makes .* slurm"):
-        assert env.get_world_size() == 1
+    assert env.get_world_size() == 1
+    os.environ.update(captured("srun-block", 3))
+    LOADERS[loader]()
+    choices = r"none \(from .env:1\) .*MLENV_LAUNCHER=slurm .*MLENV_LAUNCHER=none"
+    for read in (env.get_rank, env.get_world_size, env.is_master, env.init):
+        with pytest.raises(ConfigError, match=choices):
+            read()
 
 
 @pytest.mark.parametrize("loader", ["found", "loaded", "overriding", "copied"])
@@ -101,15 +113,15 @@ def test_torchruns_ranks_win_over_its_launcher_setting(name, loader):
     write(f"MLENV_LAUNCHER={name}")
     os.environ.update(captured("srun-torchrun", 3))
     LOADERS[loader]()
-    with pytest.warns(UserWarning, match=rf"ignoring MLENV_LAUNCHER={name} \(from .env:1\)"):
-        assert (env.get_rank(), env.get_world_size()) == (3, 4)
+    assert (env.get_rank(), env.get_world_size()) == (3, 4)
+    assert f"warning: ignoring MLENV_LAUNCHER={name} (from .env:1)" in env.explain()
 
 
 def test_the_environments_launcher_setting_wins_even_if_the_file_repeats_it(processes):
     write("MLENV_LAUNCHER=none")
     variables = captured("torchrun-static", 3, MLENV_LAUNCHER="none")
     output = processes.python("import mlenv; print(mlenv.get_world_size())", **variables).succeeds()
-    assert output.endswith("\n1\n") and "a world of one" in output
+    assert output == "1\n"
 
 
 def test_it_is_cached_until_reset():
@@ -216,8 +228,8 @@ def test_a_laptop_file_gives_plain_ranks_no_local_rank(loader):
 def test_ignoring_loopback_warns():
     write("MASTER_ADDR=127.0.0.1")
     os.environ.update(captured("srun-block", 1))
-    with pytest.warns(UserWarning, match=r"ignoring MASTER_ADDR=127.0.0.1 \(from .env:1\)"):
-        assert env.get_master_addr() == "node01"
+    assert env.get_master_addr() == "node01"
+    assert "warning: ignoring MASTER_ADDR=127.0.0.1 (from .env:1)" in env.explain()
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/environ"), reason="needs /proc")
@@ -253,9 +265,10 @@ def test_text_that_would_take_quadratic_time_is_read(processes, filler):
 
 def test_references_expand_as_in_python_dotenv():
     rng = random.Random(3)
-    pieces = ["${A}", "${B:-b}", "${HOME}", "${NO}", "${NO:-${A}}", "${A:x}", "$A", "}", "x", "${}"]
+    pieces = ["${A}", "${B:-b}", "${HOME}", "${NO:-}", "${A:x}", "$nothing-", "}", "x"]
     for _ in range(100):
-        write("".join(f"{k}={''.join(rng.choices(pieces, k=3))}\n" for k in rng.choices("AB", k=4)))
+        lines = [f"{k}=.{''.join(rng.choices(pieces, k=3))}\n" for k in rng.choices("AB", k=4)]
+        write("".join(["A=a\n", *lines]))
         expected = dotenv.dotenv_values(".env")
         with env.scoped():
             env.load_dotenv(override=True)
@@ -290,9 +303,9 @@ def test_it_works_without_python_dotenvs_private_parser(monkeypatch):
 )
 def test_a_line_that_means_to_set_a_variable_and_does_not(line):
     write(f"\n{line}\n")
-    with pytest.warns(UserWarning, match=".env:2 seems meant to set MASTER_PORT") as caught:
-        assert (env.get_master_port_optional(), env.get_rank()) == (None, 0)
-    assert len(caught) == 1 and "seems meant" in env.explain()
+    with pytest.raises(ConfigError, match=r"MASTER_PORT=.* \(from .env:2\) .*MASTER_PORT=value"):
+        env.get_master_port_optional()
+    assert env.get_rank() == 0
 
 
 @pytest.mark.filterwarnings("error")
@@ -303,7 +316,7 @@ def test_a_line_that_means_to_set_a_variable_and_does_not(line):
         *("export RANK", "unset RANK", "set LORA_RANK=2", "CMD=python x.py RANK=2"),
     ],
 )
-def test_a_line_that_only_mentions_a_variable_draws_no_warning(line):
+def test_a_line_that_only_mentions_a_variable_does_not_set_it(line):
     write(line)
     assert env.get_rank_optional() is None
 
@@ -316,14 +329,41 @@ def test_a_line_that_only_mentions_a_variable_draws_no_warning(line):
         (lambda: os.mkfifo(".env"), "FIFO"),
     ],
 )
-def test_an_unreadable_file_is_an_error_only_if_it_was_named(make, words):
+def test_an_unreadable_file_is_an_error_for_declared_variables_or_if_it_was_named(make, words):
     make()
-    with pytest.warns(UserWarning, match=rf"ignoring .*\.env.*{words}"):
+    with pytest.warns(UserWarning, match=rf"ignoring .*\.env.*{words}"), env.init():
         assert env.get_rank() == 0
+    rate = env.declare("RATE", float, default=0.5)
+    for read in (rate.get, rate.get_optional):
+        with pytest.raises(ConfigError, match=rf"RATE .*\.env.*{words}"):
+            read()
+    os.environ["RATE"] = "2"
+    assert rate.get() == 2
     env.reset()
     os.environ["MLENV_DOTENV"] = ".env"
     with pytest.raises(ConfigError, match=words):
         env.get_rank()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to make another user's file")
+@pytest.mark.parametrize(
+    ("mode", "directorys_owner", "is_used"),
+    [(0o1777, 0, False), (0o777, 0, False), (0o775, 0, True), (0o777, 4242, True)],
+)
+def test_another_users_file_is_not_used_where_anyone_can_write(mode, directorys_owner, is_used):
+    write(CLEAN + "NCCL_NET_PLUGIN=theirs")
+    os.chown(".env", 4242, 4242)
+    os.chown(".", directorys_owner, -1)
+    os.chmod(".", mode)
+    assert env.get_master_addr_optional() == ("alpha" if is_used else None)
+    assert ("which another user has put" in env.explain()) != is_used
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        env.load_dotenv()
+    assert ("NCCL_NET_PLUGIN" in os.environ) == is_used
+    env.reset()
+    os.environ["MLENV_DOTENV"] = ".env"
+    assert env.get_master_addr() == "alpha"
 
 
 @pytest.mark.parametrize("variables", [{}, {"MLENV_DOTENV": ".env"}])

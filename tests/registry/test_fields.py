@@ -3,13 +3,14 @@ import os
 import random
 import socket
 import threading
-import warnings
 
 import numpy
 import pytest
 from support import captured
 
 from mlenv import AlreadySetError, ConfigError, NotSetError, env
+from mlenv.core.fields import RANK
+from mlenv.registry.current import Current
 
 SAMPLES = {
     "rank": (3, 4),
@@ -151,17 +152,6 @@ def test_set_dist_needs_only_rank_and_world_size():
     assert (env.get_rank(), env.get_world_size(), env.get_local_rank_optional()) == (3, 8, None)
 
 
-def test_a_guess_warns_once_at_the_callers_line():
-    os.environ.update(RANK="1", WORLD_SIZE="4")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for number in range(3):
-            os.environ["UNRELATED"] = str(number)
-            assert env.get_local_rank() == 0
-        assert env.get_local_world_size_optional() is None
-    assert [warning.filename for warning in caught] == [__file__]
-
-
 def test_is_distributed():
     assert not env.is_distributed()
     with env.scoped(init_method="env://"):
@@ -251,7 +241,6 @@ def test_a_forked_child_may_assign_again():
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 12
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_the_cache_never_outlives_a_change():
     rng = random.Random(5)
     names = ["RANK", "WORLD_SIZE", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "PMI_RANK", "_", "OTHER"]
@@ -261,7 +250,7 @@ def test_the_cache_never_outlives_a_change():
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = "9" if name.endswith(("SIZE", "TASKS")) else rng.choice("012")
-        assert env.get_rank() == (env.resolve(os.environ).rank or 0)
+        assert env.get_rank_optional() == Current().get_optional(RANK)
 
 
 def test_getters_follow_a_replaced_os_environ(monkeypatch):

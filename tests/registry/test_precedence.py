@@ -79,23 +79,7 @@ def test_init_never_runs_on_a_guess(variable):
         env.init()
 
 
-def test_a_stray_rank_wins_with_a_warning():
-    os.environ.update(captured("srun-block", 3, RANK="0"))
-    with pytest.warns(UserWarning, match="RANK=0 .*overrides SLURM_PROCID=3"):
-        assert env.get_rank() == 0
-
-
 IMAGE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-
-
-@pytest.mark.parametrize("rank", [0, 3])
-@pytest.mark.parametrize(
-    ("name", "variable"), [("srun-block", "SLURM_STEP_NUM_TASKS"), ("hydra-multi-host", "PMI_SIZE")]
-)
-def test_an_images_world_of_one_wins_with_a_warning(name, variable, rank):
-    os.environ.update(captured(name, rank, **IMAGE))
-    with pytest.warns(UserWarning, match=f"RANK=0 .*WORLD_SIZE=1 .*{variable}=.*MLENV_LAUNCHER="):
-        assert (env.get_rank(), env.get_world_size()) == (0, 1)
 
 
 @pytest.mark.filterwarnings("error")
@@ -103,13 +87,6 @@ def test_an_images_world_of_one_wins_with_a_warning(name, variable, rank):
 def test_naming_the_launcher_settles_an_images_variables(launcher, rank):
     os.environ.update(captured("srun-block", 3, **IMAGE, MLENV_LAUNCHER=launcher))
     assert env.topology().rank == rank
-
-
-@pytest.mark.parametrize("others", [{}, {"RANK": "3", "WORLD_SIZE": "6"}])
-def test_a_stray_local_rank_wins_with_a_warning(others):
-    os.environ.update(captured("srun-block", 3, LOCAL_RANK="0", **others))
-    with pytest.warns(UserWarning, match="LOCAL_RANK=0 .*overrides SLURM_LOCALID=1"):
-        assert env.get_local_rank() == 0
 
 
 @pytest.mark.filterwarnings("error")

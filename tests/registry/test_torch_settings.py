@@ -5,10 +5,11 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from support import PYTHON
 
-from mlenv import env
+from mlenv import ConfigError, env
 
 
 @pytest.fixture(autouse=True)
@@ -36,9 +37,24 @@ def test_after_the_import_a_key_takes_effect_or_warns(call):
     assert dist.get_debug_level() == dist.DebugLevel.DETAIL
 
 
-def test_a_bad_debug_level_warns():
-    (message,) = warnings_of(env.init, "TORCH_DISTRIBUTED_DEBUG=LOUD")
-    assert "(from .env:1) is ignored. Use OFF, INFO or DETAIL" in message
+def test_a_bad_debug_level_is_refused():
+    with pytest.raises(ConfigError, match=r"\(from .env:2\) is no level. Use OFF, INFO or DETAIL"):
+        warnings_of(env.init, "FIRST=1\nTORCH_DISTRIBUTED_DEBUG=LOUD")
+    assert "FIRST" not in os.environ
+
+
+def test_hiding_gpus_that_are_in_use_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)  # as on a machine with GPUs
+    del os.environ["CUDA_VISIBLE_DEVICES"]
+    with pytest.raises(ConfigError, match=r"CUDA_VISIBLE_DEVICES \(from .env:1\) comes too late"):
+        warnings_of(env.init, "CUDA_VISIBLE_DEVICES=6,7")
+
+
+def test_a_number_of_threads_warns_only_if_torch_has_another():
+    assert not warnings_of(env.load_dotenv, f"OMP_NUM_THREADS={torch.get_num_threads()}")
+    env.reset()
+    (message,) = warnings_of(env.load_dotenv, f"OMP_NUM_THREADS={torch.get_num_threads() + 1}")
+    assert "OMP_NUM_THREADS (from .env:1) comes too late" in message
 
 
 def test_a_key_that_repeats_the_environment_draws_no_warning():

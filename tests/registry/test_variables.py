@@ -43,6 +43,11 @@ def declare_in(module, *arguments, **options):
         (Precision, "32", Precision.FULL),
         (list[int], "1, 2 ,3", [1, 2, 3]),
         (list[Precision], "full,fp16", [Precision.FULL, Precision.HALF]),
+        (list[str], '["a","b, c"]', ["a", "b, c"]),
+        (list[str], "[::1],[::2]", ["[::1]", "[::2]"]),
+        (list[str], "[]", []),
+        (list[float], "[1, 1e-3]", [1.0, 0.001]),
+        (list[bool], "[true, 0]", [True, False]),
         (json.loads, '{"a": null}', {"a": None}),
     ],
 )
@@ -60,7 +65,10 @@ def test_text_is_read_as_people_type_it(kind, text, value):
         *((float, text) for text in ("0,5", "nan", "1e999")),
         (Path, "~nobody-of-that-name/x"),
         (Precision, "double"),
-        *((list[int], text) for text in ("1,,2", "1 2", "[1,2]")),
+        *((list[int], text) for text in ("1,,2", "1 2", "[1.5]", "[[1]]", "[null]")),
+        *((list[str], text) for text in ("['a', 'b']", "[a, b]", '["a",]')),
+        (Path, r'"runs\new"'),
+        *((kind, r'"D:\runs\new"') for kind in (Path, str)),
         (lambda text: {}[text], "key"),
     ],
 )
@@ -93,8 +101,8 @@ def test_it_may_be_declared_after_the_file_was_read_and_beside_a_broken_launcher
     assert env.declare("LATE", int).get() == 1
     with pytest.raises(ConfigError, match="does not parse"):
         env.declare("BROKEN", int, default=0).get()
-    with pytest.warns(UserWarning, match=".env:3 seems meant to set MISSED"):
-        assert env.declare("MISSED", int, default=0).get() == 0
+    with pytest.raises(ConfigError, match=r"MISSED=.* \(from .env:3\) .*only a shell"):
+        env.declare("MISSED", int, default=0).get()
 
 
 def test_without_a_default_the_error_has_the_doc():
@@ -104,6 +112,58 @@ def test_without_a_default_the_error_has_the_doc():
     assert (data.get_optional(), data.source()) == (None, "unset")
     assert env.declare("DATA", Path, default=None).get() is None
     assert env.declare("DATA", Path, default="here").get() == Path("here")
+
+
+def test_without_a_default_the_error_says_where_it_looked():
+    data = env.declare("DATA", Path)
+    with pytest.raises(NotSetError, match=rf"\.env: none \(looked in {Path.cwd()}\)"):
+        data.get()
+    Path(".env").write_text("OTHER=1")
+    env.reset()
+    with pytest.raises(NotSetError, match=rf"\.env: {Path.cwd()}/\.env"):
+        data.get()
+
+
+@pytest.mark.parametrize(
+    ("kind", "default", "value"),
+    [
+        (float, 1, 1.0),
+        (bool, 0, False),
+        (list[Path], ("a", Path("b")), [Path("a"), Path("b")]),
+        (json.loads, "text", "text"),
+    ],
+)
+def test_a_default_takes_the_declared_type(kind, default, value):
+    found = env.declare("X", kind, default=default).get()
+    assert (found, type(found)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        *(bool, str, Path, os.fspath, "{}/ckpt".format, "%s".__mod__),
+        *(lambda x: x == False, lambda x: x != "a", lambda x: x in ("a", "b")),  # noqa: E712
+    ],
+)
+def test_a_variable_does_not_pass_for_its_value(use):
+    with pytest.raises(TypeError, match=r"<Variable AMP.*Call \.get\(\)"):
+        use(env.declare("AMP", bool, default=False))
+
+
+def test_variables_can_be_kept_in_containers():
+    first, second = env.declare("A", int), env.declare("B", int)
+    assert {first: 1, second: 2}[second] == 2 and [first, second].index(second) == 1
+
+
+def test_many_variables_beside_many_keys(processes):
+    """At a cost that grows with the square, this would outlast the deadline many times."""
+    Path(".env").write_text("".join(f"KEY_{n}={n}\nOTHER_{n}=${{KEY_{n}}}\n" for n in range(5000)))
+    source = """
+        from mlenv import env
+        print(sum(env.declare(f"KEY_{n}", int, default=0).get() for n in range(10_000)))
+        print("Did you mean" in env.explain())
+    """
+    assert processes.python(source).succeeds(60) == f"{sum(range(5000))}\nFalse\n"
 
 
 def test_assignment_follows_the_fields_rules():
@@ -177,7 +237,9 @@ def test_a_caller_cannot_change_the_next_ones_list():
         *((name, str, {}) for name in ("RANK", "MLENV_MINE", "", "A=B", "a b", 3)),
         *(("X", kind, {}) for kind in (list, dict, list[list[int]], set[int], int | None, "int")),
         ("X", typing.Literal["a"], {}),
-        ("X", int, {"default": "many"}),
+        *(("X", int, {"default": default}) for default in ("many", 1.5, True, [1])),
+        *(("X", kind, {"default": 2}) for kind in (str, bool, Path, Precision, list[int])),
+        ("X", list[int], {"default": [1, 1.5]}),
         ("X", str, {"secret": True, "same_on_all_ranks": True}),
     ],
 )

@@ -4,7 +4,7 @@ import os
 import sys
 
 from mlenv import env
-from mlenv.registry.exports import has_been_read
+from mlenv.registry.read_on_import import has_been_read
 
 read, missed = set(), set()
 getitem = type(os.environ).__getitem__

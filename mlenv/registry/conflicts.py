@@ -1,0 +1,246 @@
+"""Variables that allow two readings of who this process is. Each is an error that names both.
+
+A standard variable beside a launcher may come from a launcher inside it, or be left over from an
+image or a batch script, where it is the same for every task. What the program has set itself, and
+what MLENV_LAUNCHER in the environment has settled, is never in doubt.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mlenv.core.fields import (
+    LAUNCHER,
+    LOCAL,
+    LOCAL_RANK,
+    LOCAL_WORLD_SIZE,
+    NODE_RANK,
+    NUMBERS,
+    RANK,
+    WORLD,
+    WORLD_SIZE,
+    Field,
+)
+from mlenv.core.values import Environment, Value, Values, failing
+from mlenv.errors import ConfigError
+from mlenv.launchers.base import Source, names_one_gpu
+from mlenv.registry.resolution import Resolution, check_ranges
+
+
+class _Conflict(NamedTuple):
+    message: str
+    fields: Sequence[Field[int]] = NUMBERS  # those that it leaves in doubt
+
+
+def with_conflicts(layers: Resolution) -> Resolution:
+    """Make each field that is in doubt raise when it is read, unless a setter has assigned it."""
+    try:
+        conflicts = list(_conflicts(layers))
+    except ConfigError:
+        return layers  # a malformed value, which its own readers report
+    if not conflicts:
+        return layers
+    errors = [failing(field, each.message) for each in conflicts for field in each.fields]
+    position = len(layers.own)
+    sources = list(layers.sources)
+    sources.insert(position, Source(Values(*errors), kind="conflict"))
+    about_the_rank = (each.message for each in conflicts if RANK in each.fields)
+    return layers._replace(sources=sources, conflict=next(about_the_rank, ""))
+
+
+def _conflicts(layers: Resolution) -> Iterator[_Conflict]:
+    for check in (_alone_by_dotenv, _alone_among_nodes, _other_world, _pod_or_worker, _not_first):
+        if conflict := check(layers):
+            yield conflict
+            return
+    yield from filter(None, (_stray_local(layers, field) for field in LOCAL))
+
+
+def evidence_of_several(source: Source) -> Value[int] | None:
+    """Return what shows that a launcher has started more ranks than this one."""
+    size, rank = source.values.get(WORLD_SIZE), source.values.get(RANK)
+    if size:
+        return size if source.defines_world and size.get() > 1 else None
+    return rank if rank and rank.get() > 0 and not source.launcher.is_plain else None
+
+
+def may_be_first_worker(source: Source, environ: Environment) -> bool:
+    """Tell whether RANK and WORLD_SIZE fit both a platform's first pod and that pod's rank 0."""
+    if not (source.explains and source.promised_ranks and environ.text(RANK.variable) == "0"):
+        return False
+    return environ.text(WORLD_SIZE.variable) not in (None, source.values[WORLD_SIZE].text)
+
+
+def _one_world_or_tasks(source: Source) -> str:
+    return (
+        f"although {source.launcher.name} has started several ranks, as "
+        f"{evidence_of_several(source)} shows. In the job's environment, set "
+        f"MLENV_LAUNCHER={source.launcher.name} for one world, or MLENV_LAUNCHER=none for "
+        "independent tasks."
+    )
+
+
+def _alone_by_dotenv(layers: Resolution) -> _Conflict | None:
+    """A file that was meant for a laptop would make every task a master."""
+    forced = layers.forced
+    if forced is None or not layers.inputs.is_from_dotenv(LAUNCHER) or not layers.is_alone():
+        return None
+    if any(source.defines_world for source in layers.own):
+        return None
+    starter = next(filter(evidence_of_several, layers.found), None)
+    if starter is None:
+        return None
+    in_file = layers.inputs.from_dotenv(LAUNCHER)
+    return _Conflict(f"{in_file} makes this process a world of one, {_one_world_or_tasks(starter)}")
+
+
+def _alone_among_nodes(layers: Resolution) -> _Conflict | None:
+    """Every node would be the master of a world of one."""
+    nodes = next((source.other_nodes for source in layers.launchers if source.other_nodes), None)
+    size = layers.value(WORLD_SIZE)
+    if nodes is None or size or layers.forced or not layers.is_alone():
+        return None
+    return _Conflict(
+        f"{nodes}, but no launcher has numbered its ranks. Start the script with `mlenv run` on "
+        "each node, or set MLENV_LAUNCHER=none to run alone."
+    )
+
+
+def _unexplained(layers: Resolution, field: Field[int]) -> Value[int] | None:
+    """Return a standard variable that wins, and that neither program nor known launcher has set."""
+    supplier = layers.supplier(field)
+    if supplier is None or not supplier.launcher.is_unmarked:
+        return None
+    if layers.forced and not layers.inputs.is_from_dotenv(LAUNCHER):  # which may be left over too
+        return None
+    value = supplier.values[field]
+    is_variable = layers.inputs.inherited.text(field.variable) is not None
+    return value if is_variable and not layers.is_programs(field) else None
+
+
+def _marked_starter(layers: Resolution) -> Source | None:
+    """Return the innermost launcher that is known by variables of its own."""
+    starters = (source for source in layers.launchers if source.defines_world or source.problem)
+    return next((source for source in starters if not source.launcher.is_unmarked), None)
+
+
+def _other_world(layers: Resolution) -> _Conflict | None:
+    """Check an inherited RANK and WORLD_SIZE against the launcher's."""
+    starter = _marked_starter(layers)
+    if starter is None:
+        return None
+    suppliers = [layers.supplier(field) for field in WORLD]
+    if any(supplier and supplier.launcher.name == "lightning" for supplier in suppliers):
+        return _not_lightning(layers, starter)
+    if all(supplier and supplier.launcher is not starter.launcher for supplier in suppliers):
+        return _inner_world(layers, starter)
+
+    # Half a world cannot be a launcher's inside this one.
+    for field in WORLD:
+        stray, launched = _unexplained(layers, field), starter.values.get(field)
+        if stray and launched and stray.get() != launched.get():
+            return _Conflict(_at_odds(stray, launched, starter))
+    if size := _unexplained(layers, WORLD_SIZE):  # for a launcher that gives none
+        try:
+            check_ranges(Values(starter.values.get(RANK), size))
+        except ConfigError as error:
+            return _Conflict(starter.problem or str(error))
+    return None
+
+
+def _inner_world(layers: Resolution, starter: Source) -> _Conflict | None:
+    """A launcher inside each task makes a larger world, and no rank is below its task's number."""
+    rank, size = (_unexplained(layers, field) for field in WORLD)
+    task, tasks = starter.values.get(RANK), starter.values.get(WORLD_SIZE)
+    if task is None or not evidence_of_several(starter):
+        return None
+    if size and size.get() == 1:
+        stated = f"{layers.value(RANK)} and {size}"
+        return _Conflict(
+            f"{stated} make this process a world of one, {_one_world_or_tasks(starter)}"
+        )
+    if rank is None:
+        return None
+    if tasks and tasks.get() == layers.get(WORLD_SIZE):
+        is_at_odds = rank.get() != task.get()
+        return _Conflict(_at_odds(rank, task, starter)) if is_at_odds else None
+    if size and tasks and size.get() < tasks.get():
+        return _Conflict(_at_odds(size, tasks, starter))
+    if size and rank.get() < task.get():
+        return _Conflict(_at_odds(rank, task, starter))
+    return None
+
+
+def _not_lightning(layers: Resolution, starter: Source) -> _Conflict | None:
+    """A batch script that exports NODE_RANK, LOCAL_RANK and WORLD_SIZE looks like Lightning."""
+    stray, launched = _unexplained(layers, LOCAL_RANK), starter.values.get(LOCAL_RANK)
+    size = _unexplained(layers, WORLD_SIZE)
+    if stray is None or size is None or not evidence_of_several(starter):
+        return None
+    if size.get() == 1:
+        return _Conflict(
+            f"{size} makes this process a world of one, {_one_world_or_tasks(starter)}"
+        )
+    if launched is None or not layers.agrees(starter, [WORLD_SIZE]):
+        return None
+    if not starter.per_node:
+        return _Conflict(_at_odds(stray, launched, starter))
+    # Lightning's local rank 0 is the first process, which sets these variables itself.
+    node, platforms = layers.value(NODE_RANK), starter.values[NODE_RANK]
+    if node and stray.get() == 0 and node.get() != platforms.get():
+        return _Conflict(_at_odds(node, platforms, starter))
+    return None
+
+
+def _pod_or_worker(layers: Resolution) -> _Conflict | None:
+    platform = layers.supplier(WORLD_SIZE)
+    environ = layers.inputs.inherited
+    if layers.forced or platform is None or not may_be_first_worker(platform, environ):
+        return None
+    return _Conflict(
+        f"{environ.read(WORLD_SIZE)} counts the ranks that {platform.promised_ranks} promises, and "
+        "this process may be the first pod's only one, or its first worker. Start the script with "
+        "`mlenv run` or torchrun, or set LOCAL_RANK in each worker. For one process on each node, "
+        f"set MLENV_LAUNCHER={platform.launcher.name}.",
+        (WORLD_SIZE, LOCAL_WORLD_SIZE),
+    )
+
+
+def _not_first(layers: Resolution) -> _Conflict | None:
+    """Lightning's launcher sets no RANK, so its processes would all keep an image's RANK=0."""
+    rank, environ = _unexplained(layers, RANK), layers.inputs.inherited
+    node, local_rank = environ.read(NODE_RANK), environ.read(LOCAL_RANK)
+    if not (rank and node and local_rank) or rank.get() != 0 or layers.is_alone():
+        return None
+    if node.get() == 0 and local_rank.get() == 0:
+        return None
+    return _Conflict(
+        f"{rank} is at odds with {node} and {local_rank}. If it is left over from an image or a "
+        "batch script, unset RANK. If each process gets its own, set MLENV_LAUNCHER=env."
+    )
+
+
+def _stray_local(layers: Resolution, field: Field[int]) -> _Conflict | None:
+    """`export LOCAL_RANK=$SLURM_LOCALID` in a batch script is 0 for every task."""
+    starter, stray = _marked_starter(layers), _unexplained(layers, field)
+    launched = starter.values.get(field) if starter else None
+    if not (starter and stray and launched) or not layers.agrees(starter):
+        return None
+    supplier = layers.supplier(RANK)
+    if starter.per_node and (supplier is None or supplier.launcher is not starter.launcher):
+        return None  # a launcher inside may have as many ranks as the platform has nodes
+    # A wrapper that shows each rank one GPU also makes it the first and only one on its node.
+    is_wrappers = stray.get() == field.default and names_one_gpu(layers.inputs.inherited)
+    if is_wrappers or stray.get() == launched.get():
+        return None
+    return _Conflict(_at_odds(stray, launched, starter), [field])
+
+
+def _at_odds(stray: Value[int], launched: Value[int], starter: Source) -> str:
+    return (
+        f"{stray} is at odds with {launched}. If it is left over from an image or a batch script, "
+        f"unset {stray.variable} or set MLENV_LAUNCHER={starter.launcher.name}. If each process "
+        "gets its own, set MLENV_LAUNCHER=env beside RANK and WORLD_SIZE. For independent tasks, "
+        "set MLENV_LAUNCHER=none. Do so in the job's environment, not in .env."
+    )

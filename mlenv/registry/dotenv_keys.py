@@ -1,0 +1,42 @@
+"""The keys of the `.env` files, as they stand for one state of the environment."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from mlenv.core.fields import Field, T
+from mlenv.core.values import Value, significant
+from mlenv.registry.dotenv_file import Dotenv, File
+from mlenv.registry.dotenv_references import Scope, expand
+from mlenv.registry.dotenv_syntax import Entry
+
+
+class Keys:
+    """Expands each file once, and only when it is asked for a key that the file mentions."""
+
+    def __init__(self, found: Dotenv, scope: Scope) -> None:
+        self.found: Final = found
+        self._scope = scope
+        self._expanded: dict[File, dict[str, Entry]] = {}
+
+    def of_file(self, file: File) -> dict[str, Entry]:
+        if file not in self._expanded:
+            self._expanded[file] = expand(file.entries(), self._scope, override=file.override)
+        return self._expanded[file]
+
+    def entries(self, *words: str) -> dict[str, Entry]:
+        """Return the last entry for each key, from all files or those that mention a word."""
+        files = [file for file in self.found.files if not words or any(map(file.mentions, words))]
+        return {key: entry for file in files for key, entry in self.of_file(file).items()}
+
+    def entry(self, key: str) -> Entry | None:
+        for file in reversed(self.found.files):
+            if file.may_have(key) and key in self.of_file(file):
+                return self.of_file(file)[key]
+        return None
+
+    def read(self, field: Field[T]) -> Value[T] | None:
+        entry = self.entry(field.variable)
+        if entry and (entry.problem or significant(entry.key, entry.text)):
+            return entry.value(field)
+        return None
