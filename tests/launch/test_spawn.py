@@ -313,4 +313,4 @@ def test_a_notebooks_function_runs_and_prints_into_its_cell(caplog):
 def test_spawn_after_the_caller_has_used_cuda():
     torch.ones(1, device="cuda")
     results = spawn(lambda: (dist.get_backend_config(), torch.ones(1).cuda().item()), 1)
-    assert results == [("cpu:gloo,cuda:nccl", 1)]
+    assert results == [("cuda:nccl", 1)]

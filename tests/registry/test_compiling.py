@@ -26,7 +26,7 @@ def test_getters_compile_without_a_graph_break_and_never_go_stale():
 
     os.environ.update(captured("srun-block", 3, INIT_METHOD="env://"))
     check(3)
-    os.environ["RANK"] = "4"
+    os.environ.update(captured("srun-block", 4))
     check(4)
     env.set_dist(0, 0, 1, 1, "alpha", 99)
     check(0)
