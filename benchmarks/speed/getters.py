@@ -1,9 +1,12 @@
-"""Nanoseconds for a getter and its peer, and the number of graphs under torch.compile."""
+"""The time for a getter and its peer, and the number of graphs under torch.compile."""
 
 import json
 import os
+import tempfile
 import timeit
+from pathlib import Path
 
+import dotenv
 import torch
 import torch.distributed as dist
 
@@ -28,6 +31,30 @@ def fill_environment(size: int) -> None:
     os.environ.update({f"FILLER_{number}": "text" for number in range(size - len(os.environ))})
 
 
+def many_variables(count: int) -> list[float]:
+    """Milliseconds to declare and read `count` keys of `.env`, and for python-dotenv alone."""
+    names = [f"KEY_{number}" for number in range(count)]
+
+    def ours() -> None:
+        env.reset()  # which forgets the file
+        for name in names:
+            env.declare(name, int).get()
+
+    def peer() -> None:
+        values = dotenv.dotenv_values(path)
+        for name in names:
+            int(values[name] or "")
+
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, ".env")
+        path.write_text("".join(f"{name}=1\n" for name in names))
+        os.environ["MLENV_DOTENV"] = str(path)
+        runs = [[timeit.timeit(each, number=1) for each in (ours, peer)] for _ in range(5)]
+        del os.environ["MLENV_DOTENV"]
+    env.reset()
+    return [min(column) * 1e3 for column in zip(*runs, strict=True)]
+
+
 def count_graphs() -> int:
     graphs = []
 
@@ -49,4 +76,6 @@ with env.init():
         fill_environment(size)
         others[f"`get_local_rank()`, {size} variables"] = compare("env.get_local_rank()")
         others[f"`Variable.get()`, {size} variables"] = compare("STEPS.get()")
-    print(json.dumps({"fast": fast, "others": others, "graphs": count_graphs()}))
+    graphs = count_graphs()
+many = {count: many_variables(count) for count in (100, 1000)}
+print(json.dumps({"fast": fast, "others": others, "graphs": graphs, "many": many}))

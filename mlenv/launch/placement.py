@@ -14,7 +14,7 @@ from mlenv.launch.flags import Flags, Given
 from mlenv.launchers.base import Launcher, Source
 from mlenv.launchers.torchrun import NODE_COUNT, Plain
 from mlenv.registry.current import current
-from mlenv.registry.resolution import check_launcher, check_ranges
+from mlenv.registry.resolution import check_launcher
 from mlenv.registry.setters import scoped
 from mlenv.registry.topology import current_values
 from mlenv.rendezvous.endpoint import find_endpoint
@@ -113,14 +113,18 @@ def _described_node() -> Source | None:
     environ = current().inputs.inherited
     node, size = environ.read(fields.NODE_RANK), environ.read(WORLD_SIZE)
     local_size = environ.read(fields.LOCAL_WORLD_SIZE)
-    if not (node and size and local_size) or size.get() % local_size.get():
+    if not (node and size and local_size):
         return None
-    count = size.get() // local_size.get()
+    try:
+        count, rest = divmod(size.get(), local_size.get())
+        if rest or node.get() >= count:
+            return None  # WORLD_SIZE counts something else
+    except ConfigError:
+        return None  # flags may make them needless
     values = Values(
         node.as_field(RANK),
         Value(WORLD_SIZE, "WORLD_SIZE/LOCAL_WORLD_SIZE", str(count), "the environment"),
     )
-    check_ranges(values)
     return Source(values, Plain(), defines_world=True, per_node=True, promised_ranks=local_size)
 
 

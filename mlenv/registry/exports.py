@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 
 from mlenv.core.fields import DOTENV, LAUNCHER, STANDARD_VARIABLES, WORLD_SIZE, AnyField, Field
 from mlenv.core.values import Value, Values, significant
-from mlenv.launchers.torchrun import Torchrun
+from mlenv.launchers.torchrun import MlenvRun, Torchrun
 from mlenv.registry import dotenv_file, inheritance
 from mlenv.registry.current import Current, current
 from mlenv.registry.dotenv_file import Dotenv
@@ -68,7 +68,12 @@ def load_dotenv(path: str | os.PathLike[str] | None = None, *, override: bool = 
         dotenv = earlier.with_file(file)
         now = Current(dotenv)
         entries = now.dotenv.of_file(file).values()
-        wanted = [entry for entry in entries if _may_load(entry, now.resolution, override)]
+        yielding = _exported_unasked(now, earlier)
+        wanted = [
+            entry
+            for entry in entries
+            if _may_load(entry, now.resolution, override or entry.key in yielding)
+        ]
         texts, warnings = _texts_for(wanted, now.resolution)
         check_in_time(texts, now.texts)
         state.load(dotenv, texts)
@@ -176,6 +181,19 @@ def _unset(entries: Iterable[Entry], environ: Mapping[str, str]) -> list[Entry]:
 def _can_export(entry: Entry) -> bool:
     """A bad line for another tool is passed over. One for torch goes on, to raise its error."""
     return entry.key.startswith(_READ_BY_TORCH) or not why_not_exported(entry)
+
+
+def _exported_unasked(now: Current, earlier: Dotenv) -> set[str]:
+    """Return the keys that `init()` or `mlenv run` has exported, which yield to a named file."""
+    is_launched = any(map(now.texts.get, MlenvRun.markers))
+    exports, writes = (held(each, now.texts) for each in (now.data.exports, now.data.writes))
+    entries = (entry for file in earlier.files for entry in now.dotenv.of_file(file).values())
+    return {
+        entry.key
+        for entry in entries
+        if now.texts.get(entry.key) == entry.text
+        if entry.key in exports or (is_launched and entry.key not in writes)
+    }
 
 
 def _may_load(entry: Entry, resolution: Resolution, override: bool) -> bool:

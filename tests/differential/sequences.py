@@ -59,6 +59,8 @@ def observe():
     seen["topology"] = topology(env.topology)
     seen["child"] = topology(lambda: env.resolve(os.environ, "node01"))
     seen["environ"] = {n: re.sub(r'"by":"\w+"', "", text) for n, text in os.environ.items()}
+    distributed = sys.modules.get("torch.distributed")
+    seen["group"] = distributed and distributed.group.WORLD and distributed.group.WORLD.size()
     return seen
 
 

@@ -66,4 +66,4 @@ def test_mosaicmls_variables_give_the_nodes_and_their_ranks(processes, run):
     command = (*WARM_RUN.split(), *PLACE)
     nodes = [processes.start(*command, variables=job | {"NODE_RANK": n}) for n in (0, 1)]
     assert lines(*nodes) == [f"{rank} 4" for rank in range(4)]
-    assert "must be below" in run(*PLACE, **job, NODE_RANK=2).fails()
+    assert "Pass --nnodes" in run(*PLACE, **job, NODE_RANK=2).fails()

@@ -5,7 +5,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from support import captured, script
+from support import PYTHON, captured, script
 
 from mlenv import ConfigError, env
 
@@ -114,6 +114,21 @@ def test_init_exports_no_variable_of_a_launcher():
     before = dict(os.environ)
     with env.init():
         assert (dict(os.environ), env.get_local_rank_optional()) == (before, None)
+
+
+def test_a_named_file_beats_what_was_exported_from_the_found_one(run):
+    write("LR=1\nSET=1")
+    Path("other").write_text("LR=2\nSET=2")
+    os.environ["SET"] = "0"
+    program = script("""
+        import os, mlenv
+        mlenv.load_dotenv("other")
+        print(os.environ["LR"], os.environ["SET"])
+    """)
+    assert run("-n1", "--no-python", PYTHON, program).succeeds() == "2 0\n"
+    with env.init():
+        env.load_dotenv("other")
+        assert (os.environ["LR"], os.environ["SET"]) == ("2", "0")
 
 
 def test_load_dotenv_does_not_replace_a_launchers_own_variable():
