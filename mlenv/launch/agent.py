@@ -3,33 +3,51 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
+import logging
 import os
 import signal
 import socket
 import sys
-from collections.abc import Iterator
 
-from mlenv.errors import MlenvError, RendezvousError, warn
+from mlenv.errors import MlenvError, RendezvousError
 from mlenv.launch import system, zygote
-from mlenv.launch.attempts import Cause, Interrupted, Nodes, RestartCounts, RoundEnd
-from mlenv.launch.caller import Launch, launch
+from mlenv.launch.attempts import (
+    Cause,
+    Interrupted,
+    NodeReport,
+    Nodes,
+    Reason,
+    RestartCounts,
+    Verdict,
+)
+from mlenv.launch.caller import launch
 from mlenv.launch.flags import BadValue, Flags
-from mlenv.launch.job import Layout, LocalJob, Outcome, new_folder, new_run_id
+from mlenv.launch.job import Failure, Layout, LocalJob, new_folder
+from mlenv.launch.launcher_signals import LauncherSignals
+from mlenv.launch.one_node import OneNode
 from mlenv.launch.output import Console
-from mlenv.launch.placement import Alone, Several
+from mlenv.launch.placement import Alone
 from mlenv.launch.plan import Plan
 from mlenv.launch.supervisor import FAILING
+
+_log = logging.getLogger(__name__)
 
 
 def run(flags: Flags, command: list[str]) -> int:
     system.occupy_standard_descriptors()
     console = Console()
+    signals = LauncherSignals(console)
+    signals.listen_for_warnings()
     try:
         plan = Plan(flags, command)
         if plan.start_method != "spawn":  # it imports torch while the nodes meet
             zygote.warm_up(plan.environ, plan.preload, fork=plan.start_method == "fork")
-        status = _Agent(plan, console).run()
+        _log_steps_if_asked()
+        signals.listen_for_the_rest()
+        nodes = _find_nodes(plan, flags, command, signals)
+        status = _Agent(plan, nodes, console, signals).run()
     except MlenvError as error:
         console.say(str(error))
         status = 2 if isinstance(error, BadValue) else 1
@@ -44,163 +62,176 @@ def run(flags: Flags, command: list[str]) -> int:
     return status
 
 
-class _Agent:
-    def __init__(self, plan: Plan, console: Console) -> None:
-        self._plan, self._console = plan, console
-        self._running: Launch | None = None
-        self._ending = 0  # the signal that ends the job
-        self._signals: list[int] = []  # since the ranks last started, or were about to
-        self._unsent: list[int] = []
-
-    def run(self) -> int:
-        self._handle_signals()
-        placement = self._plan.placement
-        with _reserve_port(placement.port if isinstance(placement, Alone) else 0) as port:
-            nodes = (
-                _OneNode(placement, self._plan, port)
-                if isinstance(placement, Alone)
-                else self._join(placement, port)
-            )
-            try:
-                return self._run_rounds(nodes)
-            except Interrupted:
-                return 128 + self._ending
-            finally:
-                for number in system.PASSED_ON:  # a late one must not replace the ranks' status
-                    signal.signal(number, signal.SIG_IGN)
-                nodes.leave(system.signal_name(self._ending) if self._ending else "")
-
-    def _join(self, placement: Several, port: int) -> Nodes:
-        # For this process only. Torch would print a stack for a connection that is lost, and keep
-        # a store for the ranks, in which an earlier round's keys stay.
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-        from mlenv.launch.nodes import SeveralNodes
-
-        return SeveralNodes(placement, self._plan.count, port, lambda: bool(self._ending))
-
-    def _run_rounds(self, nodes: Nodes) -> int:
-        layout, counts = nodes.meet(RestartCounts(0, 0, self._plan.max_restarts))
-        while True:
-            end = nodes.conclude(self._run_ranks(nodes, layout, counts))
-            cause, failures = end.cause, counts.failures + bool(end.cause)
-            if self._ending or end.is_final or failures > counts.budget or not end.needs_restart:
-                if cause is None:
-                    return 128 + self._ending if end.was_cut_short else self._console.status
-                spent = "no restart is left: " if failures > counts.budget > 0 else ""
-                self._console.say(spent + cause.text + cause.details)
-                return cause.status
-            if cause:
-                restart = f"restart {failures} of {counts.budget}"
-                self._console.say(f"{restart}: {cause.text}{cause.details}")
-            else:
-                self._console.say("restarting the ranks, since another node has come.")
-            try:
-                layout, counts = nodes.meet(
-                    RestartCounts(counts.restarts + 1, failures, counts.budget)
-                )
-            except RendezvousError as error:
-                self._console.say(f"cannot restart. {error}")
-                return cause.status if cause else 1
-
-    def _run_ranks(self, nodes: Nodes, layout: Layout, counts: RestartCounts) -> RoundEnd:
-        # A warning that time runs out is as true for these ranks as for those that failed.
-        held, self._signals, self._unsent = tuple(set(self._signals)), [], []
-        if self._ending:
-            raise Interrupted
-        has_input = layout.node_rank == 0 or os.isatty(0)
-        with new_folder() as folder:
-            job = self._plan.job(layout, counts, folder, held)
-            with launch(folder, job, stdin=0 if has_input else -1) as running:
-                self._running = running
-                self._pass_on()  # what has come meanwhile
-                with nodes.watch(functools.partial(folder.has, FAILING), running.end_the_ranks):
-                    outcome = running.wait(
-                        *(functools.partial(self._console.write, n) for n in (1, 2))
-                    )
-                self._running = None
-        if outcome.failures and (number := -outcome.failures[0].status) in self._signals:
-            self._ending = self._ending or number  # the ranks have no handler for it
-        return RoundEnd(_cause(outcome, job, layout), was_cut_short=bool(outcome.unfinished))
-
-    def _handle_signals(self) -> None:
-        for number in system.PASSED_ON:
-            if not system.stays_ignored(number):
-                signal.signal(number, self._on_signal)
-        if system.IS_POSIX and not system.stays_ignored(signal.SIGTSTP):
-            signal.signal(signal.SIGTSTP, self._suspend)
-
-    def _on_signal(self, number: int, _: object) -> None:
-        self._console.is_signalled = True
-        if number in system.ENDING:
-            self._ending, self._console.is_ending = self._ending or number, True
-        self._signals.append(number)
-        self._pass_on(number)
-
-    def _suspend(self, number: int, _: object) -> None:
-        self._pass_on(number)
-        os.kill(os.getpid(), signal.SIGSTOP)
-        self._pass_on(signal.SIGCONT)
-
-    def _pass_on(self, *numbers: int) -> None:
-        self._unsent += numbers
-        with contextlib.suppress(IndexError):  # not asked before, since a handler may cut in
-            while self._running:
-                self._running.pass_on(self._unsent.pop(0))
+def _log_steps_if_asked() -> None:
+    """Follow torchrun's variable. The zygote has started, so no rank inherits the handler."""
+    if os.environ.get("LOGLEVEL", "").upper() == "DEBUG":
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("mlenv run: %(asctime)s: %(message)s"))
+        logger = logging.getLogger("mlenv.launch")
+        logger.addHandler(handler)
+        logger.setLevel(logging.DEBUG)
 
 
-def _cause(outcome: Outcome, job: LocalJob, layout: Layout) -> Cause | None:
-    if not outcome.failures:
-        return None
-    first = outcome.failures[0]
-    place = f" on {socket.gethostname()}" * (len(layout.sizes) > 1)
-    is_hidden = job.ranks[first.index].prefixes[1] is None
-    return Cause(
-        "stall" if first.stall else "echo" if first.is_consequence else "failure",
-        first.time,
-        first.status if first.status > 0 else 128 - first.status,
-        first.stall or f"rank {layout.ranks[first.index]}{place} {first.ending()}",
-        f"\n{first.traceback}".rstrip() if is_hidden else "",
+def _find_nodes(plan: Plan, flags: Flags, command: list[str], signals: LauncherSignals) -> Nodes:
+    if isinstance(plan.placement, Alone):
+        return OneNode(plan.placement, plan.count, plan.max_restarts)
+    # For this process only. Torch would print a stack for a connection that is lost.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    from mlenv.launch.nodes.one_job import NodeCommand
+    from mlenv.launch.nodes.several import SeveralNodes  # which loads torch
+
+    return SeveralNodes(
+        plan.placement,
+        NodeCommand.from_flags(flags, command),
+        signals,
+        ranks=plan.count,
+        budget=plan.max_restarts,
+        exit_barrier_timeout=flags.exit_barrier_timeout(),
     )
 
 
-class _OneNode:
-    def __init__(self, placement: Alone, plan: Plan, port: int) -> None:
-        self._layout = Layout(
-            [plan.count], 0, placement.host, port, placement.run_id or new_run_id()
-        )
-
-    def meet(self, counts: RestartCounts) -> tuple[Layout, RestartCounts]:
-        return self._layout, counts
-
-    def watch(self, is_failing: object, end_the_ranks: object) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
-
-    def conclude(self, own: RoundEnd) -> RoundEnd:
-        return own
-
-    def leave(self, signal_name: str) -> None:
-        pass
+class _Stage(enum.Enum):
+    MEETING = "waits for an attempt to begin"
+    RUNNING = "runs its ranks"
+    CONCLUDING = "waits for the other nodes' ranks to end"
+    LEAVING = "leaves"
 
 
-@contextlib.contextmanager
-def _reserve_port(preferred: int) -> Iterator[int]:
-    """Bind without listening: torch's store may still bind there, but nobody is given the port."""
-    with socket.socket() as holder, contextlib.ExitStack() as stack:
+class _Agent:
+    """One node's life. Each stage has a method, which returns the next stage."""
+
+    # Of the present attempt.
+    _layout: Layout
+    _counts: RestartCounts
+    _report: NodeReport
+
+    def __init__(
+        self, plan: Plan, nodes: Nodes, console: Console, signals: LauncherSignals
+    ) -> None:
+        self._plan = plan
+        self._nodes = nodes
+        self._console = console
+        self._signals = signals
+        self._ranks_store = contextlib.ExitStack()
+        self._restarts_for: Cause | None = None
+        self._status = 0
+        self._error = ""  # with which this node ends
+
+    def run(self) -> int:
+        stage = _Stage.MEETING
         try:
-            if preferred and sys.platform == "linux":
-                # The option passes over a last job's connections in TIME_WAIT, but also over
-                # another `mlenv run`'s reservation. This name tells of that.
-                stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0mlenv-port-{preferred}")
-                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            holder.bind(("", preferred))
-        except OSError:
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-            holder.bind(("", 0))
-            instead = holder.getsockname()[1]
-            warn(f"MASTER_PORT={preferred} is not free, so the ranks meet at {instead}.")
-        port = holder.getsockname()[1]
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if sys.platform != "linux":
-            holder.close()  # elsewhere the second bind would fail
-        yield port
+            while stage is not _Stage.LEAVING:
+                _log.debug("this node %s", stage.value)
+                if stage is _Stage.MEETING:
+                    stage = self._meet()
+                elif stage is _Stage.RUNNING:
+                    stage = self._run_ranks()
+                elif stage is _Stage.CONCLUDING:
+                    stage = self._conclude()
+        except MlenvError as error:
+            self._error = str(error)
+            raise
+        finally:
+            _log.debug("this node %s", _Stage.LEAVING.value)
+            self._signals.ignore_all()
+            self._ranks_store.close()
+            self._nodes.leave(self._error)
+        return self._status
+
+    def _meet(self) -> _Stage:
+        try:
+            self._layout, self._counts = self._nodes.meet()
+        except Interrupted:
+            return self._leave_with(128 + self._signals.ending[0])
+        except RendezvousError as error:
+            if self._restarts_for is None:
+                raise
+            self._error = str(error)
+            self._console.say(f"cannot restart. {error}")
+            return self._leave_with(self._restarts_for.status)
+        return _Stage.RUNNING
+
+    def _run_ranks(self) -> _Stage:
+        held = self._signals.begin_attempt()
+        if self._signals.ending:
+            return self._leave_with(128 + self._signals.ending[0])
+        has_input = self._layout.node_rank == 0 or os.isatty(0)
+        stdout, stderr = (functools.partial(self._console.write, n) for n in (1, 2))
+        self._ranks_store.enter_context(self._plan.store(self._layout))
+        with new_folder() as folder:
+            job = self._plan.job(self._layout, self._counts, folder, held)
+            with (
+                launch(folder, job, stdin=0 if has_input else -1) as running,
+                self._signals.passed_to(running.pass_on),
+                self._nodes.watch(functools.partial(folder.has, FAILING), running.end_the_ranks),
+            ):
+                outcome = running.wait(stdout, stderr)
+        self._console.status |= outcome.has_lost_output
+        cause = self._explain(outcome.failures[0], job) if outcome.failures else None
+        if cause and self._has_died_of_warning(outcome.failures[0]) and not self._counts.restarts:
+            self._signals.ending.append(-outcome.failures[0].status)  # the script has no handler
+        self._report = NodeReport(cause, bool(outcome.unfinished), outcome.ran_to_end)
+        return _Stage.CONCLUDING
+
+    def _conclude(self) -> _Stage:
+        verdict = self._nodes.conclude(self._report)
+        self._ranks_store.close()  # only now, since other nodes' ranks use it
+        if self._signals.ending:
+            return self._leave_after_signal(verdict)
+        if verdict.cause is None or verdict.next_counts is None:
+            return self._leave_after(verdict)
+
+        cause = self._restarts_for = verdict.cause
+        if cause.is_failure:
+            _, failures, budget = verdict.next_counts
+            self._console.say(f"restart {failures} of {budget}: {cause.text}{cause.details}")
+        else:
+            self._console.say(f"restarting the ranks, since {cause.text}.")
+        return _Stage.MEETING
+
+    def _leave_after(self, verdict: Verdict) -> _Stage:
+        if cause := verdict.cause:
+            is_spent = cause.is_failure and self._counts.failures >= self._counts.budget > 0
+            self._console.say("no restart is left: " * is_spent + cause.text + cause.details)
+        if verdict.remark:
+            self._console.say(verdict.remark)
+        return self._leave_with(cause.status if cause else self._console.status)
+
+    def _leave_after_signal(self, verdict: Verdict) -> _Stage:
+        """Status 0 means that the ranks have stopped as they were asked to."""
+        has_failed = verdict.cause is not None and verdict.cause.is_failure
+        cause = verdict.cause if has_failed else self._report.cause
+        if cause is None and verdict.cause and self._report.was_cut_short:
+            return self._leave_with(128 + self._signals.ending[0])
+        if cause:
+            self._console.say(cause.text + cause.details)
+        return self._leave_with(cause.status if cause else self._console.status)
+
+    def _leave_with(self, status: int) -> _Stage:
+        self._status = status
+        return _Stage.LEAVING
+
+    def _explain(self, failure: Failure, job: LocalJob) -> Cause:
+        rank = self._layout.ranks[failure.index]
+        place = f" on {socket.gethostname()}" if len(self._layout.sizes) > 1 else ""
+        text = failure.stall or f"rank {rank}{place} {failure.ending()}"
+        reason = self._reason_for(failure)
+        if reason is Reason.EARLY_WARNING:
+            text += " before it had a handler"
+        status = failure.status if failure.status > 0 else 128 - failure.status
+        is_hidden = job.ranks[failure.index].prefixes[1] is None
+        details = f"\n{failure.traceback}".rstrip() if is_hidden else ""
+        return Cause(reason, failure.time, status, text, details)
+
+    def _reason_for(self, failure: Failure) -> Reason:
+        if failure.stall:
+            return Reason.STALL
+        if failure.is_consequence or (self._signals.ending and not failure.is_crash):
+            return Reason.CONSEQUENCE
+        # A scheduler warns every process, and may catch ranks that we have only just started again.
+        if self._has_died_of_warning(failure) and self._counts.restarts:
+            return Reason.EARLY_WARNING
+        return Reason.FAILURE
+
+    def _has_died_of_warning(self, failure: Failure) -> bool:
+        return -failure.status in self._signals.fresh_warnings

@@ -1,19 +1,18 @@
-"""What the nodes of `mlenv run` agree on. A round is one start of all their ranks."""
+"""How an attempt ends, and what follows. An attempt is one start of the ranks of all nodes."""
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Literal, NamedTuple, Protocol, get_args
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from mlenv.launch.job import Layout
 
-# Each would explain those after it. An echo, as 0.3.0 sends it, is a broken connection.
-_Kind = Literal["stall", "lost node", "failure", "echo"]
-
 
 class Interrupted(Exception):
-    """A signal to end has come while no ranks run."""
+    """A signal to end has come while the nodes meet."""
 
 
 class RestartCounts(NamedTuple):
@@ -22,39 +21,80 @@ class RestartCounts(NamedTuple):
     budget: int  # how many failures are met with a restart
 
 
-class Cause(NamedTuple):
-    kind: _Kind
+class Reason(enum.IntEnum):
+    """Why an attempt has ended early. Where several are reported, each explains those after it."""
+
+    STALL = enum.auto()
+    LOST_NODE = enum.auto()
+    EARLY_WARNING = enum.auto()  # SIGUSR1 or SIGUSR2 has killed ranks that were starting again
+    FAILURE = enum.auto()
+    NODE_LEFT = enum.auto()
+    CONSEQUENCE = enum.auto()  # such as a broken connection
+    NODE_CAME = enum.auto()
+
+
+_FREE_OF_CHARGE = (Reason.EARLY_WARNING, Reason.NODE_LEFT, Reason.NODE_CAME)
+
+
+@dataclass(frozen=True, order=True)
+class Cause:
+    """What has ended an attempt. Of several, the least is the one to tell."""
+
+    reason: Reason
     time: float
-    status: int
+    status: int  # to exit with, if no attempt follows
     text: str
     details: str = ""  # the traceback of a rank that the console does not show
 
-    def order(self) -> tuple[int, float]:
-        return get_args(_Kind).index(self.kind), self.time
+    @property
+    def is_failure(self) -> bool:
+        """Tell whether a restart for it counts against --max-restarts."""
+        return self.reason not in _FREE_OF_CHARGE
 
 
-class RoundEnd(NamedTuple):
-    """How a round ended, on one node or on all."""
+@dataclass(frozen=True)
+class NodeReport:
+    """How one node's ranks have ended."""
 
     cause: Cause | None
-    was_cut_short: bool = False  # ranks were ended for another node's sake
-    is_final: bool = False  # no round can follow
+    was_cut_short: bool = False  # they were told to end for another node's sake
+    ran_to_end: bool = False  # see `Outcome`
 
-    @property
-    def needs_restart(self) -> bool:
-        return self.cause is not None or self.was_cut_short
+
+@dataclass(frozen=True)
+class Verdict:
+    """How an attempt has ended for the whole job."""
+
+    cause: Cause | None  # None if the job has finished
+    next_counts: RestartCounts | None = None  # None if no attempt follows
+    remark: str = ""  # for the user, where the cause does not tell why none follows
+
+
+def judge(cause: Cause | None, counts: RestartCounts, why_closed: str = "") -> Verdict:
+    """Decide whether another attempt follows. `why_closed` rules that out."""
+    if cause is None:
+        return Verdict(None)
+    failures = counts.failures + cause.is_failure
+    if failures > counts.budget:
+        return Verdict(cause)
+    if why_closed:
+        return Verdict(cause, remark=f"cannot restart. {why_closed}")
+    return Verdict(cause, RestartCounts(counts.restarts + 1, failures, counts.budget))
 
 
 class Nodes(Protocol):
-    def meet(self, counts: RestartCounts) -> tuple[Layout, RestartCounts]:
-        """Begin a round. A node that has joined late gets the others' counts."""
+    """The job's nodes, one or several, as the agent of one of them sees them."""
+
+    def meet(self) -> tuple[Layout, RestartCounts]:
+        """Wait until an attempt begins that this node has a part in."""
 
     def watch(
         self, is_failing: Callable[[], bool], end_the_ranks: Callable[[], None]
     ) -> AbstractContextManager[None]:
         """While the ranks run: tell the others of a failure, and end the ranks after theirs."""
 
-    def conclude(self, own: RoundEnd) -> RoundEnd:
-        """Return how the round has ended for the job."""
+    def conclude(self, report: NodeReport) -> Verdict:
+        """Wait until the ranks of the other nodes have ended too."""
 
-    def leave(self, signal_name: str) -> None: ...
+    def leave(self, why: str) -> None:
+        """Tell the others that this node goes. `why` is the error that ends it, if any."""

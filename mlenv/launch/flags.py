@@ -43,7 +43,11 @@ FLAGS = (
     Flag("redirects", "STREAMS", "keep these streams off the console; 0:1,1:3 is by rank", "r"),
     Flag("log-line-prefix-template", "TEXT", "the prefix of --tee, such as '${hostname}:${rank} '"),
     Flag("role", "NAME", "sets ROLE_NAME, and the prefix of --tee"),
-    Flag("shutdown-timeout", "SECONDS", "the time from SIGTERM to SIGKILL (default: 30)"),
+    Flag(
+        "shutdown-timeout",
+        "SECONDS",
+        "the time from SIGTERM to SIGKILL (default: none; 30 after a failure)",
+    ),
     Flag("start-method", "M", "forkserver (Linux's default), spawn (fresh interpreters) or fork"),
     Flag("preload", "MODULE", "import this once, before the ranks are forked", has_variable=False),
     # Taken where they ask for what mlenv does anyway.

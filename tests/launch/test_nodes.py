@@ -163,12 +163,15 @@ def test_nodes_meet_in_a_file(processes, tmp_path, flags, variables):
 def test_a_node_may_begin_the_next_job_while_another_still_runs_the_last(processes):
     line = f"{WARM_RUN} -n1 --nnodes=2 --rdzv-endpoint=127.0.0.1:{env.get_random_port()}".split()
     waits = ("--no-python", "sh", "-c", "while [ $RANK = 0 -a ! -e go ]; do sleep 0.1; done")
-    first = [processes.start(*line, "--node-rank", node, *waits) for node in (0, 1)]
+    flags = ("--exit-barrier-timeout=0", "--node-rank")
+    first = [processes.start(*line, *flags, node, *waits) for node in (0, 1)]
     first[1].succeeds()
-    second = [processes.start(*line, "--node-rank", node, *PLACE) for node in (1, 0)]
-    assert [job.succeeds()[:4] for job in second] == ["1 2 ", "0 2 "]
+    early = processes.start(*line, "--node-rank=1", *PLACE, variables={"LOGLEVEL": "DEBUG"})
+    eventually(lambda: "Closed" in early.output)
     Path("go").touch()
     assert first[0].succeeds() == ""
+    assert processes.start(*line, "--node-rank=0", *PLACE).succeeds().startswith("0 2 ")
+    assert "\n1 2 " in early.succeeds()
 
 
 @pytest.mark.cluster
@@ -188,7 +191,7 @@ def test_an_mpi_launcher_names_the_nodes(cluster):
 
 @pytest.mark.cluster
 def test_two_machines_with_only_ssh(cluster):
-    """The lines of docs/run.md."""
+    """The lines of docs/nodes.md."""
     command = f"{shlex.quote(os.path.dirname(PYTHON))}/mlenv run -n 2 --nnodes 2"
     command = f"RES_OPTIONS=attempts:0 {command} --master-addr node01"
     line = f"""

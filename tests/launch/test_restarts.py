@@ -164,7 +164,8 @@ def test_srun_does_not_wait_for_a_killed_launcher(cluster):
     job = cluster("login", *line.split(), FAULTS, "loop")
     eventually(lambda: rounds(job) == [2])
     signal_launcher(1, signal.SIGKILL)
-    assert job.fails() and said(job) == ["lost node 1 (node02)"]
+    assert "nothing will start it again" in job.fails()
+    assert said(job)[0] == "lost node 1 (node02)"
 
 
 @pytest.mark.cluster
@@ -190,7 +191,7 @@ def test_a_node_joins_a_range_and_one_leaves_it(node):
     eventually(lambda: rounds(first, second) == [1, 2, 1])
     Path("stop").touch()
     assert first.succeeds() and "another node has come" in said(first)[0]
-    assert said(first)[1] == "restart 1 of 1: rank 1 on node02 was killed by SIGTERM"
+    assert said(first)[1] == "restarting the ranks, since mlenv run on node02 got SIGTERM."
 
 
 @pytest.mark.cluster

@@ -1,0 +1,182 @@
+"""The job's state, which follows from the log's events alone: no clock, no store and no torch.
+
+An event may come too late to matter, since its node wrote it on older news. It changes nothing.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from mlenv.launch import system
+from mlenv.launch.attempts import Cause, Reason, RestartCounts
+from mlenv.launch.nodes import events
+from mlenv.launch.nodes.attempt_state import AttemptState
+from mlenv.launch.nodes.events import JobEvent, NodeProfile
+
+
+class JobPhase(enum.Enum):
+    MEETING = "the nodes wait until enough have come"
+    CONFIRMING = "the members of a proposed attempt show that they are still there"
+    RUNNING = "the ranks of some member have yet to end"
+    OVER = "no attempt runs, and none will"
+
+
+@dataclass(eq=False)
+class KnownNode:
+    profile: NodeProfile
+    is_admitted: bool = False
+    is_signalled: bool = False
+    refusal: str = ""
+
+
+class JobState:
+    def __init__(self) -> None:
+        self.phase = JobPhase.MEETING
+        self.nodes: dict[str, KnownNode] = {}  # those that are there, in the order of their coming
+        self.attempt: AttemptState | None = None  # the last that was proposed
+        self.why_closed = ""
+        self.given_up: set[int | None] = set()  # the numbers of nodes that left with an error
+        self.run_id = ""  # from the first attempt on
+        self._counts = RestartCounts(0, 0, 0)
+
+    def candidates(self) -> list[KnownNode]:
+        """Return the nodes that could take part in the next attempt."""
+        return [node for node in self.nodes.values() if not (node.is_signalled or node.refusal)]
+
+    def running_attempt(self) -> AttemptState | None:
+        return self.attempt if self.phase is JobPhase.RUNNING else None
+
+    def apply(self, event: JobEvent) -> None:
+        match event:
+            case events.Joined(profile):
+                self.nodes[profile.token] = KnownNode(profile)
+            case events.Admitted(token) if token in self.nodes:
+                self._admit(self.nodes[token])
+            case events.Refused(tokens, why):
+                self._refuse(tokens, why)
+            case events.Proposed(members) if self.phase is JobPhase.MEETING:
+                self._propose(members)
+            case events.Confirmed() if self.phase is JobPhase.CONFIRMING:
+                self._confirm(event)
+            case events.Failing() | events.Ended():
+                self._note_ending(event)
+            case events.Signalled(token, number) if token in self.nodes:
+                self._note_signal(self.nodes[token], number)
+            case events.Left(token, why) if token in self.nodes:
+                self._note_leaving(self.nodes.pop(token), why)
+            case events.Lost(token) if token in self.nodes:
+                self._note_loss(self.nodes.pop(token))
+            case events.Closed(why):
+                self._close(why)
+        self._conclude_if_ended()
+
+    def _admit(self, node: KnownNode) -> None:
+        node.is_admitted = True
+        attempt = self.attempt
+        if attempt is None or len(attempt.members) >= node.profile.most or self.why_closed:
+            return
+        if self.phase is JobPhase.CONFIRMING:
+            self.phase = JobPhase.MEETING
+        elif self.phase is JobPhase.RUNNING and not (attempt.is_disturbed or attempt.reports):
+            text = f"another node has come ({node.profile.host})"
+            attempt.change = Cause(Reason.NODE_CAME, 0, 1, text)
+
+    def _refuse(self, tokens: list[str], why: str) -> None:
+        for token in self.nodes.keys() & tokens:
+            self.nodes[token].refusal = why
+            self._withdraw(token)
+        if not self.candidates():
+            self._close(why)
+
+    def _propose(self, tokens: list[str]) -> None:
+        members = {token: self.nodes[token].profile for token in tokens}
+        for token in tokens:
+            self.nodes[token].is_admitted = True
+        budget = max(profile.budget for profile in members.values())
+        number = self.attempt.id + 1 if self.attempt else 0
+        self.attempt = AttemptState(number, members, self._counts._replace(budget=budget))
+        self.phase = JobPhase.CONFIRMING
+
+    def _confirm(self, event: events.Confirmed) -> None:
+        attempt = self.attempt
+        if attempt is None or attempt.id != event.attempt:
+            return
+        attempt.confirmed[event.node] = event
+        if attempt.has_begun:
+            self.phase = JobPhase.RUNNING
+            self.run_id = self.run_id or next(iter(attempt.members.values())).run_id
+
+    def _note_ending(self, event: events.Failing | events.Ended) -> None:
+        attempt = self.running_attempt()
+        if attempt is None or attempt.id != event.attempt or not attempt.is_running(event.node):
+            return
+        if isinstance(event, events.Ended):
+            attempt.note_report(event.node, event.report)
+        else:
+            attempt.failing.add(event.node)
+
+    def _note_signal(self, node: KnownNode, number: int) -> None:
+        node.is_signalled = True
+        profile = node.profile
+        text = f"mlenv run on {profile.host} got {system.signal_name(number)}"
+        if (attempt := self.running_attempt()) and attempt.is_running(profile.token):
+            attempt.note_signal(profile.token, Cause(Reason.NODE_LEFT, 0, 128 + number, text))
+        if profile.serves_store:
+            self._close(f"The {text}, and it serves the nodes' store.")
+        elif self._is_needed(node) and (self.run_id or not profile.can_be_replaced):
+            self._close(f"The {text}, and the job needs all {profile.most} nodes.")
+        self._withdraw(profile.token)
+
+    def _note_leaving(self, node: KnownNode, why: str) -> None:
+        profile = node.profile
+        text = f"mlenv run on {profile.host} has ended"
+        if why:
+            self.given_up.add(profile.number)
+        if attempt := self.running_attempt():
+            if attempt.is_running(profile.token):
+                attempt.missing[profile.token] = Cause(
+                    Reason.FAILURE, 0, 1, text, f": {why}" * bool(why)
+                )
+            elif profile.token in attempt.leavers and profile.token not in attempt.finished:
+                attempt.has_leaver_gone = True
+        if profile.serves_store or (self._is_needed(node) and not profile.can_be_replaced):
+            self._close(f"The {text}. {why}".strip())
+        self._withdraw(profile.token)
+
+    def _note_loss(self, node: KnownNode) -> None:
+        profile = node.profile
+        if (attempt := self.running_attempt()) and attempt.is_running(profile.token):
+            attempt.missing[profile.token] = attempt.loss_of([profile.token])
+        if self._is_needed(node) and not profile.can_be_replaced:
+            self._close(
+                f"The mlenv run on {profile.host} is lost, and nothing will start it again."
+            )
+        self._withdraw(profile.token)
+
+    def _is_needed(self, node: KnownNode) -> bool:
+        """Tell whether the job has a fixed number of nodes, and this is one of them."""
+        is_spare = self.attempt is not None and node.profile.token not in self.attempt.members
+        return node.profile.fewest == node.profile.most and not (is_spare or node.refusal)
+
+    def _withdraw(self, token: str) -> None:
+        """Call off a proposal that counts on this node. No rank has started, so that is free."""
+        if self.phase is JobPhase.CONFIRMING and self.attempt and token in self.attempt.members:
+            self.phase = JobPhase.MEETING
+
+    def _close(self, why: str) -> None:
+        self.why_closed = self.why_closed or why
+        if self.phase is not JobPhase.RUNNING:
+            self.phase = JobPhase.OVER
+
+    def _conclude_if_ended(self) -> None:
+        attempt = self.running_attempt()
+        if attempt is None or not attempt.has_ended:
+            return
+        attempt.verdict = attempt.decide(self.why_closed)
+        if attempt.verdict.next_counts:
+            self._counts = attempt.verdict.next_counts
+            self.phase = JobPhase.MEETING
+        else:
+            self.why_closed = self.why_closed or "The job has ended."
+            self.phase = JobPhase.OVER

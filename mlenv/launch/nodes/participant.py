@@ -1,0 +1,202 @@
+"""The one thread that talks to the nodes' store: it follows the log, and appends what is due.
+
+Torch's calls can ignore timeouts and signals. So the agent makes none itself, and can always stop
+waiting for this thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from mlenv.core.threads import start_thread
+from mlenv.errors import MlenvError, RendezvousError
+from mlenv.launch import system
+from mlenv.launch.launcher_signals import LauncherSignals
+from mlenv.launch.nodes import events, releases
+from mlenv.launch.nodes.event_log import EventLog
+from mlenv.launch.nodes.events import JobEvent, NodeProfile
+from mlenv.launch.nodes.heartbeats import Heartbeats, Liveness, probe
+from mlenv.launch.nodes.job_state import JobPhase, JobState
+from mlenv.launch.nodes.meeting import Meeting
+from mlenv.launch.nodes.node_store import NodeStore
+from mlenv.launch.nodes.one_job import check_ids
+from mlenv.launch.placement import Several
+
+_PAUSE_WHILE_RUNNING = 0.1
+_TIME_TO_CLOSE_SOCKETS = 0.5  # for a process that dies
+
+
+class Participant:
+    # Set once the store is reached.
+    _client: dist.Store
+    _keys: dist.Store  # this job's
+    _log: EventLog
+    _heartbeats: Heartbeats
+
+    def __init__(
+        self,
+        token: str,
+        placement: Several,
+        store: NodeStore,
+        meeting: Meeting,
+        signals: LauncherSignals,
+        describe_self: Callable[[], NodeProfile],
+    ) -> None:
+        self._token = token
+        self._placement = placement
+        self._store = store
+        self._meeting = meeting
+        self._signals = signals
+        self._describe_self = describe_self
+        self._outbox: queue.SimpleQueue[JobEvent] = queue.SimpleQueue()
+        self._next_probe: dict[str, float] = {}
+        self.pause = min(max(0.02, placement.most / 1000), 1.0)  # the load grows with the nodes
+
+        # What the agent reads. It holds the lock to look at the state.
+        self.lock = threading.Lock()
+        self.state = JobState()
+        self.steps = 0  # stands still while the store does not answer
+        self.is_connected = False
+        self.has_left = False
+        self.silent_members: list[str] = []  # once this node's own ranks have ended
+        self.error: MlenvError | None = None  # which has ended the thread
+
+        # What the agent sets. A node that was taken for lost may join again only without ranks.
+        self.may_join = True
+
+    def start(self) -> None:
+        start_thread("nodes", self._run, "this node has left the others", self._on_fault)
+
+    def post(self, event: JobEvent) -> None:
+        self._outbox.put(event)
+
+    def _run(self) -> None:
+        system.hold_signals(True)  # torch 2.4 fails if one comes while it connects
+        try:
+            self._connect()
+            while True:
+                self._step()
+                self.steps += 1
+        except MlenvError as error:
+            self.error = error
+        except (RuntimeError, OSError) as error:  # torch's
+            self._on_store_gone(str(error).partition("\n")[0] or repr(error))
+
+    def _on_fault(self) -> None:
+        self.error = RendezvousError("This node can no longer follow the others.")
+
+    def _apply(self, event: JobEvent) -> None:
+        with self.lock:
+            self.state.apply(event)
+
+    def _connect(self) -> None:
+        while not self._try_to_open_log():
+            self.steps += 1
+            time.sleep(0.1)
+        self._heartbeats = Heartbeats(self._keys, self._token, self._placement.time_to_be_lost)
+        self._heartbeats.beat_if_due()  # the others read this key as soon as the node has joined
+        self.is_connected = True
+
+    def _try_to_open_log(self) -> bool:
+        place, name = self._placement, self._placement.run_id or "none"
+        client = self._store.try_to_connect()
+        if client is None:
+            return False
+        if place.is_c10d and place.number is not None:  # others may share an endpoint
+            check_ids([client.compare_set("mlenv/id", "", name).decode(), name])
+        self._client = client
+        self._keys = dist.PrefixStore(f"mlenv/job/{name if place.is_c10d else ''}", client)
+        releases.check_own_release(self._keys)
+        with self.lock:
+            self.state = JobState()
+        self._log = EventLog(self._keys, self._apply)
+        self._log.catch_up()
+        if self.state.why_closed and not place.is_elastic:
+            # This node is early for the next job at the same port, whose store is yet to come.
+            self._store.problem = f"but for a job that takes no nodes. {self.state.why_closed}"
+            return False
+        return True
+
+    def _step(self) -> None:
+        is_running = self.state.phase is JobPhase.RUNNING
+        pause = max(self.pause, _PAUSE_WHILE_RUNNING) if is_running else self.pause
+        own: JobEvent | None = None
+        with contextlib.suppress(queue.Empty):
+            own = self._outbox.get(timeout=min(pause, self._heartbeats.interval))
+
+        self._log.catch_up()
+        while event := self._due_event():  # first, so that a signal comes before what it has caused
+            self._log.append_if_current(event)
+        if own:
+            self._append_own(own)
+        if self._heartbeats.beat_if_due():
+            self._look_for_lost_nodes()
+        if not (self.state.run_id or self.state.why_closed):
+            numbers = {node.profile.number for node in self.state.nodes.values()}
+            releases.check_other_releases(self._client, self._keys, self._placement, numbers)
+
+    def _due_event(self) -> JobEvent | None:
+        me = self.state.nodes.get(self._token)
+        if me is None:
+            is_wanted = self.may_join and not (self._signals.ending or self.state.why_closed)
+            return events.Joined(self._describe_self()) if is_wanted else None
+        if self._signals.ending and not me.is_signalled:
+            return events.Signalled(self._token, self._signals.ending[0])
+        return self._meeting.due_event(self.state, me)
+
+    def _append_own(self, event: JobEvent) -> None:
+        self._log.append(event)
+        if not isinstance(event, events.Left):
+            return
+        if self._placement.file and not self.state.nodes:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(self._placement.file)
+        self.has_left = True
+        if not self._store.is_host:
+            threading.Event().wait()  # one more call would write to a file that is removed
+
+    def _look_for_lost_nodes(self) -> None:
+        tokens = list(self.state.nodes)
+        if self._token in tokens:
+            own = tokens.index(self._token)
+            tokens = tokens[own + 1 :] + tokens[:own]
+        for token in self._heartbeats.find_silent(tokens):
+            if self._is_lost(token) and not self._log.append_if_current(events.Lost(token)):
+                break
+        attempt = self.state.running_attempt()
+        if attempt and self._token in attempt.reports:
+            self.silent_members = self._heartbeats.find_silent(attempt.running())
+
+    def _is_lost(self, silent: str) -> bool:
+        """Tell whether to give up a silent node. While its ranks may be well, that needs more."""
+        attempt = self.state.running_attempt()
+        if attempt is None or not attempt.is_running(silent) or attempt.must_end(silent):
+            return True
+        if time.monotonic() < self._next_probe.get(silent, 0):
+            return False
+        keep_alive = self._placement.time_to_be_lost
+        liveness = probe(attempt.members[silent], seconds=keep_alive / 5)
+        # Once a node has finished, the ranks no longer need the network, and may yet end well.
+        if liveness is Liveness.DEAD or (liveness is Liveness.UNREACHABLE and not attempt.finished):
+            return True
+        self._next_probe[silent] = time.monotonic() + keep_alive
+        return False
+
+    def _on_store_gone(self, finding: str) -> None:
+        """Note, on this node alone, what the log can no longer tell."""
+        why = self.state.why_closed or self._store.why_gone(finding)
+        attempt = self.state.running_attempt()
+        hosts = [t for t in attempt.running() if attempt.members[t].serves_store] if attempt else []
+        if hosts:
+            time.sleep(_TIME_TO_CLOSE_SOCKETS)
+            if not self._store.is_listening():  # so its ranks are dead, and ours wait in vain
+                self._apply(events.Closed(why))
+                self._apply(events.Lost(hosts[0]))
+        self.error = RendezvousError(why)

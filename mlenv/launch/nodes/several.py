@@ -1,0 +1,332 @@
+"""The agent's side of a job on several nodes: what it waits for, and for how long."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from mlenv.core.fields import is_loopback
+from mlenv.core.threads import poll, say, start_thread
+from mlenv.errors import ConfigError, MlenvError, RendezvousError, warn
+from mlenv.launch import system
+from mlenv.launch.attempts import (
+    Cause,
+    Interrupted,
+    NodeReport,
+    Reason,
+    RestartCounts,
+    Verdict,
+    judge,
+)
+from mlenv.launch.job import Layout, new_run_id
+from mlenv.launch.launcher_signals import LauncherSignals
+from mlenv.launch.nodes import events
+from mlenv.launch.nodes.attempt_state import AttemptState
+from mlenv.launch.nodes.events import NodeProfile
+from mlenv.launch.nodes.heartbeats import listen_for_probes
+from mlenv.launch.nodes.job_state import JobPhase, JobState
+from mlenv.launch.nodes.meeting import Meeting
+from mlenv.launch.nodes.node_store import NodeStore
+from mlenv.launch.nodes.one_job import NodeCommand
+from mlenv.launch.nodes.participant import Participant
+from mlenv.launch.placement import Several
+from mlenv.launch.ports import reserve_port
+from mlenv.rendezvous.network import TIME_TO_TRY_HOST, InterfaceTrial, is_cut_off
+
+_TICK = 0.02
+_TIME_IN_SILENCE = 30.0
+_TIME_FOR_LAST_WORDS = 5.0
+
+
+class SeveralNodes:
+    _attempt: AttemptState  # the last that this node has begun
+
+    def __init__(
+        self,
+        placement: Several,
+        command: NodeCommand,
+        signals: LauncherSignals,
+        *,
+        ranks: int,
+        budget: int,
+        exit_barrier_timeout: float,
+    ) -> None:
+        self._placement = placement
+        self._command = command
+        self._signals = signals
+        self._ranks = ranks
+        self._budget = budget
+        self._exit_barrier_timeout = exit_barrier_timeout
+
+        self._token = os.urandom(6).hex()
+        self._trial = InterfaceTrial()
+        self._is_cut_off_from: dict[str, bool] = {}  # each node is tried once
+        self._probe_listener: socket.socket | None = None
+        self._master_port = contextlib.ExitStack()
+        self._confirmed: AttemptState | None = None
+        self._has_run = False
+        self._has_store_failed = False
+
+        self._store = NodeStore(placement)
+        self._meeting = Meeting(placement, command)
+        self._participant = Participant(
+            self._token, placement, self._store, self._meeting, signals, self._describe_self
+        )
+        self._participant.start()
+
+    def _describe_self(self) -> NodeProfile:
+        place, store, host = self._placement, self._store, socket.gethostname()
+        self._probe_listener = self._probe_listener or listen_for_probes(store.address)
+        return NodeProfile(
+            token=self._token,
+            host=host,
+            ranks=self._ranks,
+            number=place.number,
+            serves_store=store.is_host,
+            address=store.address,
+            master_addr=place.local_addr or ("" if store.is_near else store.address or host),
+            probe_port=self._probe_listener.getsockname()[1] if self._probe_listener else 0,
+            trial_address=self._trial.place[0],
+            trial_port=self._trial.place[1],
+            fewest=place.fewest,
+            most=place.most,
+            budget=self._budget,
+            can_be_replaced=place.can_replace_a_node,
+            given_id=place.run_id or "",
+            run_id=place.run_id or new_run_id(),
+            is_count_given=self._command.is_count_given,
+            command_digest=self._command.digest(),
+            script=self._command.script,
+            script_digest=self._command.script_digest(),
+        )
+
+    def _ticks(self) -> Iterator[float]:
+        """Yield the seconds waited so far, again and again. Raise once the store has failed.
+
+        The seconds are counted, since the job may be suspended.
+        """
+        participant, patience = self._participant, self._placement.read_timeout
+        waited = answered = 0.0
+        steps = participant.steps
+        while True:
+            error = participant.error  # read first, so that the caller sees the last events
+            yield waited
+            if participant.steps != steps:
+                steps, answered = participant.steps, waited
+            if error is None and waited - answered > patience:
+                error = RendezvousError(self._store.why_gone(f"no answer for {patience:g} s"))
+            if error:
+                self._has_store_failed = True
+                raise error
+            time.sleep(_TICK)
+            waited += _TICK
+
+    # Meeting
+
+    def meet(self) -> tuple[Layout, RestartCounts]:
+        self._participant.may_join = True
+        try:
+            self._attempt = self._wait_for_attempt()
+        except RendezvousError as error:
+            reading = "" if self._has_run else self._placement.reading
+            raise RendezvousError(f"{error}\n{reading}".strip()) from None
+        layout = self._layout()
+        number, place = layout.node_rank, self._placement
+        if place.number not in (None, number) and not (place.is_elastic or self._has_run):
+            warn(f"this is node {number}, not {place.number}: the numbers given are not unique.")
+        self._has_run = True
+        return layout, self._attempt.counts
+
+    def _wait_for_attempt(self) -> AttemptState:
+        place, ticks, has_said = self._placement, self._ticks(), False
+        while True:
+            waited = next(ticks)
+            if self._signals.ending:
+                raise Interrupted
+            with self._participant.lock:
+                state = self._participant.state
+                attempt = state.attempt if self._is_member_of_live_attempt(state) else None
+                if attempt and attempt.has_begun:
+                    self._participant.may_join = False
+                    return attempt
+                self._check_hope(state, waited)
+            if attempt and attempt is not self._confirmed:
+                self._confirm(attempt)
+            if waited > _TIME_IN_SILENCE and not has_said:
+                has_said = True
+                notice = f"waiting for the other nodes at {place.where}. {place.reading}"
+                say(f"mlenv run: {notice}".strip())
+
+    def _is_member_of_live_attempt(self, state: JobState) -> bool:
+        is_live = state.phase in (JobPhase.CONFIRMING, JobPhase.RUNNING)
+        return is_live and state.attempt is not None and state.attempt.is_running(self._token)
+
+    def _check_hope(self, state: JobState, waited: float) -> None:
+        """Raise if this node is refused, the job is closed, or the time is up."""
+        place = self._placement
+        if not self._participant.is_connected:
+            if waited > place.timeout:
+                raise RendezvousError(
+                    f"Gave up after {place.timeout:g} s: nothing answers at {place.where} "
+                    f"({self._store.problem}). Start mlenv run on that node, and check the address."
+                )
+            return
+        if (me := state.nodes.get(self._token)) and me.refusal:
+            own = f" This node runs: {shlex.join(self._command.words)}"
+            raise ConfigError(me.refusal + ("" if self._command.is_count_given else own))
+        if state.why_closed:
+            raise RendezvousError(state.why_closed)
+        if waited > place.timeout and not self._is_about_to_begin(state, waited - place.timeout):
+            raise RendezvousError(
+                f"Gave up after {place.timeout:g} s of waiting for the nodes at {place.where}. "
+                f"{self._meeting.what_is_lacking(state)}. Check that mlenv run has started on "
+                "each, with the same flags."
+            )
+
+    def _is_about_to_begin(self, state: JobState, overtime: float) -> bool:
+        """Enough nodes that came in time still get their last call, and time to confirm."""
+        has_enough = len(self._meeting.choose_members(state)) >= self._placement.fewest
+        is_in_time = overtime < self._meeting.last_call + self._placement.read_timeout
+        return has_enough and is_in_time and state.phase is not JobPhase.RUNNING
+
+    def _confirm(self, attempt: AttemptState) -> None:
+        """Each attempt has a new port, so a node that was frozen cannot get into a later one."""
+        self._confirmed = attempt
+        members = list(attempt.members.values())
+        number = list(attempt.members).index(self._token)
+        earlier, self._master_port = self._master_port, contextlib.ExitStack()
+        with earlier:
+            port = 0 if number else self._master_port.enter_context(reserve_port(0))
+
+        neighbour = members[(number + 1) % len(members)]
+        if _spans_machines(attempt) and neighbour.token not in self._is_cut_off_from:
+            self._is_cut_off_from[neighbour.token] = is_cut_off(
+                neighbour.trial_address, neighbour.trial_port, TIME_TO_TRY_HOST
+            )
+        has_failed = self._is_cut_off_from.get(neighbour.token, False)
+        self._participant.post(events.Confirmed(self._token, attempt.id, port, has_failed))
+
+    def _layout(self) -> Layout:
+        attempt = self._attempt
+        members = list(attempt.members.values())
+        return Layout(
+            sizes=[member.ranks for member in members],
+            node_rank=list(attempt.members).index(self._token),
+            master_addr=members[0].master_addr or self._placement.host,
+            master_port=attempt.confirmed[members[0].token].master_port,
+            run_id=self._participant.state.run_id,
+            interface=self._interface() if _spans_machines(attempt) else None,
+        )
+
+    def _interface(self) -> str | None:
+        attempt = self._attempt
+        peer = min(m.address for m in attempt.members.values() if not is_loopback(m.address))
+        has_failed = any(each.is_cut_off for each in attempt.confirmed.values())
+        return self._trial.interface(self._store.address, peer, has_failed=has_failed)
+
+    # Running
+
+    @contextlib.contextmanager
+    def watch(
+        self, is_failing: Callable[[], bool], end_the_ranks: Callable[[], None]
+    ) -> Iterator[None]:
+        attempt, is_over = self._attempt, threading.Event()
+
+        def run() -> None:
+            while not is_over.wait(5 * _TICK):
+                if is_failing():
+                    # If a signal to every process has killed the rank, that must be told first.
+                    if not is_over.wait(system.SAME_SIGNAL_SECONDS):
+                        self._participant.post(events.Failing(self._token, attempt.id))
+                    return
+                with self._participant.lock:
+                    must_end = attempt.must_end(self._token)
+                if must_end:
+                    end_the_ranks()
+                    return
+
+        thread = start_thread("watch", run, "this node's ranks outlast a failure on another")
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join(_TIME_FOR_LAST_WORDS)
+
+    # Concluding
+
+    def conclude(self, report: NodeReport) -> Verdict:
+        attempt, earlier_signals = self._attempt, len(self._signals.ending)
+        self._participant.post(events.Ended(self._token, attempt.id, report))
+        ticks = self._ticks()
+        while True:
+            try:
+                waited = next(ticks)
+            except MlenvError as error:
+                return self._verdict_without_store(report, str(error))
+            with self._participant.lock:
+                if attempt.verdict:
+                    return attempt.verdict
+                if len(self._signals.ending) > earlier_signals:
+                    return Verdict(attempt.cause() or report.cause)
+                if waited > self._patience() and not attempt.is_running(self._token):
+                    return self._verdict_without_waiting()
+
+    def _patience(self) -> float:
+        """Return how long to wait for the other nodes' ranks. A restart is worth a longer wait."""
+        if self._attempt.is_disturbed and not self._signals.ending:
+            return max(self._exit_barrier_timeout, self._placement.timeout)
+        return self._exit_barrier_timeout
+
+    def _verdict_without_waiting(self) -> Verdict:
+        attempt, running = self._attempt, self._attempt.running()
+        waited = f"waited {self._patience():g} s for {attempt.name(running)}"
+        if not self._signals.ending:
+            why = f"The mlenv run on {socket.gethostname()} has {waited}, and left."
+            self._participant.post(events.Closed(why))
+        cause = attempt.cause()
+        if cause is None and set(running) <= set(self._participant.silent_members):
+            cause = attempt.loss_of(running)
+        return Verdict(cause, remark=f"{waited}. To wait longer, raise --exit-barrier-timeout.")
+
+    def _verdict_without_store(self, report: NodeReport, why: str) -> Verdict:
+        """Judge by what this node knows. No other can be heard, and nothing can restart."""
+        attempt = self._attempt
+        with self._participant.lock:
+            hosts = [token for token in attempt.running() if attempt.members[token].serves_store]
+            causes = [cause for cause in (attempt.cause(), report.cause) if cause]
+            if hosts and hosts != [self._token]:
+                causes.append(attempt.loss_of(hosts))
+        if report.was_cut_short and not causes:
+            causes.append(Cause(Reason.CONSEQUENCE, 0, 1, "the ranks were ended for another node"))
+        return judge(attempt.change or min(causes, default=None), attempt.counts, why)
+
+    # Leaving
+
+    def leave(self, why: str) -> None:
+        participant = self._participant
+        participant.may_join = False
+        if participant.is_connected and not self._has_store_failed:
+            participant.post(events.Left(self._token, why))
+            poll(lambda: participant.has_left or participant.error, _TIME_FOR_LAST_WORDS)
+        if not self._store.is_host:
+            return
+        # The store goes with this process, so the others get time to read the last of it.
+        if not participant.has_left:
+            time.sleep(1 + participant.pause)
+        elif participant.state.phase is JobPhase.OVER and not self._signals.ending:
+            poll(self._is_last, self._placement.read_timeout)
+        else:
+            poll(self._is_last, 1 + participant.pause)
+
+    def _is_last(self) -> bool:
+        return not self._participant.state.nodes or self._participant.error is not None
+
+
+def _spans_machines(attempt: AttemptState) -> bool:
+    addresses = {member.address for member in attempt.members.values()}
+    return len(addresses) > 1 and not all(map(is_loopback, addresses))

@@ -1,0 +1,35 @@
+"""A job of one node, which has nobody to meet or to wait for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from mlenv.launch.attempts import NodeReport, RestartCounts, Verdict, judge
+from mlenv.launch.job import Layout, new_run_id
+from mlenv.launch.placement import Alone
+from mlenv.launch.ports import reserve_port
+
+
+class OneNode:
+    def __init__(self, placement: Alone, ranks: int, budget: int) -> None:
+        self._reservation = contextlib.ExitStack()
+        port = self._reservation.enter_context(reserve_port(placement.port))
+        self._layout = Layout([ranks], 0, placement.host, port, placement.run_id or new_run_id())
+        self._counts = RestartCounts(0, 0, budget)
+
+    def meet(self) -> tuple[Layout, RestartCounts]:
+        return self._layout, self._counts
+
+    def watch(
+        self, is_failing: Callable[[], bool], end_the_ranks: Callable[[], None]
+    ) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def conclude(self, report: NodeReport) -> Verdict:
+        verdict = judge(report.cause, self._counts)
+        self._counts = verdict.next_counts or self._counts
+        return verdict
+
+    def leave(self, why: str) -> None:
+        self._reservation.close()

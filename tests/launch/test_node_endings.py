@@ -1,0 +1,231 @@
+"""How the nodes of a job come, go and end. Each is a process on loopback."""
+
+import os
+import re
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from launch.helpers import family
+from launch.journal import CHECKPOINTS, notes, whole_attempts
+from support import WARM_RUN, eventually, is_running, script
+
+from mlenv import env
+
+KEEP_ALIVE = 1.5
+PAIR = "--nnodes=2"
+# Node 0 ends at once, and node 1 once there is a file `go`.
+UNEVEN = "echo pid $$; while [ $RANK = 1 -a ! -e go ]; do sleep 0.05; done"
+
+
+@pytest.fixture
+def node(processes):
+    """Starts the node with this number, which tells each of its steps."""
+    port = env.get_random_port()
+
+    def start(number, flags, *command, settings=""):
+        conf = f"keep_alive_interval={KEEP_ALIVE},keep_alive_max_attempt=1,last_call_timeout=0.1"
+        conf += f",is_host={number == 0},{settings}".rstrip(",")
+        line = f"{WARM_RUN} -n1 --rdzv-endpoint=127.0.0.1:{port} --rdzv-conf={conf} {flags}"
+        variables = {"LOGLEVEL": "DEBUG", "NODE": number}
+        return processes.start(*line.split(), "--node-rank", number, *command, variables=variables)
+
+    return start
+
+
+def shell(source):
+    return "--no-python", "sh", "-c", source
+
+
+def said(job):
+    """Return the launcher's lines, less those of its debug log."""
+    return re.findall(r"(?m)^mlenv run: (?!\d{4}-)(.*)", job.output)
+
+
+def wait_for_step(job, words, count=1):
+    eventually(lambda: job.output.count(words) >= count)
+
+
+def wait_until_training(size):
+    eventually(lambda: list(whole_attempts("training").values())[-1:] == [size])
+
+
+def at_exit_barrier(node, flags):
+    jobs = [node(number, flags, *shell(UNEVEN)) for number in (0, 1)]
+    wait_for_step(jobs[0], "Ended(")
+    wait_for_step(jobs[1], "pid ")
+    return jobs
+
+
+def test_the_nodes_leave_together(node):
+    jobs = at_exit_barrier(node, PAIR)
+    time.sleep(1.5)
+    assert jobs[0].popen.poll() is None
+    Path("go").touch()
+    assert all(job.succeeds() and said(job) == [] for job in jobs)
+
+
+def test_a_node_leaves_at_the_exit_barrier_timeout_and_the_other_goes_on(node):
+    first, second = at_exit_barrier(node, f"{PAIR} --exit-barrier-timeout=0.5")
+    assert re.search(r"waited 0.5 s for node 1 .*--exit-barrier-timeout", first.succeeds())
+    time.sleep(1)
+    Path("go").touch()
+    assert second.succeeds() and said(second) == []
+
+
+def test_a_signal_ends_the_wait_at_the_exit_barrier_and_no_healthy_rank(node):
+    first, second = at_exit_barrier(node, PAIR)
+    first.popen.terminate()
+    first.succeeds(30)
+    Path("go").touch()
+    assert second.succeeds() and said(second) == []
+
+
+def test_nodes_that_all_get_sigterm_wait_for_the_slowest_checkpoint(node):
+    jobs = [node(n, f"{PAIR} --shutdown-timeout=60", CHECKPOINTS, "--shard=2") for n in (0, 1)]
+    wait_until_training(2)
+    for job in jobs:
+        job.popen.terminate()
+    jobs[0].succeeds()
+    assert whole_attempts("stopped") == {0: 2}
+    assert jobs[1].succeeds() and said(jobs[0]) == said(jobs[1]) == []
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_failure_before_the_group_exists_ends_every_node(node, culprit):
+    source = f"import mlenv; assert mlenv.get_rank() != {culprit}, 'no data'; mlenv.init()"
+    program = script(source)
+    for job in [node(number, PAIR, program) for number in (0, 1)]:
+        assert job.wait(60) == 1
+        assert re.fullmatch(rf"rank {culprit} on \S+ raised AssertionError: no data", said(job)[-1])
+
+
+@pytest.mark.parametrize("killed", [0, 1])
+def test_a_killed_node_ends_ranks_that_would_not_notice(node, killed):
+    jobs = [node(number, PAIR, *shell("echo pid $$; exec sleep 600")) for number in (0, 1)]
+    eventually(lambda: all("pid " in job.output for job in jobs))
+    os.kill(jobs[killed].pid, signal.SIGKILL)
+    assert jobs[1 - killed].wait(60) == 1
+    assert said(jobs[1 - killed])[0].startswith(f"lost node {killed} ")
+
+
+def test_a_stopped_launcher_does_not_harm_its_healthy_job(node):
+    jobs = [node(number, PAIR, CHECKPOINTS) for number in (0, 1)]
+    wait_until_training(2)
+    os.kill(jobs[1].pid, signal.SIGSTOP)
+    time.sleep(2 * KEEP_ALIVE)
+    os.kill(jobs[1].pid, signal.SIGCONT)
+    Path("enough").touch()
+    assert all(job.succeeds() and said(job) == [] for job in jobs)
+    assert whole_attempts("finished") == {0: 2}
+
+
+def test_a_node_that_is_silent_after_another_has_finished_restarts_nothing(node):
+    flags = "--nnodes=1:2 --max-restarts=3"
+    jobs = [node(n, flags, *shell(UNEVEN), settings="last_call_timeout=60") for n in (0, 1)]
+    wait_for_step(jobs[0], "Ended(")
+    wait_for_step(jobs[1], "pid ")
+    os.kill(jobs[1].pid, signal.SIGSTOP)
+    time.sleep(2 * KEEP_ALIVE)
+    os.kill(jobs[1].pid, signal.SIGCONT)
+    Path("go").touch()
+    assert [job.succeeds().count("pid ") for job in jobs] == [1, 1]
+
+
+@pytest.mark.parametrize("stop_on", ["SIGUSR1", "SIGTERM"])
+def test_a_node_joins_two_others_and_leaves_them_at_no_cost(node, stop_on):
+    command = (CHECKPOINTS, f"--stop-on={stop_on}")
+    jobs = [node(number, "--nnodes=2:3", *command) for number in (0, 1)]
+    wait_until_training(2)
+    third = node(2, "--nnodes=2:3", *command)
+    wait_until_training(3)
+    third.popen.terminate()
+    assert third.wait() == (0 if stop_on == "SIGTERM" else 128 + signal.SIGTERM)
+    wait_until_training(2)
+    Path("enough").touch()
+    for job in jobs:
+        assert job.succeeds()
+        came, left = said(job)
+        assert "another node has come" in came and "got SIGTERM" in left
+    assert whole_attempts("finished") == {2: 2}
+
+
+@pytest.mark.parametrize(
+    ("flags", "signalled"), [("--nnodes=2:3", 1), ("--nnodes=2:3", 0), (PAIR, 1)]
+)
+def test_nodes_that_cannot_go_on_after_one_has_stopped_do_not_exit_with_0(node, flags, signalled):
+    jobs = [node(number, flags, CHECKPOINTS, settings="join_timeout=5") for number in (0, 1)]
+    wait_until_training(2)
+    jobs[signalled].popen.terminate()
+    assert jobs[signalled].succeeds() and whole_attempts("stopped") == {0: 2}
+    assert "cannot restart" in jobs[1 - signalled].fails()
+
+
+def test_a_sigterm_after_the_last_step_does_not_run_the_job_again(node):
+    command = (CHECKPOINTS, "--steps=1", "--shard=2")
+    jobs = [node(n, "--nnodes=1:2", *command, settings="last_call_timeout=60") for n in (0, 1)]
+    eventually(lambda: notes("finished"))
+    jobs[1].popen.terminate()
+    assert all(job.succeeds() for job in jobs) and whole_attempts("started") == {0: 2}
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=lambda n: n.name)
+def test_the_others_meet_without_a_node_that_goes_during_the_first_meeting(node, number):
+    command = shell("echo ran $WORLD_SIZE $TORCHELASTIC_RESTART_COUNT")
+    first, goes = (
+        node(n, "--nnodes=3:4", *command, settings="last_call_timeout=0.2") for n in (0, 3)
+    )
+    wait_for_step(first, "Joined(", 2)
+    os.kill(goes.pid, number)
+    others = [node(n, "--nnodes=3:4", *command) for n in (1, 2)]
+    assert all("ran 3 0\n" in job.succeeds() for job in (first, *others))
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=lambda n: n.name)
+def test_the_others_meet_without_a_node_that_goes_during_a_restart(node, number):
+    all_have_run = "touch rank$RANK; until [ $(ls rank* | wc -l) = 4 ]; do sleep 0.05; done"
+    command = shell(f"echo ran $WORLD_SIZE; {all_have_run}; [ $TORCHELASTIC_RESTART_COUNT = 1 ]")
+    flags = "--nnodes=3:5 --max-restarts=1"
+    jobs = [node(n, flags, *command, settings="last_call_timeout=3") for n in range(4)]
+    wait_for_step(jobs[3], "restart 1 of 1")
+    os.kill(jobs[3].pid, number)
+    assert [re.findall(r"ran (\d)", job.succeeds()) for job in jobs[:3]] == [["4", "3"]] * 3
+
+
+CRASHES_TWICE = """
+    import os, signal, sys, time
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    def on_warning(*_):
+        print("saved" if attempt == 2 else "crashed")
+        sys.exit(attempt < 2)
+    signal.signal(signal.SIGUSR1, on_warning)
+    print("ready")
+    time.sleep(600)
+"""
+SLOW_TO_START = """
+    import os, signal, sys, time
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    if attempt == 0:
+        sys.exit(1)
+    print("pid", os.getpid())
+    time.sleep(600 if attempt == 1 else 0)
+    signal.signal(signal.SIGUSR1, lambda *_: sys.exit(print("saved")))
+    time.sleep(600)
+"""
+
+
+def test_a_warning_is_held_across_two_crashes(run):
+    job = run(script(CRASHES_TWICE), "-n1", "--max-restarts=2", method="fork")
+    wait_for_step(job, "ready")
+    job.popen.send_signal(signal.SIGUSR1)
+    assert re.findall(r"crashed|saved", job.succeeds(60)) == ["crashed", "crashed", "saved"]
+
+
+def test_a_warning_to_every_process_that_kills_restarted_ranks_is_held_for_the_next(run):
+    job = run(script(SLOW_TO_START), "-n1", "--max-restarts=1", method="fork")
+    wait_for_step(job, "pid ")
+    for pid in filter(is_running, reversed(family(job.pid))):
+        os.kill(pid, signal.SIGUSR1)
+    assert "saved" in job.succeeds(60)
+    assert said(job)[1].endswith("rank 0 was killed by SIGUSR1 before it had a handler.")
