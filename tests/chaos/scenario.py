@@ -1,0 +1,62 @@
+"""What a seed stands for: a kind of job, and what happens to its nodes when."""
+
+import random
+from typing import NamedTuple
+
+HOSTS = ("node01", "node02", "node03")  # the first serves the nodes' store
+SECONDS_A_STEP = 0.05
+
+# The flags, and how many nodes are started at first.
+JOBS = {
+    "any number": ("--nnodes=1:3 --max-restarts=9", 2),
+    "two or three": ("--nnodes=2:3 --max-restarts=9", 3),
+    "range without restarts": ("--nnodes=1:3", 2),
+    "two and a spare": ("--nnodes=2 --rdzv-backend=c10d --max-restarts=9", 3),
+    "numbered": ("--nnodes=3 --node-rank={number} --max-restarts=9", 3),
+    "numbered without restarts": ("--nnodes=2 --node-rank={number}", 2),
+}
+JOB_WEIGHTS = (6, 3, 1, 1, 2, 1)
+ACTIONS = {"join": 5, "leave": 3, "kill": 3, "kill a rank": 2, "stop": 3, "warn": 1}
+
+
+class Action(NamedTuple):
+    time: float
+    name: str
+    host: str
+    to_all: bool = False  # to every process of the node, as a scheduler signals
+    seconds: float = 0  # of a stop
+
+
+class Scenario(NamedTuple):
+    job: str
+    flags: str
+    ranks: dict[str, int]
+    arguments: list[str]
+    actions: list[Action]
+
+
+def draw(seed):
+    chance = random.Random(seed)
+    (job,) = chance.choices(list(JOBS), JOB_WEIGHTS)
+    flags, first_nodes = JOBS[job]
+    hosts = HOSTS[:first_nodes] if job.startswith("numbered") else HOSTS
+    steps = chance.randint(20, 80)
+    arguments = [
+        f"--steps={steps}",
+        f"--stop-on={chance.choice(['SIGUSR1,SIGTERM', 'SIGUSR1,SIGTERM', 'SIGUSR1'])}",
+        f"--shard={chance.choice([0, 0, 1, 3])}",
+    ]
+
+    actions = [Action(0, "join", HOSTS[0])]
+    actions += [Action(chance.uniform(0, 0.5), "join", host) for host in hosts[1:first_nodes]]
+    span = 4 + steps * SECONDS_A_STEP  # from the first meeting to about the job's end
+    for name in chance.choices(list(ACTIONS), list(ACTIONS.values()), k=chance.randint(2, 6)):
+        # The store's node is not started again, which would begin another job.
+        spares_store = name == "join" or (name in ("leave", "kill") and chance.random() < 0.85)
+        host = chance.choice(hosts[1:] if spares_store else hosts)
+        when = chance.uniform(0.5, span)
+        actions.append(Action(when, name, host, chance.random() < 0.5, chance.uniform(0.2, 5)))
+        if name == "kill" and host != HOSTS[0] and chance.random() < 0.6:
+            actions.append(Action(when + chance.uniform(0.2, 3), "join", host))
+    ranks = {host: chance.choice([1, 1, 2]) for host in hosts}
+    return Scenario(job, flags, ranks, arguments, sorted(actions))

@@ -1,0 +1,87 @@
+"""What must hold whatever happens to a job's nodes. run.py runs many more seeds."""
+
+import os
+import signal
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from chaos.disturbing import Disturber, own_processes, send
+from chaos.scenario import draw
+from launch.journal import notes, whole_attempts
+from support import eventually
+
+SEEDS = range(*map(int, os.environ.get("CHAOS_SEEDS", "0:3").split(":")))
+TIME_TO_END = 120
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_disturbed_job(cluster, seed):
+    scenario = draw(seed)
+    disturber = Disturber(scenario, cluster)
+    launchers = disturber.launchers
+    try:
+        disturber.play()
+        nothing_hangs(launchers)
+        no_process_is_left()
+    finally:
+        send(own_processes(), signal.SIGKILL)
+        tell_story(scenario, disturber)
+    no_rank_runs_twice()
+    no_finished_job_runs_again(disturber.attempts_with_killed_rank)
+    status_0_means_finished_or_stopped_on_request(launchers)
+    if scenario.job == "any number":
+        the_job_goes_on_while_its_first_node_does(launchers)
+
+
+def nothing_hangs(launchers):
+    eventually(lambda: not any(launcher.is_running() for launcher in launchers), TIME_TO_END)
+
+
+def no_process_is_left():
+    eventually(lambda: not own_processes(), 20)
+
+
+def no_rank_runs_twice():
+    starts = Counter((note["attempt"], note["rank"]) for note in notes("started"))
+    assert set(starts.values()) <= {1}
+    sizes = {(note["attempt"], note["size"]) for note in notes("started")}
+    assert len(sizes) == len(dict(sizes))
+
+
+def no_finished_job_runs_again(attempts_with_killed_rank):
+    # A rank that is killed on its way out has failed, for all that its launcher can tell.
+    for attempt in whole_attempts("finished").keys() - attempts_with_killed_rank:
+        assert attempt == max(note["attempt"] for note in notes("started"))
+
+
+def status_0_means_finished_or_stopped_on_request(launchers):
+    was_warned = any("warn" in launcher.suffered for launcher in launchers)
+    for launcher in launchers:
+        if launcher.process.wait() != 0:
+            continue
+        own = [note for note in notes("started") if note["node"] == launcher.name]
+        last = own[-1]["attempt"]
+        pids = {note["pid"] for note in own if note["attempt"] == last}
+        assert pids <= {note["pid"] for note in notes("stopped", "finished")}, launcher.name
+        if "leave" not in launcher.suffered:
+            endings = ("finished", "stopped") if was_warned else ("finished",)
+            assert last in whole_attempts(*endings), launcher.name
+
+
+def the_job_goes_on_while_its_first_node_does(launchers):
+    first = launchers[0]
+    if not first.suffered & {"leave", "kill"}:
+        was_warned = any("warn" in launcher.suffered for launcher in launchers)
+        assert notes("finished") or was_warned
+
+
+def tell_story(scenario, disturber):
+    """Pytest shows this if the test fails, or with -rP."""
+    print(scenario.job, scenario.ranks, scenario.arguments, *disturber.diary, sep="\n")
+    statuses = {each.name: each.process.popen.poll() for each in disturber.launchers}
+    print(f"RESULT {scenario.job}: attempts {whole_attempts('started')}, statuses {statuses}")
+    print(Path("journal").read_text() if Path("journal").exists() else "no rank has started")
+    for launcher in disturber.launchers:
+        print(f"--- {launcher.name}\n{launcher.process.output}")
