@@ -32,22 +32,23 @@ def fill_environment(size: int) -> None:
 
 
 def many_variables(count: int) -> list[float]:
-    """Milliseconds to declare and read `count` keys of `.env`, and for python-dotenv alone."""
-    names = [f"KEY_{number}" for number in range(count)]
+    """Milliseconds to declare and read variables beside as many keys, and for python-dotenv."""
+    keys = [f"KEY_{number}" for number in range(count)]
+    names = keys[::2] + [f"UNSET_{number}" for number in range(count // 2)]
 
     def ours() -> None:
         env.reset()  # which forgets the file
-        for name in names:
-            env.declare(name, int).get()
+        for variable in [env.declare(name, int, default=0) for name in names]:
+            variable.get()
 
     def peer() -> None:
         values = dotenv.dotenv_values(path)
         for name in names:
-            int(values[name] or "")
+            int(values.get(name) or 0)
 
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, ".env")
-        path.write_text("".join(f"{name}=1\n" for name in names))
+        path.write_text("".join(f"{key}=1\n" for key in keys))
         os.environ["MLENV_DOTENV"] = str(path)
         runs = [[timeit.timeit(each, number=1) for each in (ours, peer)] for _ in range(5)]
         del os.environ["MLENV_DOTENV"]

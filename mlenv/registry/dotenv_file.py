@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import stat
 from collections.abc import Collection
 from typing import Final, NamedTuple
@@ -23,28 +24,25 @@ class File:
         self.override: Final = override  # its references prefer its own keys to the environment
         self._name = short_path(path)
         self._entries: list[Entry] | None = None
-        self._keys: set[str] = set()
+        self._words = set(re.findall(r"\w+", text))
+        self._has_references = "$" in text
         self._keys_with_references: set[str] = set()
 
     def entries(self) -> list[Entry]:
         if self._entries is None:
             entries = parse(self.text, self._name)
-            self._keys = {entry.key for entry in entries}
             self._keys_with_references = {entry.key for entry in entries if "$" in entry.text}
             self._entries = entries
         return self._entries
 
-    def mentions(self, word: str) -> bool:
-        return word in self.text
-
-    def may_have(self, key: str) -> bool:
+    def mentions(self, key: str) -> bool:
         """Tell whether `key` may be one of the file's, without parsing it for that."""
-        return self.mentions(key) if self._entries is None else key in self._keys
+        return key in self._words
 
     def may_expand(self, key: str) -> bool:
         """Tell whether the value of `key` may depend on other variables."""
         if self._entries is None:
-            return self.mentions(key) and self.mentions("$")
+            return self._has_references and self.mentions(key)
         return key in self._keys_with_references
 
 

@@ -26,12 +26,12 @@ class Keys:
 
     def entries(self, *words: str) -> dict[str, Entry]:
         """Return the last entry for each key, from all files or those that mention a word."""
-        files = [file for file in self.found.files if not words or any(map(file.mentions, words))]
+        files = [f for f in self.found.files if not words or any(word in f.text for word in words)]
         return {key: entry for file in files for key, entry in self.of_file(file).items()}
 
     def entry(self, key: str) -> Entry | None:
         for file in reversed(self.found.files):
-            if file.may_have(key) and key in self.of_file(file):
+            if file.mentions(key) and key in self.of_file(file):
                 return self.of_file(file)[key]
         return None
 

@@ -212,8 +212,8 @@ def _what_is_left_to(
 
 def _is_for_one_of_several(file: Source, others: Sequence[Source]) -> bool:
     """Tell whether the file describes a world of one, and the environment half of a larger one."""
-    size = file.values.get(WORLD_SIZE)
-    if size is None or size.text != "1":
+    rank, size = (file.values.get(field) for field in WORLD)
+    if size is None or size.text != "1" or (rank and rank.text != "0"):
         return False
     numbers = (value for source in others for value in source.values.only((*WORLD, *LOCAL)))
     return any(value.text != str(value.field.default) for value in numbers)
