@@ -1,8 +1,10 @@
 """Restarts, on one node and on the cluster. programs/faults.py checks that old ranks are gone."""
 
+import contextlib
 import re
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -204,3 +206,40 @@ def test_a_signal_to_one_node_during_a_restart_ends_all(node, signalled):
     signal_launcher(signalled, signal.SIGTERM)
     assert all(job.fails() for job in jobs) and rounds(*jobs) == [2]
     assert f"on node0{signalled + 1} got SIGTERM" in jobs[1 - signalled].output
+
+
+@contextlib.contextmanager
+def cut_off(cluster, host):
+    cluster(host, "ip", "link", "set", "eth0", "down").succeeds()
+    try:
+        yield
+    finally:
+        cluster(host, "ip", "link", "set", "eth0", "up").succeeds()
+
+
+@pytest.mark.cluster
+def test_a_node_that_is_cut_off_is_left_out_and_comes_back(cluster, node):
+    flags = "--nnodes=1:2 --max-restarts=1"
+    first = node(0, flags, *["loop"] * 4)
+    eventually(lambda: rounds(first) == [1])
+    second = node(1, flags, *["loop"] * 4)
+    eventually(lambda: rounds(first, second) == [1, 2])
+    with cut_off(cluster, "node02"):
+        eventually(lambda: rounds(first, second) == [1, 2, 1])
+    eventually(lambda: rounds(first, second) == [1, 2, 1, 2])
+    Path("stop").touch()
+    assert first.succeeds() and second.succeeds()
+    assert said(first)[1] == "restart 1 of 1: lost node 1 (node02)"
+
+
+@pytest.mark.cluster
+def test_a_node_that_is_cut_off_after_another_has_finished_may_end_well(cluster):
+    work = "echo ran; while [ $RANK = 1 -a ! -e go ]; do sleep 0.05; done"
+    line = f"{WARM_RUN} -n1 --rdzv-endpoint=node01:29400 {QUICK} {C10D} --no-python sh -c".split()
+    debug = {"LOGLEVEL": "DEBUG"}
+    jobs = [cluster(host, *line, work, variables=debug) for host in ("node01", "node02")]
+    eventually(lambda: "Ended(" in jobs[0].output)
+    with cut_off(cluster, "node02"):
+        time.sleep(5)  # past the keep-alive time
+        Path("go").touch()
+    assert [job.succeeds().splitlines().count("ran") for job in jobs] == [1, 1]

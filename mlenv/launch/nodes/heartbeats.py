@@ -85,12 +85,12 @@ def listen_for_probes(address: str) -> socket.socket | None:
 
 def probe(node: NodeProfile, seconds: float) -> Liveness:
     """Tell a silent node that is dead from one that is only stopped or slow."""
-    is_out_of_reach = is_loopback(node.address) and node.host != socket.gethostname()
+    is_out_of_reach = is_loopback(node.probe_address) and node.host != socket.gethostname()
     if is_out_of_reach or not node.probe_port:
         return Liveness.ALIVE  # for all that is known
     try:
-        ipaddress.ip_address(node.address)  # it comes from the store, and is not looked up
-        socket.create_connection((node.address, node.probe_port), seconds).close()
+        ipaddress.ip_address(node.probe_address)  # it comes from the store, and is not looked up
+        socket.create_connection((node.probe_address, node.probe_port), seconds).close()
     except ConnectionRefusedError:
         return Liveness.DEAD
     except (OSError, ValueError):

@@ -65,8 +65,8 @@ class Meeting:
         return events.Admitted(newcomer.token)
 
     def _proposal(self, state: JobState) -> events.Proposed | None:
-        members = self.choose_members(state)
-        if state.phase is JobPhase.RUNNING or len(members) < self._placement.fewest:
+        members = [] if state.phase is JobPhase.RUNNING else self.choose_members(state)
+        if len(members) < self._placement.fewest:
             self._last_call_ends = None
             return None
         if self._last_call_ends is None:

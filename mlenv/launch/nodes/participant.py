@@ -29,7 +29,7 @@ from mlenv.launch.nodes.node_store import NodeStore
 from mlenv.launch.nodes.one_job import check_ids
 from mlenv.launch.placement import Several
 
-_PAUSE_WHILE_RUNNING = 0.1
+_LONG_PAUSE = 0.1  # where nothing is about to happen
 _TIME_TO_CLOSE_SOCKETS = 0.5  # for a process that dies
 
 
@@ -99,7 +99,7 @@ class Participant:
     def _connect(self) -> None:
         while not self._try_to_open_log():
             self.steps += 1
-            time.sleep(0.1)
+            time.sleep(_LONG_PAUSE)
         self._heartbeats = Heartbeats(self._keys, self._token, self._placement.time_to_be_lost)
         self._heartbeats.beat_if_due()  # the others read this key as soon as the node has joined
         self.is_connected = True
@@ -119,14 +119,22 @@ class Participant:
         self._log = EventLog(self._keys, self._apply)
         self._log.catch_up()
         if self.state.why_closed and not place.is_elastic:
-            # This node is early for the next job at the same port, whose store is yet to come.
-            self._store.problem = f"but for a job that takes no nodes. {self.state.why_closed}"
+            self._outwait_earlier_job()
             return False
         return True
 
+    def _outwait_earlier_job(self) -> None:
+        """Wait until the store has gone. This node is early for the next job at the same place."""
+        self._store.problem = "only an earlier job, which takes no more nodes"
+        file = self._placement.file
+        with contextlib.suppress(RuntimeError):
+            while os.path.exists(file) if file else self._keys.check(["release"]):
+                self.steps += 1
+                time.sleep(_LONG_PAUSE)
+
     def _step(self) -> None:
         is_running = self.state.phase is JobPhase.RUNNING
-        pause = max(self.pause, _PAUSE_WHILE_RUNNING) if is_running else self.pause
+        pause = max(self.pause, _LONG_PAUSE) if is_running else self.pause
         own: JobEvent | None = None
         with contextlib.suppress(queue.Empty):
             own = self._outbox.get(timeout=min(pause, self._heartbeats.interval))

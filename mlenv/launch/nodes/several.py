@@ -81,7 +81,8 @@ class SeveralNodes:
 
     def _describe_self(self) -> NodeProfile:
         place, store, host = self._placement, self._store, socket.gethostname()
-        self._probe_listener = self._probe_listener or listen_for_probes(store.address)
+        probe_address = store.address or self._trial.place[0]  # a file gives no route
+        self._probe_listener = self._probe_listener or listen_for_probes(probe_address)
         return NodeProfile(
             token=self._token,
             host=host,
@@ -90,6 +91,7 @@ class SeveralNodes:
             serves_store=store.is_host,
             address=store.address,
             master_addr=place.local_addr or ("" if store.is_near else store.address or host),
+            probe_address=probe_address,
             probe_port=self._probe_listener.getsockname()[1] if self._probe_listener else 0,
             trial_address=self._trial.place[0],
             trial_port=self._trial.place[1],
@@ -278,7 +280,8 @@ class SeveralNodes:
 
     def _patience(self) -> float:
         """Return how long to wait for the other nodes' ranks. A restart is worth a longer wait."""
-        if self._attempt.is_disturbed and not self._signals.ending:
+        may_restart = not (self._signals.ending or self._participant.state.why_closed)
+        if self._attempt.is_disturbed and may_restart:
             return max(self._exit_barrier_timeout, self._placement.timeout)
         return self._exit_barrier_timeout
 
