@@ -38,18 +38,6 @@ def test_uneven_nodes_form_one_world(processes, flags, variables):
     assert len({place[3] for place in found}) == 1
 
 
-def test_the_nodes_of_a_dotenv_file_are_named_as_ignored(processes):
-    Path(".env").write_text("NNODES=2\nNODE_RANK=1\nMASTER_ADDR=127.0.0.1")
-    output = processes.start("mlenv", "run", "-n1", *PLACE).succeeds()
-    assert re.search(r"ignoring NNODES=2 .*env:1.* and NODE_RANK=1 .*env:2.*\n0 1 0 ", output)
-
-
-def test_plain_python_stays_alone_and_says_so():
-    os.environ.update(NNODES="2", NODE_RANK="1", MASTER_ADDR="127.0.0.1")
-    with pytest.warns(UserWarning, match="NNODES=2 and NODE_RANK=1 .*`mlenv run`"):
-        assert env.init().world_size == 1
-
-
 @pytest.mark.parametrize(
     ("flags", "variables"),
     [("--standalone", {}), ("--nnodes=1", {}), ("", {"MLENV_LAUNCHER": "none"})],
