@@ -74,7 +74,7 @@ def _nearest_user_frame() -> tuple[FrameType, int]:
     frame, depth = sys._getframe(1), 1
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_PACKAGE)
-        or frame.f_globals.get("__name__") == "contextlib"
+        or frame.f_globals.get("__name__") in ("contextlib", "torch._dynamo.eval_frame")
     ):
         frame, depth = frame.f_back, depth + 1
     return frame, depth

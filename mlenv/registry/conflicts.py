@@ -97,22 +97,27 @@ def _alone_by_dotenv(layers: Resolution) -> _Conflict | None:
 
 def _alone_among_nodes(layers: Resolution) -> _Conflict | None:
     """Every node would be the master of a world of one."""
-    nodes = next((source.other_nodes for source in layers.launchers if source.other_nodes), None)
-    size = layers.value(WORLD_SIZE)
-    if nodes is None or size or layers.forced or not layers.is_alone():
+    nodes = next((source.other_nodes for source in layers.found if source.other_nodes), None)
+    if nodes is None or _is_settled(layers) or not layers.is_alone():
         return None
+    supplier = layers.supplier(WORLD_SIZE)
+    if supplier and supplier.kind != "dotenv" and not _unexplained(layers, WORLD_SIZE):
+        return None  # the program, or a launcher, has made this world of one
     return _Conflict(
         f"{nodes}, but no launcher has numbered its ranks. Start the script with `mlenv run` on "
-        "each node, or set MLENV_LAUNCHER=none to run alone."
+        "each node, or set MLENV_LAUNCHER=none in the job's environment to run alone."
     )
+
+
+def _is_settled(layers: Resolution) -> bool:
+    """Tell whether MLENV_LAUNCHER has chosen. One in `.env` may itself be left over."""
+    return layers.forced is not None and not layers.inputs.is_from_dotenv(LAUNCHER)
 
 
 def _unexplained(layers: Resolution, field: Field[int]) -> Value[int] | None:
     """Return a standard variable that wins, and that neither program nor known launcher has set."""
     supplier = layers.supplier(field)
-    if supplier is None or not supplier.launcher.is_unmarked:
-        return None
-    if layers.forced and not layers.inputs.is_from_dotenv(LAUNCHER):  # which may be left over too
+    if supplier is None or not supplier.launcher.is_unmarked or _is_settled(layers):
         return None
     value = supplier.values[field]
     is_variable = layers.inputs.inherited.text(field.variable) is not None

@@ -70,7 +70,7 @@ def reason_for_value(name, old, new):
         and differ_only_in(name, old, new, "launcher")
     ):
         return "a world of one in .env is not the launcher of a larger group"
-    if "JOB_COMPLETION_INDEX" in environ and is_guess:
+    if "JOB_COMPLETION_INDEX" in environ and (is_guess or environ.get("RANK") == "0"):
         return "a pod's index counts beside RANK=0"
     if "LOCAL_SIZE" in environ and "LOCAL_WORLD_SIZE" in environ:
         return "LOCAL_WORLD_SIZE does not overrule DeepSpeed"

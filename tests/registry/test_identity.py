@@ -175,12 +175,16 @@ def test_a_first_pod_that_cannot_be_told_from_its_worker_is_refused():
 
 
 @pytest.mark.parametrize("variables", [{"NNODES": "2", "NODE_RANK": "1"}, {"PET_NNODES": "1:4"}])
-def test_plain_python_on_one_of_several_nodes_is_no_master(variables):
-    inherit(variables)
+@pytest.mark.parametrize(
+    ("image", "dotenv"), [({}, ""), (IMAGE, ""), ({}, "WORLD_SIZE=1"), ({}, "MLENV_LAUNCHER=none")]
+)
+def test_plain_python_on_one_of_several_nodes_is_no_master(variables, image, dotenv):
+    Path(".env").write_text(dotenv)
+    inherit(variables | image)
     for read in ABOUT_THE_RANK:
         with pytest.raises(ConfigError, match=r"NNODES=.*`mlenv run`.*MLENV_LAUNCHER=none"):
             read()
-    os.environ["MLENV_LAUNCHER"] = "none"
+    inherit({"MLENV_LAUNCHER": "none"})
     assert env.topology().world_size == 1
 
 
