@@ -54,7 +54,6 @@ class Several(NamedTuple):
     read_timeout: float
     torch_settings: dict[str, float]
     reading: str  # tells the user where the numbers came from
-    is_inferred: bool  # nobody gave the number of nodes: it is the launcher's or the platform's
 
     @property
     def is_elastic(self) -> bool:
@@ -78,7 +77,6 @@ class _Numbers(NamedTuple):
     starter: Source | None
     is_starters: bool  # its ranks are the nodes
     reading: str
-    is_inferred: bool
 
 
 class _Address(NamedTuple):
@@ -238,9 +236,8 @@ def _several(
         run_id=flags.parse("rdzv-id", str),
         timeout=timeout,
         read_timeout=setting("read_timeout", seconds) or 60,
-        torch_settings={"join_timeout": timeout, **torchs},
+        torch_settings=torchs,
         reading=numbers.reading,
-        is_inferred=numbers.is_inferred,
     )
 
 
@@ -339,8 +336,7 @@ def _numbers(flags: Flags, outer: Source | None) -> _Numbers | None:
     launched = starter.values.get(RANK) if starter else None
     if is_c10d and not (node or launched):
         reading = f"If more nodes have come than {nodes} allows, this one may have no place."
-        reading = reading if nodes else ""
-        return _Numbers(None, span, is_c10d, starter, False, reading, nodes is None)
+        return _Numbers(None, span, is_c10d, starter, False, reading if nodes else "")
     number = node.parse(parse_index) if node else launched.get() if launched else 0
     span = span or ((size.get(), size.get()) if size else None)
     said_number, said_count = node or launched or "no --node-rank, so 0,", nodes or size
@@ -364,7 +360,7 @@ def _numbers(flags: Flags, outer: Source | None) -> _Numbers | None:
         f"{said_count} as the number of nodes. If that is wrong, as where WORLD_SIZE counts all "
         "processes, pass --nnodes and --node-rank."
     )
-    return _Numbers(number, span, is_c10d, starter, is_starters, reading, nodes is None)
+    return _Numbers(number, span, is_c10d, starter, is_starters, reading)
 
 
 def _refuse_conflict(outer: Source | None) -> None:
