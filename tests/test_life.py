@@ -7,6 +7,7 @@ Several NCCL ranks share one GPU by taking each for a host of its own.
 import re
 
 import pytest
+import torch
 from support import PYTHON, ROOT, TESTS, TRAIN, WARM_PYTHON, eventually, output_of, script
 
 from mlenv import env
@@ -124,7 +125,9 @@ def test_a_rank_that_exits_does_not_wait_for_ranks_that_wait_for_it(pair):
 
 @pytest.mark.usefixtures("finalising")
 @pytest.mark.parametrize("end", ["exit", "with"])
-def test_a_rank_at_its_end_waits_in_silence_while_rank_0_saves(pair, end):
+def test_a_rank_at_its_end_waits_in_silence_while_rank_0_saves(pair, backend, end):
+    if (backend, end) == ("gloo", "exit") and torch.__version__ < "2.8":
+        pytest.skip("this torch cannot tell that a collective of gloo's is pending")
     assert [process.succeeds() for process in pair(LIFE, "saving", end)] == ["ok\n"] * 2
 
 

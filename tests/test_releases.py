@@ -42,6 +42,22 @@ def test_a_rank_of_another_release_is_refused_with_both_names(processes, release
         assert refusal in old.fails()
 
 
+@pytest.mark.parametrize("old_node", [0, 1])
+def test_a_node_of_another_release_is_refused_with_both_names(processes, old_node):
+    flags = f"-n1 --nnodes=2 --rdzv-endpoint=127.0.0.1:{env.get_random_port()}"
+    nodes = [
+        processes.start(
+            *(WARM_PYTHON, Path(PYTHON).with_name("mlenv"), "run", *flags.split()),
+            *(f"--node-rank={number}", "--no-python", "true"),
+            variables={"PYTHONPATH": path},
+        )
+        for number, path in {old_node: source_of("0.3.1"), 1 - old_node: ""}.items()
+    ]
+    for node in nodes:
+        assert f"release of mlenv: {mlenv.__version__} on " in node.fails()
+        assert f"0.3.1 or earlier on node {old_node}" in node.output
+
+
 @pytest.mark.parametrize("release", COMMITS)
 def test_what_a_release_has_pickled_still_loads(processes, release):
     old = processes.start(WARM_PYTHON, PICKLING, variables={"PYTHONPATH": source_of(release)})

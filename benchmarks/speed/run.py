@@ -64,6 +64,8 @@ def getters() -> None:
         row(f"`{call}` after `init()` / torch's `get_rank()`", *times, "ns", 1 / 2)
     for case, times in found["others"].items():
         row(f"{case} / `os.environ`", *times, "ns", 3)
+    for count, times in found["many"].items():
+        row(f"{count} declared variables beside {count} keys / python-dotenv", *times, "ms", 5)
     print(f"| graphs for a function that calls getters | {found['graphs']} | | | 1 | |")
 
 

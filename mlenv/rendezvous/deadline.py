@@ -13,8 +13,7 @@ from collections.abc import Iterator
 
 from mlenv.core.threads import Deadline
 from mlenv.errors import RendezvousError
-
-CALLED_OFF = "MLENV_RUN_CALLED_OFF"  # holds the file's path
+from mlenv.launchers.torchrun import CALLED_OFF
 
 
 def is_called_off() -> bool:

@@ -90,7 +90,7 @@ class Creation:
             monitor = Monitor(watched, call.links, times, timeout)
         teardown = Teardown(
             has_peers=self._size > 1,
-            device=self._device,
+            nccl_device=self._device if backend == "nccl" else None,
             timeout=timeout,
             may_others_work=monitor.may_others_work if monitor else lambda: True,
         )

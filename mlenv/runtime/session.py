@@ -13,6 +13,7 @@ from mlenv.errors import NotSetError, call_site
 from mlenv.registry import setters
 from mlenv.registry.current import current
 from mlenv.registry.getters import get_local_rank_optional, get_world_size
+from mlenv.registry.resolution import check_group
 from mlenv.registry.state import state, usable_group
 from mlenv.registry.topology import Topology, current_values, to_topology
 from mlenv.registry.torch_bridge import BaseSession, default_group, traceable
@@ -142,6 +143,8 @@ def get_device() -> torch.device:
 
 def has_peers(helper: str) -> bool:
     if usable_group() is not None:
+        if state.session is None and (resolution := current().resolution).has_foreign_group:
+            check_group(resolution, f"{helper} at {call_site()}")
         return get_world_size() > 1
     if current().resolution.is_alone():
         return False

@@ -46,11 +46,11 @@ class Teardown:
         self,
         *,
         has_peers: bool,
-        device: torch.device | None = None,
+        nccl_device: torch.device | None = None,
         timeout: float = 0.0,
         may_others_work: Callable[[], bool] = bool,
     ) -> None:
-        self._device = device
+        self._nccl_device = nccl_device
         self._timeout = timeout
         self._may_others_work = may_others_work
         self._began = time.time()
@@ -122,8 +122,8 @@ class Teardown:
         return True
 
     def _finish_and_destroy(self) -> None:
-        if _DESTROYING_ABORTS and self._device is not None and self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        if _DESTROYING_ABORTS and self._nccl_device is not None:
+            torch.cuda.synchronize(self._nccl_device)
         _destroy()
 
     def _in_thread(self, task: Callable[[], None]) -> threading.Event:

@@ -4,7 +4,18 @@ import socket
 from pathlib import Path
 
 import pytest
-from support import PROBE, PYTHON, ROOT, TESTS, TRAIN, WARM_PYTHON, assert_trained, reports, script
+from support import (
+    PROBE,
+    PYTHON,
+    ROOT,
+    TESTS,
+    TRAIN,
+    WARM_PYTHON,
+    WARM_RUN,
+    assert_trained,
+    reports,
+    script,
+)
 
 from mlenv import env
 
@@ -88,3 +99,30 @@ def test_a_model_that_goes_right_after_its_group_does_not_hang(processes):
     program = PROGRAMS / "short_lived_models.py"
     port = env.get_random_port()
     assert [p.wait(90) for p in [processes.rank(program, r, 3, port) for r in range(3)]] == [0] * 3
+
+
+@pytest.mark.parametrize(("failing", "roll_call"), [(0, 1), (1, 1), (1, 0)])
+def test_init_ends_when_the_launcher_says_that_a_peer_has_failed(processes, failing, roll_call):
+    """The shutdown timeout outlasts this test's deadline."""
+    command = (*WARM_RUN.split(), "-n2", "--shutdown-timeout=600", PROGRAMS / "stopping_early.py")
+    job = processes.start(*command, variables={"FAILING": failing, "MLENV_ROLL_CALL": roll_call})
+    assert job.wait(60) == 3, job.output
+    assert "RendezvousError: The launcher is ending the ranks" in job.output
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    ("variables", "address"), [({}, "127.0.0.1"), ({"MASTER_ADDR": "node01"}, "node01")]
+)
+def test_a_step_on_one_node_opens_its_store_on_loopback_only(cluster, variables, address):
+    program = script("""
+        import socket
+        from mlenv import env
+
+        with env.init() as ctx, socket.socket() as outsider:
+            is_open = outsider.connect_ex((socket.gethostname(), ctx.master_port)) == 0
+            env.print_master(env.get_master_addr(), is_open)
+            env.barrier()
+    """)
+    job = cluster("login", "srun", "-Q", "-N1", "-n2", WARM_PYTHON, program, variables=variables)
+    assert f"{address} {bool(variables)}\n" in job.succeeds()

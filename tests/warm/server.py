@@ -104,6 +104,7 @@ def run_without_finalising():
 
 become(*serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2]))
 if "WARM_FINALISE" in os.environ:
+    atexit.register(gc.unfreeze)  # or triton reports all that is frozen as leaked
     script_globals = runpy.run_path(sys.argv[0], run_name="__main__")
 else:
     run_without_finalising()

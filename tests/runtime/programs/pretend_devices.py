@@ -9,6 +9,7 @@ from mlenv import env
 
 visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
 torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: len(visible)
+torch.distributed.is_backend_available = lambda name: name == "gloo"
 torch.cuda.set_device = lambda _: None
 torch.cuda.get_device_properties = lambda index: types.SimpleNamespace(
     uuid="" if os.environ.get("NO_UUID") else f"GPU-{visible[index]}"
