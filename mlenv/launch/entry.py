@@ -1,4 +1,4 @@
-"""Where a fresh interpreter begins: `entry.py NAME FILE`, as `starting.start` runs it."""
+"""Where a fresh interpreter begins: `entry.py NAME FILE ...`, as `starting.start` runs it."""
 
 import os
 import pickle
@@ -10,4 +10,5 @@ if __name__ == "__main__":
         sys.path[:] = pickle.load(file)
         role = pickle.load(file)
     os.remove(sys.argv[2])
+    sys.orig_argv[1:] = sys.argv[3:]  # the caller's, to be handed on in turn
     role.run()

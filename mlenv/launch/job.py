@@ -19,7 +19,7 @@ from mlenv.registry.state import state
 StartMethod = Literal["forkserver", "spawn", "fork"]
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 # Marks in a job's folder.
-CALLED_OFF = "called-off"  # the ranks can no longer meet, so `init()` need not wait
+CANNOT_MEET = "cannot-meet"  # a rank is gone or about to be, so `init()` need not wait
 RAN_TO_END = "ran-to-end"  # a rank's script asked `should_stop()`, and was never told to
 
 

@@ -16,6 +16,7 @@ from mlenv.launch import placement, store, system, work
 from mlenv.launch.attempts import RestartCounts
 from mlenv.launch.caller import START_METHODS, choose_start_method
 from mlenv.launch.flags import BadValue, Flags, Given
+from mlenv.launch.import_variables import changes_in_script
 from mlenv.launch.job import (
     ERROR_FILE,
     Folder,
@@ -25,10 +26,9 @@ from mlenv.launch.job import (
     StartMethod,
     Work,
 )
-from mlenv.launch.preloading import COMPILER, COMPILERS_VARIABLES, Preload
+from mlenv.launch.preloading import COMPILER, Preload
 from mlenv.launch.rank_environment import rank_environ, shared_environ
 from mlenv.launch.spawning import visible_gpus
-from mlenv.registry.current import current
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _DEVICES = ("auto", "cpu", "gpu", "xpu")
@@ -42,7 +42,6 @@ class Plan:
         self._flags = flags
         self._work, self._command = _choose_work(flags, command)
         self._is_program = self._work is work.run_program
-        self._path = _path_for(self._work, command[0])
         self.start_method = self._start_method()
         self.max_restarts = flags.parse("max-restarts", parse_index) or 0
         timeout = flags.get("shutdown-timeout", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
@@ -54,10 +53,14 @@ class Plan:
         self.placement = placement.settle(flags, outer)
         promised = outer.promised_ranks if outer else None
         wanted = flags.parse("nproc-per-node", _parse_count) or (promised and promised.get())
-        self.preload = self._preload(is_used_once=wanted == 1 and not self.max_restarts)
 
         environ = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **shared_environ()}  # as under torchrun
         for_several = {"OMP_NUM_THREADS": "1"} | environ
+        self._path = _path_for(self._work, command[0], environ)
+        self.preload = self._preload(
+            environ if wanted == 1 else for_several,
+            is_used_once=wanted == 1 and not self.max_restarts,
+        )
         # The zygote that counts is of use again in the usual case, which is several ranks.
         self.count = wanted if isinstance(wanted, int) else self._count(for_several)
         self.environ = for_several if self.count > 1 else environ
@@ -117,16 +120,19 @@ class Plan:
             return "fork"  # a program has no use for our torch
         return choose_start_method(given.text if given else None)
 
-    def _preload(self, *, is_used_once: bool) -> Preload | None:
-        modules = tuple(self._flags.all("preload"))
-        if self.start_method == "forkserver" and not self._is_program:
-            # The script loads `.env` later, and the compiler would have read its variables by then.
-            keys = current().inputs.dotenv.entries(*COMPILERS_VARIABLES)
-            waits = is_used_once or any(key.startswith(COMPILERS_VARIABLES) for key in keys)
-            return Preload(() if waits else (COMPILER,), modules, tuple(self._path))
-        if given := self._flags.get("preload"):
-            warn(f"{given} needs a Python script and the forkserver. Remove the flag.")
-        return None
+    def _preload(self, environ: dict[str, str], *, is_used_once: bool) -> Preload | None:
+        if self.start_method != "forkserver" or self._is_program:
+            if given := self._flags.get("preload"):
+                warn(f"{given} needs a Python script and the forkserver. Remove the flag.")
+            return None
+        is_script = self._work is work.run_script
+        changes = changes_in_script(self._command[0], environ) if is_script else []
+        if any(change.is_above_torch for change in changes):
+            return None
+        # The compiler imports triton, which cannot read its variables again.
+        sets_tritons = any(change.variable.startswith("TRITON_") for change in changes)
+        optional = () if is_used_once or sets_tritons else (COMPILER,)
+        return Preload(optional, tuple(self._flags.all("preload")), tuple(self._path))
 
     def _count(self, environ: dict[str, str]) -> int:
         given = self._flags.get("nproc-per-node")
@@ -164,10 +170,13 @@ def _choose_work(flags: Flags, command: list[str]) -> tuple[Work, list[str]]:
     return work.run_program, command
 
 
-def _path_for(chosen: Work, target: str) -> list[str]:
+def _path_for(chosen: Work, target: str, environ: dict[str, str]) -> list[str]:
     """Return the `sys.path` that `python` would give the script."""
     is_safe = getattr(sys.flags, "safe_path", False) or sys.flags.isolated
     libraries = sys.path[0 if is_safe else 1 :]
+    added = environ.get("PYTHONPATH", "")
+    if added != os.environ.get("PYTHONPATH", "") and not sys.flags.ignore_environment:  # by `.env`
+        libraries[:0] = map(os.path.abspath, added.split(os.pathsep))
     if chosen is work.run_script and work.is_bundle(target):
         return [os.path.abspath(target), *libraries]
     if is_safe:

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import gc
 import io
 import os
@@ -14,16 +15,19 @@ import sys
 import time
 import traceback
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import cloudpickle
 
 from mlenv.core.threads import flush
 from mlenv.errors import is_broken_connection
-from mlenv.launch import internals, preloading, system
-from mlenv.launch.job import RAN_TO_END, Failure, Folder, LocalJob
+from mlenv.launch import internals, starting, system
+from mlenv.launch.hidden_modules import HiddenModules
+from mlenv.launch.job import CANNOT_MEET, RAN_TO_END, Failure, Folder, LocalJob
+from mlenv.launch.preloading import imports
 from mlenv.launch.starting import ScriptExit
+from mlenv.launchers.torchrun import CALLED_OFF
 from mlenv.registry.state import state
 from mlenv.runtime.stop_requests import START, requests
 
@@ -42,7 +46,7 @@ class Rank:
         job, inherited_modules = self.job, set(sys.modules)
         self._start_afresh()
         self._prepare_exit()
-        status = self._work()
+        status = self._work_with_hidden_modules() if job.kind == "script" else self._work()
         # A fork of the user's program must not go on in it. A failure must not wait for threads.
         gains_time = status or job.start_method == "forkserver"
         if job.is_function and (
@@ -63,7 +67,8 @@ class Rank:
         system.unbuffer_c_output()
         state.forget_parent()
         requests.forget()
-        state.start_afresh(dict.fromkeys(os.environ) | setup.environ, job.import_directory)
+        environ = imports.applied_to(setup.environ) | {CALLED_OFF: self.folder.file(CANNOT_MEET)}
+        state.start_afresh(dict.fromkeys(os.environ) | environ, job.import_directory)
         signal.set_wakeup_fd(-1)
         for number in system.HELD:
             default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
@@ -75,14 +80,22 @@ class Rank:
                 torch.set_num_threads(1)  # OpenMP's threads did not come along
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()
-        if job.kind == "script":
-            preloading.watch_late_variables(self._say_once)
         gc.enable()
 
-    def _say_once(self, topic: str, message: str) -> None:
-        is_shown = self.job.ranks[self.index].prefixes[1] is not None
-        if is_shown and self.folder.mark(f"said-{topic}"):
-            print(message, file=sys.stderr)
+    def _work_with_hidden_modules(self) -> int:
+        start_again = functools.partial(self._start_again, list(sys.path))
+        modules = HiddenModules(imports, start_again)
+        modules.hide()
+        status = self._work()
+        modules.reveal_all()
+        return status
+
+    def _start_again(self, path: list[str]) -> NoReturn:
+        """Run the script from its first line, in a fresh interpreter with this process's id."""
+        system.hold_signals(True)
+        sys.path[:] = path
+        rank = replace(self, job=replace(self.job, start_method="spawn"))
+        starting.become(rank, self.job.ranks[self.index].environ, self.folder.path)
 
     def _prepare_exit(self) -> None:
         # Gloo's threads need the GIL to free the last collective's tensors. A destructor that

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from mlenv.core.process import after_fork
 from mlenv.core.threads import flush, poll
@@ -76,7 +76,7 @@ def start(
         return Child(_fork(role, standard, keep))
     file = store(role, directory)
     process = subprocess.Popen(
-        [sys.executable, *internals.interpreter_flags(), _ENTRY, type(role).__name__, file],
+        _command(role, file),
         stdin=standard[0],
         stdout=standard[1],
         stderr=standard[2],
@@ -85,6 +85,17 @@ def start(
         start_new_session=system.IS_POSIX,
     )
     return Child(process.pid, process, file)
+
+
+def become(role: Role, environ: Mapping[str, str], directory: str) -> NoReturn:
+    """Replace this process by a fresh interpreter that runs `role`."""
+    os.execve(sys.executable, _command(role, store(role, directory)), environ)
+
+
+def _command(role: Role, file: str) -> list[str]:
+    """This process's own arguments follow, so that `ps` shows which job the new one is of."""
+    own = [_ENTRY, type(role).__name__, file]
+    return [sys.executable, *internals.interpreter_flags(), *own, *sys.orig_argv[1:]]
 
 
 def store(role: Role, directory: str | None) -> str:

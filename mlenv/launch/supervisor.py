@@ -25,7 +25,7 @@ from mlenv.core.threads import poll, start_thread
 from mlenv.core.wording import name_ranks
 from mlenv.errors import STALL_STATUS
 from mlenv.launch import internals, starting, system
-from mlenv.launch.job import CALLED_OFF, ERROR_FILE, RAN_TO_END, Failure, Folder, LocalJob, Outcome
+from mlenv.launch.job import CANNOT_MEET, ERROR_FILE, RAN_TO_END, Failure, Folder, LocalJob, Outcome
 from mlenv.launch.output import LogFiles, Relay, Screen, open_channel, write_all
 from mlenv.launch.rank import Rank
 
@@ -57,7 +57,7 @@ class Supervisor:
     outcome: int
     stdin: int
     listener: int
-    may_fork: bool = True
+    why_not_fork: str = ""
     problem: str = ""  # why no rank can be started
 
     @property
@@ -73,13 +73,13 @@ class Supervisor:
         if system.IS_POSIX:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             starting.private.add(self.outcome)
-        job = self.job if self.may_fork else dataclasses.replace(self.job, start_method="spawn")
+        job = dataclasses.replace(self.job, start_method="spawn") if self.why_not_fork else self.job
         ranks = _Ranks(job, self.folder)
         try:
             if not self.problem:
                 ranks.start(self.stdin, self.listener)
-                if not self.may_fork:
-                    ranks.say("an import has started the GPU, so each rank is a fresh interpreter.")
+                if self.why_not_fork and job.preload and job.preload.required:  # in vain
+                    ranks.say(f"{self.why_not_fork}, so each rank is a fresh interpreter.")
             self._report(Outcome([], [], self.problem) if self.problem else ranks.watch())
         except _CallerIsGone:
             ranks.kill_all()
@@ -234,7 +234,7 @@ class _Ranks:
         pid = self._running.pop(index)
         if failure := self._failure(index, status, when):
             self._failures[index] = failure
-            self._folder.mark(CALLED_OFF)
+            self._folder.mark(CANNOT_MEET)
         if failure and not self._is_dead_shell(index):
             system.kill_sessions([pid])
         elif system.session_is_running(pid):
@@ -277,7 +277,7 @@ class _Ranks:
     def _on_order(self, number: int, is_delivered: bool) -> None:
         if number == END_THE_RANKS:
             self._is_told_to_end = True
-            self._folder.mark(CALLED_OFF)
+            self._folder.mark(CANNOT_MEET)
         elif number not in system.PASSED_ON:  # job control; without a terminal SIGTSTP is ignored
             for pid in self._living().values():
                 system.send_to_group(pid, signal.SIGSTOP if number == signal.SIGTSTP else number)

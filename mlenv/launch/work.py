@@ -121,6 +121,7 @@ def _new_main(*flags: str) -> types.ModuleType:
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     sys.orig_argv[:] = sys.executable, *flags, *sys.argv
+    system.set_command_line(sys.orig_argv)
     return main
 
 

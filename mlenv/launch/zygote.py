@@ -18,15 +18,15 @@ from mlenv.core.process import after_fork
 from mlenv.core.threads import say
 from mlenv.errors import ConfigError
 from mlenv.launch import preloading, starting, system
+from mlenv.launch.import_variables import is_read_on_import
 from mlenv.launch.preloading import Preload
 from mlenv.launch.supervisor import Supervisor
 
-# Read when Python, torch or their libraries load. A change to one calls for a new zygote.
-_NAMES_READ_AT_IMPORT = ("LANG", "LANGUAGE", "TZ", "TZDIR", "TMP", "TMPDIR", "TEMP")
-_PREFIXES_READ_AT_IMPORT = (
-    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "ATEN_", "NPY_", "NUMPY_"),
-    *("TORCH", "PYTORCH_", "C10_", "GLOG_", "CUDA_", "HIP_", "ROCR_", "HSA_", "ZE_"),
+# Read when Python or a GPU's driver loads. Like torch's, a change to one calls for a new zygote.
+_NAMES_READ_AT_START = ("LANG", "LANGUAGE", "TZ", "TZDIR", "TMP", "TMPDIR", "TEMP")
+_PREFIXES_READ_AT_START = (
     *("PYTHON", "LD_", "DYLD_", "MALLOC_", "GLIBC_", "LC_"),
+    *("CUDA_", "HIP_", "ROCR_", "HSA_", "ZE_"),
 )
 _REQUEST_SIZE = 4096  # a path, padded so that requests stay apart on a stream
 _MOST_DESCRIPTORS = 6
@@ -53,7 +53,6 @@ class Zygote:
         system.hold_signals(True)
         gc.disable()
         problem = self._import(self.preload) if self.preload else ""
-        may_fork = not preloading.has_started_gpu()
         gc.freeze()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps its children
         requests = socket.socket(fileno=self.descriptor)
@@ -68,7 +67,8 @@ class Zygote:
                 role = cast(Request, starting.load(os.fsdecode(path.rstrip(b"\0"))))
                 role = role.with_extra(descriptors[3:])
                 if isinstance(role, Supervisor):
-                    role = replace(role, may_fork=may_fork, problem=problem)
+                    reason = preloading.why_not_fork(rank.environ for rank in role.job.ranks)
+                    role = replace(role, why_not_fork=reason, problem=problem)
                 starting.start(role, descriptors[:3], fork=True)
             system.close_all(descriptors)
 
@@ -110,7 +110,7 @@ def warm_up(environ: dict[str, str], preload: Preload | None, *, fork: bool = Fa
 
     With `fork`, a script's ranks leave through the caller's frames: see `ScriptExit`.
     """
-    variables = {name: text for name, text in environ.items() if _is_read_at_import(name)}
+    variables = {name: text for name, text in environ.items() if _is_fixed_by_zygote(name)}
     settings = variables, preload, system.inherited_traits()
     if _zygotes and _zygotes[-1].settings == settings and not _zygotes[-1].process.has_ended():
         return _zygotes[-1]
@@ -130,10 +130,10 @@ def warm_up(environ: dict[str, str], preload: Preload | None, *, fork: bool = Fa
     return _zygotes[-1]
 
 
-def _is_read_at_import(variable: str) -> bool:
-    if variable.startswith("TORCHELASTIC_"):
-        return False
-    return variable in _NAMES_READ_AT_IMPORT or variable.startswith(_PREFIXES_READ_AT_IMPORT)
+def _is_fixed_by_zygote(variable: str) -> bool:
+    if variable in _NAMES_READ_AT_START or variable.startswith(_PREFIXES_READ_AT_START):
+        return True
+    return is_read_on_import(variable)
 
 
 def request(

@@ -6,11 +6,12 @@ import pickle
 import sys
 import threading
 
-early = "torch" in sys.modules
+with open("/proc/self/maps") as maps:
+    early = "libtorch" in maps.read()
 
-import sibling  # noqa: E402, F401
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
+import sibling  # noqa: F401
+import torch
+import torch.distributed as dist
 
 
 class Own: ...
