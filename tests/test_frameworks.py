@@ -83,3 +83,18 @@ def test_deepspeeds_launcher(processes):
     )
     job = processes.start("deepspeed", *options, program, variables={"DS_ACCELERATOR": "cpu"})
     assert_checked(job.succeeds(), "deepspeed")
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mlenv"])
+def test_torchft(processes, launcher):
+    address = f"127.0.0.1:{get_random_port()}"
+    processes.start("torchft_lighthouse", "--min_replicas=2", f"--bind={address}")
+
+    def start(replica):
+        torchrun = (PYTHON, "-m", "torch.distributed.run", f"--master-port={get_random_port()}")
+        command = torchrun if launcher == "torchrun" else ("mlenv", "run")
+        words = (*command, "--nproc-per-node=2", PROGRAMS / "in_torchft.py", replica)
+        return processes.start(*words, variables={"TORCHFT_LIGHTHOUSE": f"http://{address}"})
+
+    for job in [start(0), start(1)]:
+        assert_checked(job.succeeds(), launcher)

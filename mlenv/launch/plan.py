@@ -47,7 +47,6 @@ class Plan:
         timeout = flags.get("shutdown-timeout", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
         self._patience = timeout.parse(parse_seconds_or_zero) if timeout else _SHUTDOWN_TIMEOUT
         self._waits_for_sender = timeout is None
-        self._has_store = False
 
         outer = placement.outer_launcher()
         self.placement = placement.settle(flags, outer)
@@ -69,7 +68,6 @@ class Plan:
 
     def store(self, layout: Layout) -> contextlib.AbstractContextManager[None]:
         """Serve the ranks a new store during the block, if this is the node that does."""
-        self._has_store = True
         if layout.node_rank:
             return contextlib.nullcontext()
         return store.serving(layout, self.start_method, self.environ, self.preload)
@@ -100,7 +98,7 @@ class Plan:
             "ROLE_NAME": logs.role,
             "TORCHELASTIC_RESTART_COUNT": str(counts.restarts),
             "TORCHELASTIC_MAX_RESTARTS": str(counts.budget),
-            "TORCHELASTIC_USE_AGENT_STORE": str(self._has_store),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
             ERROR_FILE: logs.error_file(folder, rank, counts.restarts),
         }
         if self._own_gpus:

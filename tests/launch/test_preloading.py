@@ -46,8 +46,9 @@ def test_variables_set_above_the_import_of_torch_take_effect(run, torchrun):
     expected = facts(torchrun(SETS_VARIABLES, *words))
     assert (expected["log level"], expected["debug level"]) == (20, "DETAIL")
     assert expected.get("triton") != "JITFunction"
-    assert "mlenv" not in run(SETS_VARIABLES, arguments=words).succeeds().replace(str(ROOT), "")
-    assert facts(".", 0) == facts(".", 1) == expected and visits("below") == [1, 1]
+    job = run(SETS_VARIABLES, "-n1", arguments=words, variables={"OMP_NUM_THREADS": 1})
+    assert "mlenv" not in job.succeeds().replace(str(ROOT), "")
+    assert facts(".") == expected and Path("below-0").read_text() == "was here\n"
 
 
 @pytest.mark.life

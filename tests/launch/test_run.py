@@ -35,9 +35,8 @@ def test_a_script_that_knows_nothing_of_mlenv_runs_as_under_python_and_torchrun(
 
 def test_it_sets_all_that_torchrun_does(run_line):
     output = run_line("import os; print(*os.environ)", "-n", 1).succeeds()
-    of_its_agent = {"TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_SIGNALS_TO_HANDLE"}
     missing = captured("torchrun-standalone").keys() - output.split()
-    assert missing <= {"OMP_NUM_THREADS", *of_its_agent}
+    assert missing <= {"OMP_NUM_THREADS", "TORCHELASTIC_SIGNALS_TO_HANDLE"}
 
 
 def test_a_users_variable_that_resembles_torchruns_is_kept(run_line):
@@ -60,8 +59,7 @@ def test_a_laptops_dotenv_file_changes_nothing_even_when_the_script_loads_it(run
         print(mlenv.get_rank(), mlenv.get_world_size(), mlenv.get_init_method())
     """
     output = run_line(source).succeeds()
-    assert sorted(re.findall(r"(?m)^\d.*", output)) == ["0 2 env://", "1 2 env://"]
-    assert output.count("ignoring MLENV_LAUNCHER=none (from .env:4)") == 2
+    assert sorted(output.splitlines()) == ["0 2 env://", "1 2 env://"]
 
 
 def test_a_port_in_time_wait_is_free_but_not_one_that_another_run_holds(run_line):

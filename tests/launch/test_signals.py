@@ -188,6 +188,17 @@ def test_a_full_stdout_costs_one_line_and_no_work(run):
     assert Path("0").exists() and Path("1").exists()
 
 
+def test_a_full_log_directory_costs_one_line_and_no_work(run):
+    Path("logs").mkdir()
+    for rank in (0, 1):
+        Path(f"logs/rank-{rank}.log").symlink_to("/dev/full")
+    source = "import os\nfor _ in range(99): print('line')\nos.mkdir(os.environ['RANK'])"
+    output = run(script(source), "--log-dir=logs", method="fork").fails()
+    (line,) = output.replace("line\n", "").splitlines()
+    assert re.search(r"cannot write to \S+/logs/rank-\d.log: No space left", line)
+    assert output.count("line\n") == 198 and Path("0").exists() and Path("1").exists()
+
+
 @pytest.mark.cluster
 def test_scancel_signals_each_rank_once(cluster):
     line = ("srun", "-N1", "-n1", "mlenv", "run", "-n2", PROGRAMS / "counts_signals.py")
