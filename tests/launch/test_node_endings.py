@@ -121,6 +121,19 @@ def test_a_stopped_launcher_does_not_harm_its_healthy_job(node):
     assert whole_attempts("finished") == {0: 2}
 
 
+def test_a_stopped_node_is_left_out_of_a_restart_and_comes_back(node):
+    jobs = [node(number, "--nnodes=1:2 --max-restarts=1", CHECKPOINTS) for number in (0, 1)]
+    wait_until_training(2)
+    os.kill(jobs[1].pid, signal.SIGSTOP)
+    os.kill(notes("training")[-1]["pid"], signal.SIGKILL)
+    wait_until_training(1)
+    os.kill(jobs[1].pid, signal.SIGCONT)
+    wait_until_training(2)
+    Path("enough").touch()
+    assert all(job.succeeds() for job in jobs)
+    assert "restart 1 of 1: lost node 1" in jobs[0].output
+
+
 def test_a_node_that_is_silent_after_another_has_finished_restarts_nothing(node):
     flags = "--nnodes=1:2 --max-restarts=3"
     jobs = [node(n, flags, *shell(UNEVEN), settings="last_call_timeout=60") for n in (0, 1)]

@@ -218,18 +218,13 @@ def cut_off(cluster, host):
 
 
 @pytest.mark.cluster
-def test_a_node_that_is_cut_off_is_left_out_and_comes_back(cluster, node):
-    flags = "--nnodes=1:2 --max-restarts=1"
-    first = node(0, flags, *["loop"] * 4)
-    eventually(lambda: rounds(first) == [1])
-    second = node(1, flags, *["loop"] * 4)
-    eventually(lambda: rounds(first, second) == [1, 2])
+def test_a_job_survives_a_network_that_is_down_for_a_while(cluster, node):
+    jobs = [node(number, C10D, "loop") for number in (0, 1)]
+    eventually(lambda: rounds(*jobs) == [2])
     with cut_off(cluster, "node02"):
-        eventually(lambda: rounds(first, second) == [1, 2, 1])
-    eventually(lambda: rounds(first, second) == [1, 2, 1, 2])
+        time.sleep(5)  # past the keep-alive time
     Path("stop").touch()
-    assert first.succeeds() and second.succeeds()
-    assert said(first)[1] == "restart 1 of 1: lost node 1 (node02)"
+    assert all(job.succeeds() and said(job) == [] for job in jobs)
 
 
 @pytest.mark.cluster

@@ -22,7 +22,7 @@ class NodeProfile:
 
     address: str  # its own, on the route to the store
     master_addr: str  # should it be node 0; empty if that is the store's machine
-    probe_address: str  # see `heartbeats.probe()`
+    probe_address: str  # see `heartbeats.is_dead()`
     probe_port: int
     trial_address: str  # see `InterfaceTrial`
     trial_port: int

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import ipaddress
 import socket
 import time
@@ -68,12 +67,6 @@ class Heartbeats:
         return self._beats - self._last_seen[node]
 
 
-class Liveness(enum.Enum):
-    ALIVE = "its process exists, so its ranks may be healthy"
-    DEAD = "its machine says that the process is gone, and the ranks die with that"
-    UNREACHABLE = "its machine or its network is down"
-
-
 def listen_for_probes(address: str) -> socket.socket | None:
     """Open a port at which nothing is ever read. The kernel answers while this process lives."""
     with contextlib.suppress(OSError, ValueError):
@@ -83,16 +76,18 @@ def listen_for_probes(address: str) -> socket.socket | None:
     return None
 
 
-def probe(node: NodeProfile, seconds: float) -> Liveness:
-    """Tell a silent node that is dead from one that is only stopped or slow."""
+def is_dead(node: NodeProfile, seconds: float) -> bool:
+    """Tell whether the machine of a silent node says that its process is gone.
+
+    Silence proves less. The process may be stopped or slow, or the network that the launchers use
+    may be down for a while, and its ranks may be healthy all the same.
+    """
     is_out_of_reach = is_loopback(node.probe_address) and node.host != socket.gethostname()
     if is_out_of_reach or not node.probe_port:
-        return Liveness.ALIVE  # for all that is known
+        return False
     try:
         ipaddress.ip_address(node.probe_address)  # it comes from the store, and is not looked up
         socket.create_connection((node.probe_address, node.probe_port), seconds).close()
-    except ConnectionRefusedError:
-        return Liveness.DEAD
-    except (OSError, ValueError):
-        return Liveness.UNREACHABLE
-    return Liveness.ALIVE
+    except (OSError, ValueError) as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False

@@ -50,12 +50,13 @@ class NodeStore:
         self.is_near = self.is_host or self.address == theirs or is_loopback(self.address)
         return client
 
-    def is_listening(self) -> bool:
+    def is_dead(self) -> bool:
+        """Tell whether the endpoint's machine says that nothing listens there."""
         try:
             hosting.probe(self._placement.host, self._placement.port).close()
-        except (OSError, UnicodeError):
-            return False
-        return True
+        except (OSError, UnicodeError) as error:
+            return isinstance(error, ConnectionRefusedError)
+        return False
 
     def why_gone(self, finding: str) -> str:
         return (

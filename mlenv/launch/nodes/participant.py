@@ -22,7 +22,7 @@ from mlenv.launch.launcher_signals import LauncherSignals
 from mlenv.launch.nodes import events, releases
 from mlenv.launch.nodes.event_log import EventLog
 from mlenv.launch.nodes.events import JobEvent, NodeProfile
-from mlenv.launch.nodes.heartbeats import Heartbeats, Liveness, probe
+from mlenv.launch.nodes.heartbeats import Heartbeats, is_dead
 from mlenv.launch.nodes.job_state import JobPhase, JobState
 from mlenv.launch.nodes.meeting import Meeting
 from mlenv.launch.nodes.node_store import NodeStore
@@ -183,16 +183,14 @@ class Participant:
             self.silent_members = self._heartbeats.find_silent(attempt.running())
 
     def _is_lost(self, silent: str) -> bool:
-        """Tell whether to give up a silent node. While its ranks may be well, that needs more."""
+        """Tell whether to give up a silent node. While its ranks may be well, it must be dead."""
         attempt = self.state.running_attempt()
         if attempt is None or not attempt.is_running(silent) or attempt.must_end(silent):
             return True
         if time.monotonic() < self._next_probe.get(silent, 0):
             return False
         keep_alive = self._placement.time_to_be_lost
-        liveness = probe(attempt.members[silent], seconds=keep_alive / 5)
-        # Once a node has finished, the ranks no longer need the network, and may yet end well.
-        if liveness is Liveness.DEAD or (liveness is Liveness.UNREACHABLE and not attempt.finished):
+        if is_dead(attempt.members[silent], seconds=keep_alive / 5):
             return True
         self._next_probe[silent] = time.monotonic() + keep_alive
         return False
@@ -204,7 +202,7 @@ class Participant:
         hosts = [t for t in attempt.running() if attempt.members[t].serves_store] if attempt else []
         if hosts:
             time.sleep(_TIME_TO_CLOSE_SOCKETS)
-            if not self._store.is_listening():  # so its ranks are dead, and ours wait in vain
+            if self._store.is_dead():  # so its ranks are dead, and ours wait in vain
                 self._apply(events.Closed(why))
                 self._apply(events.Lost(hosts[0]))
         self.error = RendezvousError(why)
