@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, cast
 
 from mlenv.core.fields import T
-from mlenv.core.wording import name_ranks
+from mlenv.core.wording import listed, name_ranks, who_has
 from mlenv.errors import NotSetError
 from mlenv.registry.getters import get_local_rank_optional, get_rank, is_master
 from mlenv.runtime import dist, dtensors, reduction
-from mlenv.runtime.pickling import Parcel, check_pickled, unpack
+from mlenv.runtime.eager import eager
+from mlenv.runtime.pickling import PickledObject, unpickle_all
 from mlenv.runtime.session import has_peers, open_session
 from mlenv.runtime.transport import Peers
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from mlenv.runtime.messages import Awaited
 
 
+@eager
 def barrier(*, group: ProcessGroup | DeviceMesh | None = None) -> None:
     """Wait for every rank of the group. Does nothing in a world of one."""
     peers = Peers("barrier()", group)
@@ -31,60 +34,99 @@ def barrier(*, group: ProcessGroup | DeviceMesh | None = None) -> None:
         dist.barrier(peers.group, device_ids=None if index is None else [index])
 
 
+@eager
 def all_reduce(
     value: T,
     op: Literal["sum", "mean", "min", "max"] = "sum",
     *,
     group: ProcessGroup | DeviceMesh | None = None,
 ) -> T:
-    """Combine every rank's number, tensor, or dicts, lists and tuples of them into a new one."""
+    """Combine every rank's value into a new one of the same form.
+
+    Args:
+        value: A number, a tensor, or dicts, lists and tuples of them.
+        op: How the ranks' numbers are combined.
+        group: A process group or a one-dimensional mesh. By default, all ranks.
+
+    Raises:
+        ConfigError: On every rank, if keys, shapes or `op` differ, or a leaf is no real number.
+
+    Example:
+        metrics = env.all_reduce({"loss": loss, "tokens": 4096}, "mean")
+    """
     return cast(T, reduction.reduce(value, op, Peers("all_reduce()", group)))
 
 
+@eager
 def all_gather(obj: T, *, group: ProcessGroup | DeviceMesh | None = None) -> list[T]:
-    """Return every rank's object, in rank order."""
+    """Return a copy of every rank's object, in rank order.
+
+    Args:
+        obj: Anything that can be pickled. A DTensor in it stands for its full value.
+        group: A process group or a one-dimensional mesh. By default, all ranks.
+
+    Raises:
+        ConfigError: On every rank, if one cannot pickle or unpickle an object.
+
+    Example:
+        hosts = env.all_gather(socket.gethostname())
+    """
     peers = Peers("all_gather()", group)
-    if _is_alone_without_dtensors(obj, peers):
-        return [obj]
-    parcel = Parcel(obj)
-    everyones = peers.gather(parcel.to_bytes(dtensors.full_values(parcel.dtensors, peers)))
-    check_pickled(everyones, peers)
-    own = None if parcel.dtensors else get_rank()
-    return [obj if rank == own else cast(T, unpack(data)) for rank, data in everyones.items()]
+    pickled = PickledObject(obj)
+    full_values = dtensors.full_values(pickled.dtensors, peers)
+    everyones = peers.gather(pickled.payload(full_values))
+    return cast(list[T], list(unpickle_all(everyones, peers).values()))
 
 
+@eager
 def broadcast(obj: T, src: int = 0, *, group: ProcessGroup | DeviceMesh | None = None) -> T:
-    """Return the object of global rank `src`."""
+    """Return a copy of one rank's object.
+
+    Args:
+        obj: On rank `src`, anything that can be pickled. The others pass anything, unless they
+            hold parts of its DTensors.
+        src: A global rank, the same on all.
+        group: A process group or a one-dimensional mesh. By default, all ranks.
+
+    Raises:
+        ConfigError: On every rank, if `src` is wrong on one, or one cannot pickle or unpickle
+            the object.
+
+    Example:
+        seed = env.broadcast(torch.seed())
+    """
     peers = Peers("broadcast()", group)
-    ranks = peers.ranks()
-    if src not in ranks or isinstance(src, bool):
+    source = _as_rank(src, peers)
+    pickled = PickledObject(obj) if source == get_rank() else None
+    own_dtensors = pickled.dtensors if pickled else []
+
+    # A rank with a wrong `src` takes part too, or the others would pair with its next call.
+    shown = repr(src if source is None else source)
+    is_unanimous, dtensor_count = peers.tally(shown, len(own_dtensors))
+    if not is_unanimous:
+        sources = listed(who_has(peers.gather(shown).items()), " but ", 4)
+        raise peers.error(f"src is {sources}. Pass the same global rank on all")
+    if source is None:
         raise peers.error(
-            f"src={src!r} names no rank of the group, which has {name_ranks(ranks)}. "
+            f"src={shown} names no rank of the group, which has {name_ranks(peers.ranks())}. "
             "Pass a global rank"
         )
-    if _is_alone_without_dtensors(obj, peers):
-        return obj
-    src = int(src)
-    parcel = Parcel(obj) if src == get_rank() else None
-    is_ready = parcel is not None and not parcel.dtensors
-    data = parcel.to_bytes({}) if parcel and is_ready else b""
-    is_unanimous, size = peers.tally(str(src), len(data))
-    if not is_unanimous:
-        raise peers.error(f"src is {src} on rank {get_rank()}, but not on all. Pass the same rank")
-    if size == 0:  # the source holds DTensors, of which the other ranks have parts
-        own = (parcel or Parcel(obj)).dtensors
-        parts = [each for each in own if parcel or dtensors.is_in_mesh(each.tensor)]
-        full_values = dtensors.full_values(parts, peers)
-        data = parcel.to_bytes(full_values) if parcel else b""
-        size = peers.tally("", len(data)).total
-    data = peers.broadcast(data, size, src)
-    check_pickled({src: data}, peers)
-    return obj if is_ready else cast(T, unpack(data))
+
+    if dtensor_count and not pickled:
+        parts = PickledObject(obj).dtensors
+        own_dtensors = [each for each in parts if dtensors.is_in_mesh(each.tensor)]
+    full_values = dtensors.full_values(own_dtensors, peers) if dtensor_count else {}
+    payload = peers.broadcast(pickled.payload(full_values) if pickled else None, source)
+    return cast(T, unpickle_all({source: payload}, peers)[source])
 
 
-def _is_alone_without_dtensors(obj: object, peers: Peers) -> bool:
-    """A group of one may still hold a part of a DTensor, whose mesh is another group."""
-    return peers.size == 1 and not (dtensors.are_in_use() and Parcel(obj).dtensors)
+def _as_rank(src: int, peers: Peers) -> int | None:
+    """Return `src` as a plain int, or None if it is no rank of the group."""
+    try:
+        rank = operator.index(src)
+    except Exception:  # a tensor has its own ways to refuse
+        return None
+    return rank if rank in peers.ranks() and not isinstance(src, bool) else None
 
 
 def wait_long(call: str, awaited: Awaited) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
-import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
@@ -34,12 +32,6 @@ def is_dtensor(tensor: torch.Tensor) -> TypeGuard[DTensor]:
     return hasattr(type(tensor), "full_tensor") and hasattr(tensor, "placements")
 
 
-def are_in_use() -> bool:
-    """Tell whether the program has imported the class, without which there are none."""
-    subclasses = sys.modules["torch"].Tensor.__subclasses__() if "torch" in sys.modules else ()
-    return any(hasattr(kind, "full_tensor") for kind in subclasses)
-
-
 def is_in_mesh(tensor: DTensor) -> bool:
     return tensor.device_mesh.get_coordinate() is not None
 
@@ -54,8 +46,7 @@ def full_values(named: Sequence[Named], peers: Peers) -> dict[int, torch.Tensor]
         mine = defaultdict(list)
         for each, outline in zip(spread, outlines, strict=True):
             mine[tuple(each.tensor.device_mesh.mesh.flatten().tolist())].append(outline)
-        everyones = peers.gather(pickle.dumps(mine))
-        if problem := _mismatch({rank: pickle.loads(data) for rank, data in everyones.items()}):
+        if problem := _mismatch(peers.gather(mine)):
             raise peers.error(problem)
     return {id(each.tensor): _full_value(each.tensor) for each in ordered}
 

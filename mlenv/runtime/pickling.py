@@ -1,59 +1,94 @@
-"""An object as bytes for another rank. Its tensors are set aside, and saved by torch."""
+"""An object as plain data, which torch's object collectives can carry without failing.
+
+Those pickle and unpickle by themselves, but an error there is raised on one rank while the others
+wait. They also send a DTensor's local part, and load a tensor onto the sender's GPU. So an object
+is pickled here first, with its tensors set aside.
+"""
 
 from __future__ import annotations
 
-import copy
 import io
 import pickle
-from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from mlenv.runtime import torch
+from mlenv.registry.getters import get_rank
+from mlenv.runtime import tensor_data, torch
 from mlenv.runtime.dtensors import Named, is_dtensor
-from mlenv.runtime.session import get_device
 from mlenv.runtime.transport import Peers
 
-_UNPICKLABLE = b"!"  # in place of an object, so that the other ranks do not wait for it
+
+class Payload(NamedTuple):
+    """What travels to the other ranks."""
+
+    pickled: bytes = b""
+    tensors: tensor_data.SavedTensors | None = None
+    error: str = ""  # why there is no object
 
 
 def _tensor_at(index: int) -> None:
-    """Only a name in the pickle, for which `unpack()` puts in the list of tensors."""
+    """Stand for a tensor in a pickle. `_TensorUnpickler` replaces this function."""
 
 
-class Parcel:
-    """A pickled object. Nothing here raises, since the other ranks would then wait."""
+# Both classes stay at the top level. A class is part of a reference cycle, so one that is made
+# for each call keeps that call's tensors alive until the garbage collector runs.
+
+
+class _TensorPickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, tensors: list[torch.Tensor]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.tensors = tensors
+        self.torch = sys.modules.get("torch")  # a world of one need not import it
+
+    def reducer_override(self, item: object) -> tuple[Callable[[int], None], tuple[int]]:
+        is_tensor = self.torch and isinstance(item, self.torch.Tensor)
+        # A parameter pickles itself as its class, its attributes and a tensor, which comes here.
+        if not is_tensor or issubclass(type(item), torch.nn.Parameter):
+            return NotImplemented  # type: ignore[no-any-return]
+        self.tensors.append(item)  # type: ignore[arg-type]
+        return _tensor_at, (len(self.tensors) - 1,)
+
+
+class _TensorUnpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, tensors: list[torch.Tensor]) -> None:
+        super().__init__(file)
+        self.tensors = tensors
+
+    def find_class(self, module: str, name: str) -> object:
+        found = super().find_class(module, name)
+        return self.tensors.__getitem__ if found is _tensor_at else found
+
+
+class PickledObject:
+    """An object whose DTensors have yet to be replaced by their full values.
+
+    Nothing here raises, since the other ranks would then wait.
+    """
 
     def __init__(self, obj: object) -> None:
-        tensors: list[torch.Tensor] = []
-
-        class SettingAside(pickle.Pickler):
-            def reducer_override(self, item: object) -> tuple[Callable[[int], None], tuple[int]]:
-                if not isinstance(item, torch.Tensor):
-                    return NotImplemented  # type: ignore[no-any-return]
-                tensors.append(item)
-                return _tensor_at, (len(tensors) - 1,)
-
-        self._tensors, self._rest = tensors, io.BytesIO()
-        self._error: Exception | None = None
         self.dtensors: list[Named] = []
+        self._file = io.BytesIO()
+        self._tensors: list[torch.Tensor] = []
+        self._error = ""
         try:
-            SettingAside(self._rest).dump(obj)
-            if found := [tensor for tensor in tensors if is_dtensor(tensor)]:
+            _TensorPickler(self._file, self._tensors).dump(obj)
+            if found := [tensor for tensor in self._tensors if is_dtensor(tensor)]:
                 names = _names_in(obj)
                 self.dtensors = [Named(names.get(id(each), "obj"), each) for each in found]
         except Exception as error:
-            self._error = error
+            self._error = repr(error)
 
-    def to_bytes(self, full_values: Mapping[int, torch.Tensor]) -> bytes:
-        saved = io.BytesIO()
+    def payload(self, full_values: Mapping[int, torch.Tensor]) -> Payload:
+        """Return what is sent. `full_values` has a tensor for the `id()` of each DTensor."""
+        if self._error:
+            return Payload(error=self._error)
+        tensors = [full_values.get(id(each), each) for each in self._tensors]
         try:
-            if self._error:
-                raise self._error
-            if tensors := [full_values.get(id(each), each) for each in self._tensors]:
-                torch.save(_without_unused_storage(tensors), saved)
+            return Payload(self._file.getvalue(), tensor_data.save(tensors) if tensors else None)
         except Exception as error:
-            return _UNPICKLABLE + repr(error).encode(errors="replace")
-        return pickle.dumps((self._rest.getvalue(), saved.getvalue()))
+            return Payload(error=repr(error))
 
 
 def _names_in(obj: object) -> dict[int, str]:
@@ -76,47 +111,32 @@ def _names_in(obj: object) -> dict[int, str]:
     return names
 
 
-def _without_unused_storage(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Torch saves all of a view's storage. Copy the views of one that they do not fill."""
+def unpickle_all(
+    by_rank: Mapping[int, Payload],
+    peers: Peers,
+    what: str = "object",
+    fix: str = "Pass plain data or tensors",
+) -> dict[int, object]:
+    """Return new objects for the payloads, which every rank holds. If one rank fails, all raise."""
+    for rank, payload in by_rank.items():
+        if payload.error:
+            raise peers.error(f"rank {rank}'s {what} cannot be pickled: {payload.error}. {fix}")
 
-    def has_plain_storage(tensor: torch.Tensor) -> bool:
-        is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
-        return tensor.layout == torch.strided and not (is_wrapper or is_special)
-
-    plain, used = list(filter(has_plain_storage, tensors)), Counter[int]()
-    for tensor in plain:
-        used[tensor.untyped_storage().data_ptr()] += tensor.nbytes
-    copies = {}
-    for tensor in plain:
-        storage = tensor.untyped_storage()
-        if used[storage.data_ptr()] < storage.nbytes():
-            copies[id(tensor)] = small = copy.copy(tensor)  # with its class and attributes
-            small.data = tensor.detach().clone()
-    return [copies.get(id(tensor), tensor) for tensor in tensors]
-
-
-def check_pickled(by_rank: Mapping[int, bytes], peers: Peers) -> None:
-    for rank, data in by_rank.items():
-        if data.startswith(_UNPICKLABLE):
-            raise peers.error(
-                f"rank {rank}'s object cannot be pickled: {data[1:].decode()}. "
-                "Pass plain data or tensors"
+    objects = {}
+    problem = ""
+    own_rank = get_rank()
+    for rank, payload in by_rank.items():
+        try:
+            objects[rank] = _unpickle(payload, is_own=rank == own_rank)
+        except Exception as error:
+            problem = (
+                f"rank {rank}'s {what} cannot be unpickled on rank {own_rank}: {error!r}. {fix}"
             )
+            break
+    peers.raise_if_any(problem)
+    return objects
 
 
-def unpack(data: bytes) -> object:
-    def to_own_device(storage: torch.UntypedStorage, location: str) -> object:
-        if location == "cpu" or (own := get_device()).type != location.partition(":")[0]:
-            return storage
-        return storage.to(device=own)
-
-    rest, saved = pickle.loads(data)
-    tensors = saved and torch.load(io.BytesIO(saved), to_own_device, weights_only=False)  # type: ignore[arg-type]
-
-    class PuttingBack(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> object:
-            found = super().find_class(module, name)
-            return tensors.__getitem__ if found is _tensor_at else found
-
-    return PuttingBack(io.BytesIO(rest)).load()
+def _unpickle(payload: Payload, *, is_own: bool) -> object:
+    tensors = tensor_data.load(payload.tensors, is_own=is_own) if payload.tensors else []
+    return _TensorUnpickler(io.BytesIO(payload.pickled), tensors).load()

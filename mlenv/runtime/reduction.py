@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 import numbers
-import pickle
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -18,6 +18,7 @@ from typing import NamedTuple, cast
 
 from mlenv.core.wording import listed, who_has
 from mlenv.runtime import dtensors, torch
+from mlenv.runtime.pickling import PickledObject, unpickle_all
 from mlenv.runtime.transport import Peers
 
 _OPS = ("sum", "mean", "min", "max")
@@ -141,29 +142,12 @@ def _exchange(mine: Description, peers: Peers) -> list[Description]:
     if peers.size == 1:
         by_rank = {peers.ranks()[0]: mine}
     else:
-        by_rank = {rank: _loaded(data) for rank, data in peers.gather(_pickled(mine)).items()}
+        payloads = peers.gather(PickledObject(mine).payload({}))
+        loaded = unpickle_all(payloads, peers, "keys", "Use plain keys, such as strings")
+        by_rank = cast(dict[int, Description], loaded)
     if problem := _mismatch(by_rank):
         raise peers.error(problem)
     return list(by_rank.values())
-
-
-def _pickled(mine: Description) -> bytes:
-    try:
-        return pickle.dumps(mine)
-    except Exception as error:
-        return pickle.dumps(_with_bad_key("pickled", error))
-
-
-def _loaded(data: bytes) -> Description:
-    try:
-        return cast(Description, pickle.loads(data))
-    except Exception as error:
-        return _with_bad_key("unpickled", error)
-
-
-def _with_bad_key(step: str, error: Exception) -> Description:
-    problem = f"a key cannot be {step}: {error!r}. Use plain keys, such as strings"
-    return Description("", {}, problem=problem)
 
 
 def _mismatch(by_rank: Mapping[int, Description]) -> str | None:
@@ -212,8 +196,31 @@ def _combine(terms: Sequence[float], op: str) -> float:
     if nans := [term for term in terms if term != term]:
         return nans[0]  # Python's own min and max would drop it or not, depending on its rank
     if op in _EXTREMES:
-        return min(terms) if op == "min" else max(terms)
-    return sum(terms) if op == "sum" else sum(terms) / len(terms)
+        return _as_widest_type(min(terms) if op == "min" else max(terms), terms)
+    total = sum(terms) if op == "sum" else sum(terms) / len(terms)
+    if not isinstance(total, float) or math.isfinite(total):
+        return total
+    scale = _safe_scale(len(terms))
+    scaled = sum(term * scale for term in terms)
+    return scaled / (scale if op == "sum" else scale * len(terms))
+
+
+def _as_widest_type(extreme: float, terms: Sequence[float]) -> float:
+    """Return `extreme` in a type that does not depend on which rank had it."""
+    if any(isinstance(term, float) for term in terms):
+        return float(extreme)
+    if isinstance(extreme, bool) and not all(isinstance(term, bool) for term in terms):
+        return int(extreme)
+    return extreme
+
+
+def _safe_scale(count: int) -> float:
+    """Return a factor after which `count` floats add up without overflow.
+
+    It is a power of two, which rounds only the tiniest numbers. For their sake it is used only
+    where the plain sum is not finite.
+    """
+    return 0.5 ** count.bit_length()
 
 
 def _combine_by_torch(own: Sequence[float], op: str, peers: Peers) -> list[float]:
@@ -269,11 +276,22 @@ def _reduce_tensors(
 
 def _reduce_floats(flat: torch.Tensor, op: str, peers: Peers) -> torch.Tensor:
     if op not in _EXTREMES:
-        return peers.reduce(flat, op) / peers.size if op == "mean" else peers.reduce(flat, op)
+        return _add_floats(flat, peers.size if op == "mean" else 1, peers)
     # A backend may drop a NaN, so a second row says where there is one.
     nans = flat.isnan().to(flat.dtype) * (1 if op == "max" else -1)
     flat, nans = peers.reduce(torch.stack([flat, nans]), op)
     return flat.masked_fill(nans != 0, float("nan"))
+
+
+def _add_floats(flat: torch.Tensor, divisor: int, peers: Peers) -> torch.Tensor:
+    """Return the ranks' sum over `divisor`, even where the sum overflows on its way."""
+    total = peers.reduce(flat.clone(), "sum").div_(divisor)
+    is_finite = total.isfinite()
+    if is_finite.all():  # all ranks have the same total, and so decide alike
+        return total
+    scale = _safe_scale(peers.size)
+    scaled = peers.reduce(flat * scale, "sum")
+    return torch.where(is_finite, total, scaled / (scale * divisor))
 
 
 def _reduce_integers(

@@ -1,12 +1,14 @@
-"""Bytes and tensors between the ranks of a group, on whichever device its backend takes."""
+"""Plain data and tensors between the ranks of a group, on whichever device its backend takes."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from mlenv.core.fields import T
 from mlenv.errors import ConfigError, call_site
 from mlenv.registry.getters import get_rank
 from mlenv.runtime import dist, torch
@@ -99,35 +101,33 @@ class Peers:
             dist.all_reduce(tensor, how, group=self.group)
         return tensor
 
-    def gather(self, data: bytes) -> dict[int, bytes]:
-        """Return every rank's data, by global rank."""
+    def gather(self, data: T) -> dict[int, T]:
+        """Return every rank's data, by global rank. Pickling it must not be able to fail."""
         if self.size == 1:
             return {get_rank(): data}
 
-        device = self.device()
-        size_of_each = torch.zeros(self.size, dtype=torch.int64, device=device)
-        size_of_each[dist.get_rank(self.group)] = len(data)
-        sizes: list[int] = self.reduce(size_of_each, "sum").tolist()
-        width = max(sizes)
-        received = bytearray(self.size * width)
-        slots = _as_tensor(received).to(device)
-        mine = _as_tensor(bytearray(data.ljust(width))).to(device)
-        dist.all_gather(list(slots.chunk(self.size)), mine, group=self.group)
-        _as_tensor(received).copy_(slots)
-        parts = (bytes(received[n * width : n * width + size]) for n, size in enumerate(sizes))
-        return dict(zip(self.ranks(), parts, strict=True))
+        everyones = [data] * self.size
+        with _as_current(self.device()):
+            dist.all_gather_object(everyones, data, group=self.group)
+        return dict(zip(self.ranks(), everyones, strict=True))
 
-    def broadcast(self, data: bytes, size: int, source: int) -> bytes:
-        """Return the data of `source`, whose size every rank knows. The others pass none."""
-        if self.size == 1:
-            return data
+    def broadcast(self, data: T | None, source: int) -> T:
+        """Return the data of `source`, on the terms of `gather()`. The others pass None."""
+        received = [data]
+        if self.size > 1:
+            dist.broadcast_object_list(received, source, group=self.group, device=self.device())
+        return cast(T, received[0])
 
-        received = bytearray(data or size)
-        slot = _as_tensor(received).to(self.device())
-        dist.broadcast(slot, source, group=self.group)
-        _as_tensor(received).copy_(slot)
-        return bytes(received)
+    def raise_if_any(self, problem: str) -> None:
+        """Raise on every rank if any has a problem: that of the first. The others pass ""."""
+        if self.tally("", int(bool(problem))).total:
+            raise self.error(next(filter(None, self.gather(problem).values())))
 
 
-def _as_tensor(data: bytearray) -> torch.Tensor:
-    return torch.frombuffer(data, dtype=torch.uint8)
+def _as_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Make `device` the thread's current one, which torch gathers on. In a new thread that is 0."""
+    if device.index is None:
+        return contextlib.nullcontext()
+    selected: contextlib.AbstractContextManager[object]
+    selected = torch.get_device_module(device).device(device.index)
+    return selected

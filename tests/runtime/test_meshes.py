@@ -87,6 +87,11 @@ def check_norms_and_orders(mesh):
     assert same(env.broadcast(first if rank < 2 else None), full)
     assert env.broadcast(first if rank else "plain") == "plain"
 
+    uneven = api.distribute_tensor(full[:7], mesh["tp"], [api.Shard(0)])
+    with torch.device("meta"):
+        gathered = env.all_gather(uneven if rank < 2 else None)
+    assert same(gathered[0], full[:7])
+
     alone = init_device_mesh("cpu", (4, 1), mesh_dim_names=("all", "one"))["one"]
     assert same(env.all_reduce(first, group=alone), full)
     assert same(env.all_gather(first, group=alone)[0], full)

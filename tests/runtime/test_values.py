@@ -2,9 +2,17 @@ import collections
 import contextlib
 import cProfile
 import fractions
+import gc
+import logging
 import math
+import pickle
 import random
+import re
+import sys
 import threading
+import tracemalloc
+import warnings
+import weakref
 from unittest import mock
 
 import numpy
@@ -51,7 +59,12 @@ def assert_reduced(result, mine, everyones, op):
         for key in mine if isinstance(mine, dict) else range(len(mine)):
             assert_reduced(result[key], mine[key], [each[key] for each in everyones], op)
     else:
-        assert (result, type(result)) == (PLAIN[op](everyones), type(PLAIN[op](everyones)))
+        kinds = set(map(type, everyones))
+        if float in kinds or op == "mean":
+            kind = float
+        else:
+            kind = bool if kinds == {bool} and op != "sum" else int
+        assert (result, type(result)) == (kind(PLAIN[op](everyones)), kind)
 
 
 def check_against_plain_python():
@@ -125,6 +138,19 @@ def test_every_dtype_at_its_edges():
         ones = torch.ones(3, dtype=dtype).index_fill(0, torch.tensor(rank), big)
         assert env.all_reduce(ones).tolist() == [big + 2] * 3
 
+    # Nor does a result that fits overflow on its way, in any type, or a tiny one vanish beside it.
+    for dtype in FLOATS[:4]:
+        limits = torch.finfo(dtype)
+        values = torch.tensor([limits.max, limits.min, limits.tiny * limits.eps], dtype=dtype)
+        assert torch.equal(env.all_reduce(values, "mean"), values)
+        assert env.all_reduce(list(values), "mean") == list(values)
+        assert env.all_reduce(values)[:2].tolist() == [math.inf, -math.inf]
+        large = torch.full([3], 2.0 ** (math.frexp(limits.max)[1] - 1), dtype=dtype)
+        signs = torch.ones(3, dtype=dtype).index_fill(0, torch.tensor(rank), -1)
+        assert torch.equal(env.all_reduce(large * signs), large)
+    assert env.all_reduce(2.0**1023, "mean") == 2.0**1023
+    assert env.all_reduce([1.5 * 2.0**1023, 1.5 * 2.0**1023, 0][rank], "mean") == 2.0**1023
+
     for large in (
         torch.tensor([1, 2**62]),
         torch.tensor(-(2**62)),
@@ -154,9 +180,26 @@ def test_numbers_beside_scalar_tensors():
     assert len(set(env.all_gather(float(env.all_reduce([torch.tensor(0.1), 0, 0.2][rank]))))) == 1
     flags = [env.all_reduce(numpy.bool_(rank > 0), op) for op in ("sum", "min", "max")]
     assert repr(flags) == "[2, False, True]"
+    assert repr([env.all_reduce([1, 0.5, 0][rank], op) for op in ("min", "max")]) == "[0.0, 1.0]"
+    assert repr(env.all_reduce([True, 0, 0][rank], "max")) == "1"
     assert env.all_reduce(fractions.Fraction(1, 3)) == 1
     mixed = torch.ones(2, dtype=[torch.int32, torch.float32, torch.bool][rank])
     assert env.all_reduce(mixed).tolist() == [3, 3]
+
+
+class NotForRank1:
+    """Loads like an object of a package that one node lacks."""
+
+    def __reduce__(self):
+        source = "import mlenv\nif mlenv.get_rank() == 1: raise ImportError('not here')"
+        return exec, (source, {})
+
+
+def freed():
+    """Return a tensor as FSDP leaves one between its uses."""
+    tensor = torch.ones(4)
+    tensor.untyped_storage().resize_(0)
+    return tensor
 
 
 @pytest.mark.distributed(world_size=3)
@@ -171,7 +214,8 @@ def test_a_mismatch_is_named_on_every_rank_and_the_job_goes_on():
         (torch.ones(2), torch.ones(3), r"shape \[2\] on ranks 0-1 but of shape \[3\] on rank 2"),
         ([1, 2], [1], r"value\[1\] is a number on ranks 0-1 but missing on rank 2"),
         ({"loss": 1}, {"loss": None}, r"on rank 2, value\['loss'\] is a NoneType"),
-        ({"a": 1}, {threading.Lock(): 1}, "on rank 2, a key cannot be pickled"),
+        ({"a": 1}, {threading.Lock(): 1}, "rank 2's keys cannot be pickled"),
+        ({"a": 1}, {NotForRank1(): 1}, "rank 2's keys cannot be unpickled on rank 1"),
         (torch.ones(2), torch.ones(2, device="meta"), "on rank 2, value is a .* meta tensor"),
         (torch.ones(2).int(), torch.ones(2).to(torch.uint64), "mixes torch.int32 and torch.uint64"),
     ]:
@@ -182,8 +226,19 @@ def test_a_mismatch_is_named_on_every_rank_and_the_job_goes_on():
     for call in (env.all_gather, lambda obj: env.broadcast(obj, 2)):
         with pytest.raises(MlenvError, match="rank 2's object cannot be pickled"):
             call(threading.Lock() if is_odd else 1)
-    with pytest.raises(MlenvError, match=r"src is . on rank ., but not on all"):
-        env.broadcast(1, int(is_odd))
+        with pytest.raises(MlenvError, match="rank 2's object cannot be unpickled on rank 1: Imp"):
+            call(NotForRank1() if is_odd else 1)
+        with pytest.raises(MlenvError, match=r"rank 2's object cannot be \w*pickled"):
+            call(freed() if is_odd else 1)
+    for source in (1, 3, -1, None, True, "0", torch.zeros(2)):
+        words = re.escape(f"src is 0 on ranks 0-1 but {source!r} on rank 2")
+        with pytest.raises(ConfigError, match=words):
+            env.broadcast(1, source if is_odd else 0)
+    with pytest.raises(ConfigError, match="src is 1 on rank 0 but 2 on rank 1 but 3 on rank 2"):
+        env.broadcast(1, src=env.get_rank() + 1)
+    with pytest.raises(ConfigError, match="src=3 names no rank of the group"):
+        env.broadcast(1, src=3)
+    assert env.broadcast(env.get_rank(), [2, numpy.int64(2), torch.tensor(2)][env.get_rank()]) == 2
     for other in (env.all_gather, env.broadcast):
         with pytest.raises(MlenvError, match="the ranks are in different collectives"):
             (other if is_odd else env.all_reduce)(1)
@@ -222,6 +277,125 @@ def test_objects_and_subgroups():
         env.broadcast(rank, group=group)
 
 
+def check_results_are_new():
+    rank, size = env.get_rank(), env.get_world_size()
+    buffer = [rank, torch.full([2], rank), numpy.full(2, rank)]
+    gathered, first = env.all_gather(buffer), env.broadcast(buffer)
+    buffer[1].fill_(-1)
+    buffer[1].untyped_storage().resize_(64)  # the call has left it resizable
+    buffer[2].fill(-1)
+    buffer.clear()
+    for owner, (number, tensor, array) in zip([*range(size), 0], [*gathered, first], strict=True):
+        assert [number, *tensor.tolist(), *array.tolist()] == [owner] * 5
+        tensor.resize_(100).fill_(-2)
+        array.fill(-2)
+
+
+def check_every_kind_of_tensor():
+    z, values = torch.tensor([1 + 2j, 3 - 4j]), torch.arange(24.0).view(1, 2, 3, 4)
+    noted = values[0, 1]
+    noted.note = "kept"
+    dense = [z, torch.view_as_real(z), z.conj(), z.conj().imag, values, values.view(torch.uint8)]
+    dense += [values.contiguous(memory_format=torch.channels_last), values.mT, noted]
+    dense += [torch.ones(3).to(dtype) for dtype in (*FLOATS, *INTEGERS, torch.bool)]
+    dense += [torch.ones(0, 3), values[:, :0], torch.tensor(7), torch.ones(9).bool()]
+    others = torch.nn.LazyBatchNorm1d(), torch.ones(2, device="meta"), values.to_sparse()
+    for found, (lazy, meta, sparse) in (
+        *env.all_gather((dense, others)),
+        env.broadcast((dense, others)),
+    ):
+        for copy, sent in zip(found, dense, strict=True):
+            assert (copy.tolist(), copy.dtype) == (sent.tolist(), sent.dtype)
+            assert (copy.shape, vars(copy)) == (sent.shape, vars(sent))
+        assert found[6].is_contiguous(memory_format=torch.channels_last)
+        assert found[0].data_ptr() == found[1].data_ptr() != z.data_ptr()
+        assert lazy.has_uninitialized_params() and lazy(torch.ones(2, 3)).shape == (2, 3)
+        assert meta.is_meta and torch.equal(sparse.to_dense(), values)
+
+
+def check_under_another_default_device():
+    size = env.get_world_size()
+    value = [1, 0.5, torch.tensor(1), torch.ones(2), torch.ones(2).int()]
+    expected = repr([env.all_reduce(value), [value] * size, value])
+    with torch.device("meta"):
+        env.barrier()
+        found = [env.all_reduce(value), env.all_gather(value), env.broadcast(value)]
+        assert torch.ones(1).is_meta
+    assert repr(found) == expected
+
+
+def check_nothing_stays_alive():
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for call in (env.all_gather, lambda obj: [env.broadcast(obj)]):
+            sent = torch.ones(2**18)
+            results = call([sent, bytes(2**20)])
+            tensors = [sent, *(tensor for tensor, _ in results)]
+            storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+            assert all(storage() is not None for storage in storages)
+            del sent, results, tensors
+            assert all(storage() is None for storage in storages)
+        assert tracemalloc.get_traced_memory()[0] < 2**19
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+def check_objects():
+    check_results_are_new()
+    check_every_kind_of_tensor()
+    check_under_another_default_device()
+    check_nothing_stays_alive()
+
+
+def test_objects_alone_with_no_group():
+    check_objects()
+    with pytest.raises(ConfigError, match="rank 0's object cannot be pickled"):
+        env.all_gather(threading.Lock())
+
+
+@pytest.mark.life
+@pytest.mark.distributed(world_size=2)
+def test_objects_on_two_ranks():
+    check_objects()
+
+
+@pytest.mark.xfail(sys.version_info >= (3, 15), reason="dataclasses look up `torch.device`")
+def test_a_world_of_one_does_not_import_torch(processes):
+    source = """
+        import sys, mlenv
+        print(mlenv.all_reduce(1), mlenv.all_gather(range(2)), mlenv.broadcast(3))
+        print("torch" in sys.modules)
+    """
+    assert processes.python(source).succeeds() == "1 [range(0, 2)] 3\nFalse\n"
+
+
+@pytest.mark.distributed(world_size=2)
+def test_in_compiled_code_a_call_is_a_silent_graph_break():
+    def step(x):
+        total = env.all_reduce({"x": x * 2, "count": 1})
+        env.barrier()
+        highest = env.all_reduce(total["x"] + total["count"], op="max")
+        return env.broadcast(highest + x, 1) * env.all_gather(x)[1]
+
+    graphs = []
+    compiled = torch.compile(step, backend=lambda graph, _: graphs.append(graph) or graph)
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))  # for torch's own warnings
+    with warnings.catch_warnings(), mock.patch.object(logging.Logger, "handle") as logged:
+        warnings.simplefilter("error")
+        for number in range(12):  # more than torch allows recompilations
+            x = torch.tensor([number + env.get_rank()])
+            assert compiled(x).tolist() == [(5 * number + 5) * (number + 1)]
+        for count in range(12):
+            value = dict.fromkeys(range(count), torch.ones(1))
+            assert len(torch.compile(env.all_reduce, backend="eager")(value)) == count
+    assert [call for call in logged.call_args_list if call[0][0].levelno >= logging.WARNING] == []
+    assert len(graphs) == 4
+    with pytest.raises(ConfigError, match=r"all_reduce\(\) at \S*test_values.py:.*op='avg'"):
+        torch.compile(lambda x: env.all_reduce(x + 1, "avg"), backend="eager")(x)
+
+
 @contextlib.contextmanager
 def collectives():
     """Note the bytes that this rank puts into each of torch's collectives."""
@@ -229,9 +403,15 @@ def collectives():
 
     def noting(name, position):
         real = getattr(dist, name)
-        return lambda *args, **kwargs: sizes.append(args[position].nbytes) or real(*args, **kwargs)
 
-    positions = {"all_reduce": 0, "all_gather": 1, "broadcast": 0}
+        def collective(*args, **kwargs):
+            sent = args[position]
+            sizes.append(sent.nbytes if name == "all_reduce" else len(pickle.dumps(sent)))
+            return real(*args, **kwargs)
+
+        return collective
+
+    positions = {"all_reduce": 0, "all_gather_object": 1, "broadcast_object_list": 0}
     with mock.patch.multiple(dist, **{name: noting(name, n) for name, n in positions.items()}):
         yield sizes
 
@@ -251,7 +431,7 @@ def test_little_is_sent():
     with collectives() as sizes:
         gathered = env.all_gather([big[0], (row, big[:, 2]), row])
         assert torch.equal(env.broadcast(big[3], 1), big[3])
-    assert sum(sizes) < 50_000 and row.data_ptr() == big[1].data_ptr()
+    assert 12_000 < sum(sizes) < 50_000 and row.data_ptr() == big[1].data_ptr()
     for first, (second, column), again in gathered:
         assert all(map(torch.equal, (first, second, column), (big[0], big[1], big[:, 2])))
         assert (type(second), second.note, second is again) == (torch.nn.Parameter, "kept", True)

@@ -4,11 +4,13 @@ import itertools
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
 
 from mlenv import env
+from mlenv.runtime import tensor_data
 
 
 def asked():
@@ -21,8 +23,30 @@ def cut_off():
     env.init()
 
 
+def exchange_values(ctx):
+    own = {
+        "n": ctx.rank,
+        "x": 0.5,
+        "cpu": torch.ones(2),
+        "gpu": torch.ones(2, device=ctx.device),
+    }
+    total = env.all_reduce(own)
+    assert (total["n"], total["x"]) == (1, 1.0)
+    assert (total["cpu"].tolist(), total["cpu"].device.type) == ([2, 2], "cpu")
+    assert (total["gpu"].tolist(), total["gpu"].device) == ([2, 2], ctx.device)
+    assert env.all_reduce([1, 0.5][ctx.rank], "max") == 1
+
+    copies = [*env.all_gather(own), env.broadcast(own, 1)]
+    assert [each["n"] for each in copies] == [0, 1, 1]
+    for each in copies:
+        assert (each["cpu"].tolist(), each["cpu"].device.type) == ([1, 1], "cpu")
+        assert (each["gpu"].tolist(), each["gpu"].device) == ([1, 1], ctx.device)
+    env.barrier()
+
+
 def values():
     os.environ["LOCAL_RANK"] = os.environ["RANK"]
+    tensor_data._is_ordinary = lambda _: True  # a real GPU's tensors are of no subclass
     with env.init() as ctx:
         try:
             dist.all_reduce(torch.ones(1))
@@ -31,18 +55,9 @@ def values():
         else:
             raise AssertionError("the group has a CPU backend")
 
-        own = {
-            "n": ctx.rank,
-            "x": 0.5,
-            "cpu": torch.ones(2),
-            "gpu": torch.ones(2, device=ctx.device),
-        }
-        total = env.all_reduce(own)
-        assert (total["n"], total["x"]) == (1, 1.0)
-        assert (total["cpu"].tolist(), total["cpu"].device.type) == ([2, 2], "cpu")
-        assert (total["gpu"].tolist(), total["gpu"].device) == ([2, 2], ctx.device)
-        assert env.all_gather(f"rank {ctx.rank}") == ["rank 0", "rank 1"]
-        assert env.broadcast({"from": ctx.rank}, 1) == {"from": 1}
+        exchange_values(ctx)
+        with ThreadPoolExecutor() as new_thread:
+            new_thread.submit(exchange_values, ctx).result(120)
         with env.master_first():
             pass
 
