@@ -18,13 +18,14 @@ from mlenv.launch.attempts import (
     Interrupted,
     NodeReport,
     Nodes,
+    RankControls,
     Reason,
     RestartCounts,
     Verdict,
 )
 from mlenv.launch.caller import launch
 from mlenv.launch.flags import BadValue, Flags
-from mlenv.launch.job import Failure, Layout, LocalJob, new_folder
+from mlenv.launch.job import CANNOT_MEET, Failure, Layout, LocalJob, new_folder
 from mlenv.launch.launcher_signals import LauncherSignals
 from mlenv.launch.one_node import OneNode
 from mlenv.launch.output import Console
@@ -160,12 +161,14 @@ class _Agent:
         self._ranks_store.enter_context(self._plan.store(self._layout))
         with new_folder() as folder:
             job = self._plan.job(self._layout, self._counts, folder, held)
-            with (
-                launch(folder, job, stdin=0 if has_input else -1) as running,
-                self._signals.passed_to(running.pass_on),
-                self._nodes.watch(functools.partial(folder.has, FAILING), running.end_the_ranks),
-            ):
-                outcome = running.wait(stdout, stderr)
+            with launch(folder, job, stdin=0 if has_input else -1) as running:
+                controls = RankControls(
+                    is_failing=functools.partial(folder.has, FAILING),
+                    call_off=functools.partial(folder.mark, CANNOT_MEET),
+                    end=running.end_the_ranks,
+                )
+                with self._signals.passed_to(running.pass_on), self._nodes.watch(controls):
+                    outcome = running.wait(stdout, stderr)
         self._console.status |= outcome.has_lost_output
         cause = self._explain(outcome.failures[0], job) if outcome.failures else None
         if cause and self._has_died_of_warning(outcome.failures[0]) and not self._counts.restarts:
@@ -190,7 +193,8 @@ class _Agent:
         return _Stage.MEETING
 
     def _leave_after(self, verdict: Verdict) -> _Stage:
-        if cause := verdict.cause:
+        cause = verdict.cause
+        if cause and cause.text not in verdict.remark:
             is_spent = cause.is_failure and self._counts.failures >= self._counts.budget > 0
             self._console.say("no restart is left: " * is_spent + cause.text + cause.details)
         if verdict.remark:

@@ -82,15 +82,21 @@ def judge(cause: Cause | None, counts: RestartCounts, why_closed: str = "") -> V
     return Verdict(cause, RestartCounts(counts.restarts + 1, failures, counts.budget))
 
 
+class RankControls(NamedTuple):
+    """How the other nodes' news reaches this node's running ranks, and theirs the nodes."""
+
+    is_failing: Callable[[], bool]
+    call_off: Callable[[], object]  # lets those that wait in `init()` give up
+    end: Callable[[], None]
+
+
 class Nodes(Protocol):
     """The job's nodes, one or several, as the agent of one of them sees them."""
 
     def meet(self) -> tuple[Layout, RestartCounts]:
         """Wait until an attempt begins that this node has a part in."""
 
-    def watch(
-        self, is_failing: Callable[[], bool], end_the_ranks: Callable[[], None]
-    ) -> AbstractContextManager[None]:
+    def watch(self, ranks: RankControls) -> AbstractContextManager[None]:
         """While the ranks run: tell the others of a failure, and end the ranks after theirs."""
 
     def conclude(self, report: NodeReport) -> Verdict:

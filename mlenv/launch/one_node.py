@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 
-from mlenv.launch.attempts import NodeReport, RestartCounts, Verdict, judge
+from mlenv.launch.attempts import NodeReport, RankControls, RestartCounts, Verdict, judge
 from mlenv.launch.job import Layout, new_run_id
 from mlenv.launch.placement import Alone
 from mlenv.launch.ports import reserve_port
@@ -21,9 +20,7 @@ class OneNode:
     def meet(self) -> tuple[Layout, RestartCounts]:
         return self._layout, self._counts
 
-    def watch(
-        self, is_failing: Callable[[], bool], end_the_ranks: Callable[[], None]
-    ) -> contextlib.nullcontext[None]:
+    def watch(self, ranks: RankControls) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
     def conclude(self, report: NodeReport) -> Verdict:

@@ -54,6 +54,11 @@ class Launcher:
     def is_running(self):
         return self.process.popen.poll() is None
 
+    def has_reported(self):
+        """Tell whether the other nodes know how its last ranks have ended."""
+        since_ranks_began = self.process.output.rpartition("this node runs its ranks")[2]
+        return "Ended(" in since_ranks_began.partition("ranks to end")[2]
+
     def pids(self, to_all):
         while to_all and is_running(self.pid):
             with contextlib.suppress(OSError):  # one has ended meanwhile
@@ -68,7 +73,7 @@ class Disturber:
         self._agenda = []
         self._order = itertools.count()
         self.launchers = []
-        self.attempts_with_killed_rank = set()
+        self.attempts_with_a_kill = set()
         self.diary = []
 
     def play(self):
@@ -99,10 +104,11 @@ class Disturber:
         (launcher,) = running
         launcher.suffered.add(action.name)
         pids = launcher.pids(action.to_all)
+        last_rank = [note for note in notes("started") if note["node"] == launcher.name][-1:]
+        if action.name.startswith("kill") and not launcher.has_reported():
+            self.attempts_with_a_kill |= {note["attempt"] for note in last_rank}
         if action.name == "kill a rank":
-            for note in [n for n in notes("started") if n["node"] == launcher.name][-1:]:
-                self.attempts_with_killed_rank.add(note["attempt"])
-                send([note["pid"]], signal.SIGKILL)
+            send([note["pid"] for note in last_rank], signal.SIGKILL)
         elif action.name == "stop":
             send(pids, signal.SIGSTOP)
             self._plan(time.monotonic() + action.seconds, lambda: send(pids, signal.SIGCONT))

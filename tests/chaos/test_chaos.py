@@ -29,7 +29,7 @@ def test_a_disturbed_job(cluster, seed):
         send(own_processes(), signal.SIGKILL)
         tell_story(scenario, disturber)
     no_rank_runs_twice()
-    no_finished_job_runs_again(disturber.attempts_with_killed_rank)
+    no_finished_job_runs_again(disturber.attempts_with_a_kill)
     status_0_means_finished_or_stopped_on_request(launchers)
     if scenario.job == "any number":
         the_job_goes_on_while_its_first_node_does(launchers)
@@ -50,9 +50,9 @@ def no_rank_runs_twice():
     assert len(sizes) == len(dict(sizes))
 
 
-def no_finished_job_runs_again(attempts_with_killed_rank):
-    # A rank that is killed on its way out has failed, for all that its launcher can tell.
-    for attempt in whole_attempts("finished").keys() - attempts_with_killed_rank:
+def no_finished_job_runs_again(attempts_with_a_kill):
+    # A rank or node that is killed on its way out has failed, for all that the others can tell.
+    for attempt in whole_attempts("finished").keys() - attempts_with_a_kill:
         assert attempt == max(note["attempt"] for note in notes("started"))
 
 

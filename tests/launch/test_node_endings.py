@@ -146,6 +146,34 @@ def test_a_node_that_is_silent_after_another_has_finished_restarts_nothing(node)
     assert [job.succeeds().count("pid ") for job in jobs] == [1, 1]
 
 
+def test_a_node_that_is_killed_after_another_has_finished_costs_a_restart(node):
+    flags = "--nnodes=1:2 --max-restarts=1"
+    first = node(0, flags, *shell(UNEVEN), settings="last_call_timeout=60")
+    second = node(1, flags, *shell(UNEVEN), settings="last_call_timeout=60")
+    wait_for_step(first, "Ended(")
+    os.kill(second.pid, signal.SIGKILL)
+    wait_for_step(first, "restart 1 of 1: lost node 1")
+    Path("go").touch()
+    assert node(1, flags, *shell(UNEVEN)).succeeds() and first.succeeds().count("pid ") == 2
+
+
+def test_init_gives_up_when_sigterm_to_every_node_has_killed_a_peer(node):
+    source = """
+        import signal, time, mlenv
+        if mlenv.get_rank() == 0:
+            mlenv.stop_on(signal.SIGTERM)
+        print("ready")
+        time.sleep(600 * mlenv.get_rank())
+        mlenv.init()
+    """
+    program = script(source)
+    jobs = [node(number, PAIR, program) for number in (0, 1)]
+    eventually(lambda: all("ready\n" in job.output for job in jobs))
+    for job in jobs:
+        job.popen.terminate()
+    assert jobs[0].wait(60) != 0 and jobs[1].wait(60) == 128 + signal.SIGTERM
+
+
 @pytest.mark.parametrize("stop_on", ["SIGUSR1", "SIGTERM"])
 def test_a_node_joins_two_others_and_leaves_them_at_no_cost(node, stop_on):
     command = (CHECKPOINTS, f"--stop-on={stop_on}")

@@ -27,6 +27,7 @@ class AttemptState:
     reports: dict[str, NodeReport] = field(default_factory=dict)
     finished: set[str] = field(default_factory=set)  # their ranks have done all their work
     missing: dict[str, Cause] = field(default_factory=dict)  # gone without a report
+    in_doubt: set[str] = field(default_factory=set)  # of those, the ones that may be alive
     verdict: Verdict | None = None
 
     @property
@@ -40,6 +41,11 @@ class AttemptState:
     @property
     def has_ended(self) -> bool:
         return len(self.reports) + len(self.missing) == len(self.members)
+
+    @property
+    def has_lost_ranks(self) -> bool:
+        """Tell whether ranks have ended before their time, so that no group can form any more."""
+        return bool(self.failing or self.missing or self.reports.keys() - self.finished)
 
     def is_running(self, node: str) -> bool:
         """Tell whether `node` is a member whose ranks have yet to be accounted for."""
@@ -85,9 +91,9 @@ class AttemptState:
         """Return the verdict, once the attempt has ended."""
         if len(self.finished) == len(self.members):
             return Verdict(None)
-        if self.finished and len(self.finished) == len(self.reports):
+        if self.finished and len(self.finished) + len(self.in_doubt) == len(self.members):
             why = "The other nodes have finished, so the job may have too."
-            return judge(min(self.missing.values()), self.counts, why)
+            return judge(self.loss_of(self.in_doubt), self.counts, why)
         return judge(self.cause(), self.counts, why_closed)
 
     def loss_of(self, nodes: Collection[str]) -> Cause:

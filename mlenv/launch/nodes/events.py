@@ -107,6 +107,7 @@ class Left:
 @dataclass(frozen=True)
 class Lost:
     node: str
+    is_dead: bool = False  # otherwise it is only silent, and its ranks may yet end well
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,8 @@ class JobState:
                 self._note_signal(self.nodes[token], number)
             case events.Left(token, why) if token in self.nodes:
                 self._note_leaving(self.nodes.pop(token), why)
-            case events.Lost(token) if token in self.nodes:
-                self._note_loss(self.nodes.pop(token))
+            case events.Lost(token, is_dead) if token in self.nodes:
+                self._note_loss(self.nodes.pop(token), is_dead)
             case events.Closed(why):
                 self._close(why)
         self._conclude_if_ended()
@@ -144,10 +144,12 @@ class JobState:
             self._close(f"The {text}. {why}".strip())
         self._withdraw(profile.token)
 
-    def _note_loss(self, node: KnownNode) -> None:
+    def _note_loss(self, node: KnownNode, is_dead: bool) -> None:
         profile = node.profile
         if (attempt := self.running_attempt()) and attempt.is_running(profile.token):
             attempt.missing[profile.token] = attempt.loss_of([profile.token])
+            if not is_dead:
+                attempt.in_doubt.add(profile.token)
         if self._is_needed(node) and not profile.can_be_replaced:
             self._close(
                 f"The mlenv run on {profile.host} is lost, and nothing will start it again."

@@ -176,24 +176,26 @@ class Participant:
             own = tokens.index(self._token)
             tokens = tokens[own + 1 :] + tokens[:own]
         for token in self._heartbeats.find_silent(tokens):
-            if self._is_lost(token) and not self._log.append_if_current(events.Lost(token)):
+            loss = self._loss_of(token)
+            if loss and not self._log.append_if_current(loss):
                 break
         attempt = self.state.running_attempt()
         if attempt and self._token in attempt.reports:
             self.silent_members = self._heartbeats.find_silent(attempt.running())
 
-    def _is_lost(self, silent: str) -> bool:
-        """Tell whether to give up a silent node. While its ranks may be well, it must be dead."""
+    def _loss_of(self, silent: str) -> events.Lost | None:
+        """Return the event that gives up a silent node, unless its ranks may still be of use."""
         attempt = self.state.running_attempt()
-        if attempt is None or not attempt.is_running(silent) or attempt.must_end(silent):
-            return True
-        if time.monotonic() < self._next_probe.get(silent, 0):
-            return False
-        keep_alive = self._placement.time_to_be_lost
-        if is_dead(attempt.members[silent], seconds=keep_alive / 5):
-            return True
-        self._next_probe[silent] = time.monotonic() + keep_alive
-        return False
+        if attempt is None or not attempt.is_running(silent):
+            return events.Lost(silent)
+        must_end = attempt.must_end(silent)
+        if not must_end and time.monotonic() < self._next_probe.get(silent, 0):
+            return None
+        has_died = is_dead(attempt.members[silent], seconds=self._heartbeats.interval)
+        if has_died or must_end:
+            return events.Lost(silent, has_died)
+        self._next_probe[silent] = time.monotonic() + self._placement.time_to_be_lost
+        return None
 
     def _on_store_gone(self, finding: str) -> None:
         """Note, on this node alone, what the log can no longer tell."""
@@ -204,5 +206,5 @@ class Participant:
             time.sleep(_TIME_TO_CLOSE_SOCKETS)
             if self._store.is_dead():  # so its ranks are dead, and ours wait in vain
                 self._apply(events.Closed(why))
-                self._apply(events.Lost(hosts[0]))
+                self._apply(events.Lost(hosts[0], is_dead=True))
         self.error = RendezvousError(why)

@@ -8,7 +8,7 @@ import shlex
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from mlenv.core.fields import is_loopback
 from mlenv.core.threads import poll, say, start_thread
@@ -18,6 +18,7 @@ from mlenv.launch.attempts import (
     Cause,
     Interrupted,
     NodeReport,
+    RankControls,
     Reason,
     RestartCounts,
     Verdict,
@@ -39,6 +40,7 @@ from mlenv.launch.ports import reserve_port
 from mlenv.rendezvous.network import TIME_TO_TRY_HOST, InterfaceTrial, is_cut_off
 
 _TICK = 0.02
+_WATCH_INTERVAL = 0.1
 _TIME_IN_SILENCE = 30.0
 _TIME_FOR_LAST_WORDS = 5.0
 
@@ -135,8 +137,9 @@ class SeveralNodes:
         try:
             self._attempt = self._wait_for_attempt()
         except RendezvousError as error:
-            reading = "" if self._has_run else self._placement.reading
-            raise RendezvousError(f"{error}\n{reading}".strip()) from None
+            if self._has_run or self._participant.state.why_closed:
+                raise
+            raise RendezvousError(f"{error}\n{self._placement.reading}".strip()) from None
         layout = self._layout()
         number, place = layout.node_rank, self._placement
         if place.number not in (None, number) and not (place.is_elastic or self._has_run):
@@ -234,23 +237,24 @@ class SeveralNodes:
     # Running
 
     @contextlib.contextmanager
-    def watch(
-        self, is_failing: Callable[[], bool], end_the_ranks: Callable[[], None]
-    ) -> Iterator[None]:
+    def watch(self, ranks: RankControls) -> Iterator[None]:
         attempt, is_over = self._attempt, threading.Event()
 
         def run() -> None:
-            while not is_over.wait(5 * _TICK):
-                if is_failing():
+            while not is_over.wait(_WATCH_INTERVAL):
+                if ranks.is_failing():
                     # If a signal to every process has killed the rank, that must be told first.
                     if not is_over.wait(system.SAME_SIGNAL_SECONDS):
                         self._participant.post(events.Failing(self._token, attempt.id))
                     return
                 with self._participant.lock:
                     must_end = attempt.must_end(self._token)
+                    has_lost_ranks = attempt.has_lost_ranks
                 if must_end:
-                    end_the_ranks()
+                    ranks.end()
                     return
+                if has_lost_ranks:
+                    ranks.call_off()
 
         thread = start_thread("watch", run, "this node's ranks outlast a failure on another")
         try:
