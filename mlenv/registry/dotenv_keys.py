@@ -24,9 +24,9 @@ class Keys:
             self._expanded[file] = expand(file.entries(), self._scope, override=file.override)
         return self._expanded[file]
 
-    def entries(self, *words: str) -> dict[str, Entry]:
-        """Return the last entry for each key, from all files or those that mention a word."""
-        files = [f for f in self.found.files if not words or any(word in f.text for word in words)]
+    def entries(self) -> dict[str, Entry]:
+        """Return the last entry for each key."""
+        files = self.found.files
         return {key: entry for file in files for key, entry in self.of_file(file).items()}
 
     def entry(self, key: str) -> Entry | None:

@@ -81,6 +81,7 @@ def test_what_the_program_sets_is_meant():
     assert (env.get_rank(), env.get_world_size(), env.get_local_rank()) == (2, 4, 0)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_a_real_process_tells_what_it_has_set_before_importing_mlenv(processes):
     ask = "import mlenv; print(mlenv.get_rank())"
     inherited = processes.python(ask, **captured("srun-block", 3, RANK="0"))
@@ -88,7 +89,7 @@ def test_a_real_process_tells_what_it_has_set_before_importing_mlenv(processes):
         f"import os; os.environ['RANK'] = '0'; {ask}", **captured("srun-block", 3)
     )
     assert "ConfigError: RANK=0" in inherited.fails()
-    assert own.succeeds() == ("0\n" if sys.platform == "linux" else "")
+    assert own.succeeds() == "0\n"
 
 
 @pytest.mark.parametrize(
@@ -151,8 +152,9 @@ def test_a_librarys_group_of_one_does_not_replace_the_launchers_world():
     try:
         assert (env.get_rank(), env.get_world_size(), env.get_local_rank()) == (3, 6, 1)
         assert not env.is_master()
-        with pytest.raises(ConfigError, match=r"group of one.*SLURM_STEP_NUM_TASKS=6"):
-            env.init()
+        for use in (env.init, env.barrier, lambda: env.all_reduce(1)):
+            with pytest.raises(ConfigError, match=r"group of one.*SLURM_STEP_NUM_TASKS=6"):
+                use()
         os.environ["MLENV_LAUNCHER"] = "none"
         with env.init() as context:
             assert (context.world_size, env.get_rank()) == (1, 0)

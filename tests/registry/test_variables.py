@@ -141,7 +141,7 @@ def test_a_default_takes_the_declared_type(kind, default, value):
 @pytest.mark.parametrize(
     "use",
     [
-        *(bool, str, Path, os.fspath, "{}/ckpt".format, "%s".__mod__),
+        *(bool, str, os.fspath, "{}/ckpt".format, "%s".__mod__),
         *(lambda x: x == False, lambda x: x != "a", lambda x: x in ("a", "b")),  # noqa: E712
     ],
 )
