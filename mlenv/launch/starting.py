@@ -107,10 +107,12 @@ def store(role: Role, directory: str | None) -> str:
     return path
 
 
-def load(path: str) -> Role:
+def take(path: str) -> Role:
+    """Read a role from its file, and remove that."""
     with open(path, "rb") as file:
         pickle.load(file)
         role: Role = pickle.load(file)
+    os.remove(path)
     return role
 
 

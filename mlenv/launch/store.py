@@ -15,12 +15,13 @@ import socket
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from mlenv.core.fields import LOOPBACK, is_loopback
 from mlenv.core.threads import say, start_thread
-from mlenv.errors import RendezvousError
+from mlenv.errors import RendezvousError, SpawnError
 from mlenv.launch import starting, system, zygote
-from mlenv.launch.job import Layout, StartMethod, new_folder
+from mlenv.launch.job import Layout, StartMethod
 from mlenv.launch.preloading import Preload
 
 _TIME_TO_END = 10.0
@@ -71,39 +72,41 @@ def serving(
     layout: Layout, start_method: StartMethod, environ: dict[str, str], preload: Preload | None
 ) -> Iterator[None]:
     """Serve a new store during the block. After it, the port is free for the next attempt's."""
-    is_over = threading.Event()
-    with _listen(layout) as listener, new_folder() as folder:
-        role = Store(
-            _loopback_address(layout) or LOOPBACK,
-            layout.master_port,
-            listener.fileno() if system.IS_POSIX else -1,
-            waits_for_client=start_method == "fork",
-        )
-        if not system.IS_POSIX:
-            listener.close()
-        lifeline, callers_end = os.pipe()
-        report, stores_end = os.pipe()
-        # Torch would log each client that has died, which the launcher reports anyway.
-        standard = (lifeline, stores_end, os.open(os.devnull, os.O_WRONLY))
-        process = None
+    listener = _listen(layout)
+    if not system.IS_POSIX:
+        listener.close()  # Windows cannot hand it down
+    host = _loopback_address(layout) or LOOPBACK
+    role = Store(host, layout.master_port, listener.fileno(), start_method == "fork")
+    lifeline, callers_end = os.pipe()
+    report, stores_end = os.pipe()
+    # Torch would log each client that has died, which the launcher reports anyway.
+    standard = (lifeline, stores_end, os.open(os.devnull, os.O_WRONLY))
+    try:
         if start_method == "spawn":
-            process = starting.start(
-                role, standard, fork=False, keep=role.extra, environ=environ, directory=folder.path
-            )
+            process = starting.start(role, standard, fork=False, keep=role.extra, environ=environ)
+            clear_up = process.kill
         else:
-            zygote.request(role, standard, environ, preload, folder.path)
+            file = zygote.request(role, standard, environ, preload)
+            clear_up = functools.partial(Path(file).unlink, missing_ok=True)
+    except OSError as error:
+        system.close_all((callers_end, report))
+        raise SpawnError(
+            f"Cannot start the ranks' store: {error}. Check that TMPDIR has room."
+        ) from None
+    finally:
         system.close_all(standard)
         listener.close()
-        watch = functools.partial(_report_early_end, report, is_over)
-        watcher = start_thread("store", watch, "a failure of the store goes unreported")
-        try:
-            yield
-        finally:
-            is_over.set()
-            os.close(callers_end)
-            if process:
-                process.kill()
-            watcher.join(_TIME_TO_END)
+
+    is_over = threading.Event()
+    watch = functools.partial(_report_early_end, report, is_over)
+    watcher = start_thread("store", watch, "a failure of the store goes unreported")
+    try:
+        yield
+    finally:
+        is_over.set()
+        os.close(callers_end)
+        clear_up()
+        watcher.join(_TIME_TO_END)
 
 
 def _report_early_end(report: int, is_over: threading.Event) -> None:

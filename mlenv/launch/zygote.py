@@ -64,7 +64,7 @@ class Zygote:
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
             with contextlib.suppress(FileNotFoundError):  # the caller has given up
-                role = cast(Request, starting.load(os.fsdecode(path.rstrip(b"\0"))))
+                role = cast(Request, starting.take(os.fsdecode(path.rstrip(b"\0"))))
                 role = role.with_extra(descriptors[3:])
                 if isinstance(role, Supervisor):
                     reason = preloading.why_not_fork(rank.environ for rank in role.job.ranks)
@@ -141,13 +141,15 @@ def request(
     standard: Sequence[int],
     environ: dict[str, str],
     preload: Preload | None,
-    directory: str,
-) -> None:
-    """Have a zygote that fits fork a process for `role`, once it is ready."""
-    path = os.fsencode(starting.store(role, directory)).ljust(_REQUEST_SIZE, b"\0")
+    directory: str | None = None,
+) -> str:
+    """Have a zygote fork a process for `role`. Removing the file that is returned withdraws that."""
+    file = starting.store(role, directory)
+    path = os.fsencode(file).ljust(_REQUEST_SIZE, b"\0")
     descriptors = [descriptor for descriptor in (*standard, *role.extra) if descriptor >= 0]
     with _lock:
         socket.send_fds(warm_up(environ, preload).requests, [path], descriptors)
+    return file
 
 
 @atexit.register

@@ -67,6 +67,19 @@ def test_a_script_that_sets_nothing_is_forked_and_can_compile(run):
     assert facts(".")["is compiled"] and visits("above") == [1, 1] and Path("preloaded").exists()
 
 
+@pytest.mark.life
+def test_a_script_that_leaves_the_import_to_init_runs_once(run):
+    source = f"""
+        import os, sys
+        from mlenv import env
+        os.mkdir(os.environ["RANK"])
+        assert "torch" not in sys.modules and {IS_PRELOADED}
+        with env.init():
+            print(env.all_reduce(1, "sum"))
+    """
+    assert run(script(source)).succeeds() == "2\n" * 2
+
+
 def test_a_variable_in_the_scripts_own_text_is_seen_before_it_runs(run):
     source = """
         import os

@@ -90,10 +90,11 @@ def descriptors(pid):
 
 
 def test_it_ends_with_a_launcher_that_is_killed(run):
-    job = run(script(WAITS), method="fork")
+    Path("temp").mkdir()
+    job = run(script(WAITS), method="fork", variables={"TMPDIR": os.path.abspath("temp")})
     server = server_of(job)
     job.popen.kill()
-    eventually(lambda: not is_running(server), 10)
+    eventually(lambda: not is_running(server) and not os.listdir("temp"), 10)
 
 
 def test_its_death_is_said_and_ends_no_healthy_rank(run):
