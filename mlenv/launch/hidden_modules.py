@@ -30,6 +30,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from mlenv.launch.import_variables import is_read_on_import
+from mlenv.launch.internals import TORCHS_IMPORT_MARK
 from mlenv.launch.preloading import COMPILER, Imports, changed_variables
 
 _USERS = "--preload"
@@ -58,6 +59,7 @@ class HiddenModules:
         self._groups: dict[str, dict[str, ModuleType]] = defaultdict(dict)
         self._hidden: dict[str, str] = {}  # the group, by module
         self._compilers_replacements: dict[str, object] = {}
+        self._of_sys: dict[str, object] = {}  # attributes that torch has given it
         self._configs = list(imports.compilers_configs)  # that the script has yet to import
 
     def hide(self) -> None:
@@ -74,6 +76,8 @@ class HiddenModules:
             for name, original in self._imports.replaced_in_torch.items():
                 self._compilers_replacements[name] = torchs_names.get(name)
                 torchs_names[name] = original
+        if "torch" in self._hidden and hasattr(sys, TORCHS_IMPORT_MARK):
+            self._of_sys[TORCHS_IMPORT_MARK] = vars(sys).pop(TORCHS_IMPORT_MARK)
         for name in self._hidden:
             del sys.modules[name]
         if self._hidden:
@@ -138,6 +142,8 @@ class HiddenModules:
             self._hidden.pop(name, None)
         for parent, child in _outer_parents(modules):
             vars(parent).setdefault(child, modules[f"{parent.__name__}.{child}"])
+        if "torch" in modules:
+            vars(sys).update(self._of_sys)
         if group == COMPILER:
             torchs_names = vars(sys.modules["torch"])
             for name, replacement in self._compilers_replacements.items():

@@ -17,7 +17,7 @@ _PREFIXES = (
     *("NPY_", "NUMPY_", "SYMPY_", "MPMATH_", "TQDM_"),
 )
 # Of those families, what scripts and libraries often set, and is read only when it is needed.
-_LATER_PREFIXES = ("TORCHELASTIC_", "TORCH_NCCL_")
+_LATER_PREFIXES = ("TORCHELASTIC_", "TORCH_NCCL_", "TORCH_FR_")
 _LATER_NAMES = (
     *("TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TORCH_CUDA_ARCH_LIST", ASK_WITHOUT_CUDA),
     *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),

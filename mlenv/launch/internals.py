@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 CAN_RUN_EXIT_HANDLERS = hasattr(atexit, "_run_exitfuncs") and hasattr(atexit, "_clear")
+# An attribute of `sys`, by which torch 2.16 refuses to be imported a second time.
+TORCHS_IMPORT_MARK = "_torch_import_started"
 
 
 def interpreter_flags() -> list[str]:

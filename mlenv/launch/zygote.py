@@ -143,7 +143,7 @@ def request(
     preload: Preload | None,
     directory: str | None = None,
 ) -> str:
-    """Have a zygote fork a process for `role`. Removing the file that is returned withdraws that."""
+    """Have a zygote fork a process for `role`. Return a file; removing it withdraws that."""
     file = starting.store(role, directory)
     path = os.fsencode(file).ljust(_REQUEST_SIZE, b"\0")
     descriptors = [descriptor for descriptor in (*standard, *role.extra) if descriptor >= 0]

@@ -127,11 +127,17 @@ def test_an_import_hook_that_must_come_before_torch_gets_a_fresh_interpreter(run
     assert run(script(source), "-n1").succeeds() == "2.0\n"
 
 
-def test_dotenv_may_give_each_rank_a_value_of_its_own_and_a_path(run):
-    Path(".env").write_text("MKL_NUM_THREADS=1${RANK}\nPYTHONPATH=library")
+def test_dotenv_may_give_each_rank_a_value_of_its_own(run):
+    Path(".env").write_text("MKL_NUM_THREADS=1${RANK}")
+    assert run(script(f"print({IS_PRELOADED})")).succeeds() == "False\n" * 2
+
+
+def test_dotenv_may_add_to_the_path(run):
+    os.environ.pop("PYTHONPATH", None)
+    Path(".env").write_text("PYTHONPATH=library")
     Path("library").mkdir()
-    script("", "library/mine.py")
-    assert run(script(f"import mine; print({IS_PRELOADED})")).succeeds() == "False\n" * 2
+    script("print('mine')", "library/mine.py")
+    assert run(script("import mine"), "-n1", method="fork").succeeds() == "mine\n"
 
 
 @pytest.fixture
