@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import itertools
 import linecache
@@ -15,10 +16,12 @@ from typing import IO, Any
 
 import cloudpickle
 
+from mlenv.launch import definitions
+
 _lock = threading.Lock()  # cloudpickle's list of modules is global
 
 
-def _must_travel(module: ModuleType) -> bool:
+def must_travel(module: ModuleType) -> bool:
     """Tell whether a rank's own import would fail, or miss pytest's rewriting of `assert`."""
     file = getattr(module, "__file__", None) or ""
     if not file.endswith(".py") or module.__name__ == "__main__":
@@ -66,6 +69,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.by_value: list[ModuleType] = []
         self.of_main: dict[str, object] = {}  # the classes and functions, by their names there
+        self.definitions: list[object] = []  # those of `__main__` and of the `by_value` modules
         self.seen_modules = set(cloudpickle.list_registry_pickle_by_value())
 
     def reducer_override(self, item: Any) -> Any:
@@ -76,7 +80,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(item, FunctionType | type) and item.__module__ not in self.seen_modules:
             self.seen_modules.add(item.__module__)
             module = sys.modules.get(item.__module__)
-            if module is not None and module.__name__ == item.__module__ and _must_travel(module):
+            if module is not None and module.__name__ == item.__module__ and must_travel(module):
                 cloudpickle.register_pickle_by_value(module)
                 self.by_value.append(module)
         if isinstance(item, FunctionType | type) and item.__module__ == "__main__":
@@ -86,6 +90,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if owner is item or (isinstance(owner, type) and "<locals>" not in path):
                 self.of_main |= {name: owner, path: item}
         reduced = super().reducer_override(item)
+        if isinstance(item, FunctionType | type) and reduced is not NotImplemented:
+            travelling = ("__main__", *(module.__name__ for module in self.by_value))
+            # A rank that calls `spawn()` has a test module's definitions without the module.
+            if item.__module__ in travelling or item.__module__ not in sys.modules:
+                self.definitions.append(item)
         if isinstance(item, FunctionType) and reduced is not NotImplemented:
             submodules = reduced[2][1].get("_cloudpickle_submodules", [])
             submodules[:] = [module for module in submodules if _may_use(item, module)]
@@ -102,28 +111,41 @@ class _Reduced:
         return self._function, tuple(self._args())
 
 
-def _put_into_main(item: object, names: dict[str, Any]) -> object:
-    for name, named in names.items():
+def _arrive(item: object, file: str, of_main: dict[str, Any], copies: list[object]) -> object:
+    for name, named in of_main.items():
         named.__qualname__ = name  # cloudpickle drops a nested class's
         if "." not in name:
             setattr(sys.modules["__main__"], name, named)
+    definitions.adopt(file, copies)
     return item
 
 
-def dump_for_ranks(item: object, file: IO[bytes]) -> None:
-    """Also give what `__main__` defines its name there, which `torch.save` needs."""
-    dump(item, file, with_names=True)
-
-
-def dump(item: object, file: IO[bytes], *, with_names: bool = False) -> None:
+@contextlib.contextmanager
+def _pickler(file: IO[bytes]) -> Iterator[_Pickler]:
     with _lock:
         pickler = _Pickler(file)
-        names = _Reduced(dict, lambda: [list(pickler.of_main.items())])
         try:
-            pickler.dump(_Reduced(_put_into_main, lambda: (item, names)) if with_names else item)
+            yield pickler
         finally:
             for module in pickler.by_value:
                 cloudpickle.unregister_pickle_by_value(module)
+
+
+def dump(item: object, file: IO[bytes]) -> None:
+    with _pickler(file) as pickler:
+        pickler.dump(item)
+
+
+def dump_for_ranks(item: object, file: IO[bytes], *, path: str) -> None:
+    """Pickle `item` so that a rank can pickle its classes and functions in turn.
+
+    What `__main__` defines gets its name there, which `torch.save` needs. The rank's own workers
+    read the definitions from `path`, where the pickle must stay while they run.
+    """
+    with _pickler(file) as pickler:
+        of_main = _Reduced(dict, lambda: [list(pickler.of_main.items())])
+        copies = _Reduced(list, lambda: [list(pickler.definitions)])
+        pickler.dump(_Reduced(_arrive, lambda: (item, path, of_main, copies)))
 
 
 def why_unpicklable(item: object) -> str | None:
@@ -133,3 +155,11 @@ def why_unpicklable(item: object) -> str | None:
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return None
+
+
+def is_part_of(part: object, whole: object) -> bool:
+    """Tell whether a pickle of `whole` has a copy of `part`."""
+    with open(os.devnull, "wb") as nowhere, _pickler(nowhere) as pickler:
+        with contextlib.suppress(Exception):  # whoever sends `whole` reports that
+            pickler.dump(whole)
+        return id(part) in pickler.memo.copy()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import functools
 import os
 import pickle
 import socket
@@ -13,7 +14,7 @@ from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 from mlenv.core.fields import LOOPBACK, MASTER_ADDR, MASTER_PORT, WORLD_SIZE
-from mlenv.core.wording import name_ranks
+from mlenv.core.wording import grouped, name_ranks
 from mlenv.errors import ConfigError, SpawnError, call_site, warn
 from mlenv.launch import packing, system
 from mlenv.launch.caller import Sink, choose_start_method, launch
@@ -30,6 +31,7 @@ from mlenv.launch.job import (
 )
 from mlenv.launch.preloading import Preload
 from mlenv.launch.rank_environment import rank_environ, without_identity
+from mlenv.launch.stacks import RankStack
 from mlenv.launch.work import Call, count_gpus, run_stored_call
 from mlenv.launchers.torchrun import PRIVATE_RUN
 from mlenv.registry.exports import with_shared_keys
@@ -37,7 +39,6 @@ from mlenv.registry.setters import number, text
 from mlenv.runtime.options import seconds
 
 _Result = TypeVar("_Result")
-_OUR_FRAMES = f'\n  File "{os.path.dirname(__file__)}{os.sep}'
 
 
 def spawn(
@@ -51,7 +52,26 @@ def spawn(
     port: int | None = None,
     time_limit: float | timedelta | None = None,
 ) -> list[_Result]:
-    """Run `fn(*args, **kwargs)` on initialised ranks of a private world; return their results."""
+    """Run `fn(*args, **kwargs)` on initialised ranks of a private world; return their results.
+
+    Args:
+        fn: Any function, also a lambda, a closure or one from a notebook.
+        nprocs: The number of ranks. By default one for each visible GPU, or else 1.
+        args: Positional arguments, of which each rank gets a copy.
+        kwargs: Keyword arguments, likewise.
+        backend: The process group's, as for `init()`.
+        start_method: "forkserver", which is the default on Linux, "spawn" or "fork".
+        port: Where the ranks meet. By default a free one.
+        time_limit: Seconds after which the ranks are ended. By default there is none.
+
+    Raises:
+        ConfigError: An argument is wrong, or cannot be pickled. No rank was started.
+        SpawnError: A rank has failed, or the time is up. The rank's exception is its `__cause__`.
+
+    Example:
+        >>> spawn(lambda: get_rank() * 10, 2, backend="gloo")
+        [0, 10]
+    """
     call = Call(fn, args, kwargs or {}, backend)
     results = spawn_call(call, nprocs, start_method, LOOPBACK, port, time_limit)
     return cast(list[_Result], results)
@@ -96,7 +116,11 @@ def _base_environ() -> dict[str, str]:
 
 
 def _preload() -> Preload:
-    return Preload(tuple(name for name in ("pytest", "coverage") if name in sys.modules))
+    """Return what a test's ranks would each import, if this process runs tests."""
+    modules: list[str] = [name for name in ("pytest", "coverage") if name in sys.modules]
+    if "pytest" in modules:
+        modules.append("mlenv.testing.running")
+    return Preload(tuple(modules))
 
 
 def visible_gpus(
@@ -124,8 +148,9 @@ def check(call: Call) -> None:
 
 
 def _store(call: Call, folder: Folder) -> None:
+    dump = functools.partial(packing.dump_for_ranks, path=folder.file("call"))
     try:
-        folder.put("call", None, call, packing.dump_for_ranks)
+        folder.put("call", None, call, dump)
     except OSError as error:
         raise SpawnError(
             f"Cannot write to {folder.path}: {error}. Set TMPDIR to a place with room."
@@ -195,27 +220,32 @@ def _results(folder: Folder, job: LocalJob, outcome: Outcome) -> list[object]:
 
 def _failures(folder: Folder, ordered: list[Failure]) -> str:
     cause, *others = ordered
-    parts = [f"Rank {cause.index} {cause.ending()}", cause.traceback or _stack(folder, cause.index)]
+    where = cause.traceback or RankStack.parse(folder.stack(cause.index)).text()
+    parts = [f"Rank {cause.index} {cause.ending()}", where]
     if later := [
         failure
         for failure in others
         if not failure.is_consequence and failure.ending() != cause.ending()
     ]:
         parts.append("\n".join(f"Then rank {f.index} {f.ending()}" for f in later))
-    return "\n\n".join(part.strip() for part in parts if part)
+    return "\n\n".join(part.rstrip() for part in parts if part)
 
 
 def _overdue(folder: Folder, job: LocalJob, running: list[int]) -> str:
+    """Describe the ranks at the time limit. Those that may only wait for the others come last."""
     # Rank 0 stays for the others after it has returned.
     late = [index for index in running if not folder.has("result", index)] or running
-    parts = [f"time_limit={job.time_limit:g} s has passed, and {name_ranks(late)} did not finish."]
-    for index in range(len(job.ranks)):
-        stack = _stack(folder, index) or "gave no stack; it may still have been starting."
-        parts.append(f"Rank {index}:\n{stack}" if index in late else f"Rank {index} had returned.")
+    ranks_by_stack = grouped((RankStack.parse(folder.stack(index)), index) for index in late)
+    stacks = sorted(ranks_by_stack, key=lambda stack: (not stack.main, stack.is_waiting))
+
+    headline = f"time_limit={job.time_limit:g} s has passed, and {name_ranks(late)} did not finish."
+    if stacks[0].main:
+        first = name_ranks(ranks_by_stack[stacks[0]]).capitalize()
+        headline += f" {first} stood at {stacks[0].place()}."
+    parts = [headline]
+    for stack in stacks:
+        text = stack.text() or "gave no stack; it may still have been starting."
+        parts.append(f"{name_ranks(ranks_by_stack[stack]).capitalize()}:\n{text}")
+    if returned := set(range(len(job.ranks))).difference(late):
+        parts.append(f"{name_ranks(returned).capitalize()} had returned.")
     return "\n\n".join(parts)
-
-
-def _stack(folder: Folder, index: int) -> str:
-    """Return the rank's last stack dump, less the frames that started it."""
-    threads = folder.stack(index).split("\n\n")
-    return "\n\n".join(text.partition(_OUR_FRAMES)[0] for text in threads)

@@ -108,6 +108,11 @@ def test_ranks_get_the_callers_present_limits_and_can_save_its_classes(processes
     assert processes.start(PYTHON, PROGRAMS / "spawns_after_changes.py").succeeds() == ""
 
 
+@pytest.mark.parametrize("workers", ["spawn", "forkserver"])
+def test_workers_that_do_not_fork_get_the_callers_classes(processes, workers):
+    processes.start(PYTHON, PROGRAMS / "spawns_with_workers.py", workers).succeeds()
+
+
 @pytest.mark.parametrize("method", ["forkserver", "fork"])
 def test_a_ranks_files_and_children_finish_and_the_callers_are_left_alone(method):
     def work():
@@ -241,8 +246,9 @@ def test_the_time_limit_shows_each_ranks_stack_and_ends_even_a_deaf_rank():
     with pytest.raises(SpawnError) as caught:
         spawn(lambda: sleeping() if env.get_rank() else env.barrier(), time_limit=4)
     assert re.search(
-        r"(?s)ranks 0-1 .*Rank 0:.*in barrier.*Rank 1:.*in sleeping", str(caught.value)
+        r"(?s)ranks 0-1 .*Rank 1:.*in sleeping.*Rank 0:.*env.barrier", str(caught.value)
     )
+    assert "threading.py" not in str(caught.value)
     assert not is_running(Path("pid").read_text())
 
 
