@@ -29,8 +29,7 @@ def make_loader(first_step: int) -> DataLoader:
     indices = torch.randint(840, (STEPS.get(), env.get_world_size(), 20), generator=generator)
     batches = indices[first_step:, env.get_rank()].tolist()
     dataset = TensorDataset(inputs, inputs[:, :4].sin())
-    # Only forked workers survive a signal that Slurm sends to every process.
-    return DataLoader(dataset, batch_sampler=batches, num_workers=1, multiprocessing_context="fork")
+    return DataLoader(dataset, batch_sampler=batches, num_workers=1)
 
 
 def save(model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> None:

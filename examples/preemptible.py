@@ -24,8 +24,7 @@ def make_loader(first_step: int) -> DataLoader:
     indices = torch.randint(840, (STEPS.get(), env.get_world_size(), 20), generator=generator)
     batches = indices[first_step:, env.get_rank()].tolist()
     dataset = TensorDataset(inputs, inputs[:, :1].sin())
-    # Only forked workers survive a signal that Slurm sends to every process.
-    return DataLoader(dataset, batch_sampler=batches, num_workers=2, multiprocessing_context="fork")
+    return DataLoader(dataset, batch_sampler=batches, num_workers=2)
 
 
 @env.master_only

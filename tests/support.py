@@ -30,7 +30,7 @@ TORCHS_CHATTER = re.compile(
     r"(?m)^.*\[c10d\] The hostname of the client socket cannot.*\n"
     r"|\[Gloo\] Rank \d+ is connected.*\n"
 )
-THREAD_FAILURE = re.compile(r"mlenv: the \S+ thread has failed.*|Exception in thread mlenv.*")
+THREAD_FAILURE = re.compile(r"mlenv: the .* has failed \(.*|Exception in thread mlenv.*")
 
 
 def capture(name):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import PROBE, ROOT, TESTS, WARM_PYTHON, line_of
+from support import PROBE, PYTHON, ROOT, TESTS, WARM_PYTHON, line_of
 
 import mlenv
 from mlenv import env

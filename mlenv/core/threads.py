@@ -31,6 +31,13 @@ def flush(*streams: IO[str] | None) -> None:
             stream.flush()
 
 
+def say_failure(part: str, error: Exception, loss: str) -> None:
+    """Report a fault of mlenv's own, which the job survives."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    cause = f"{error!r} at {os.path.basename(place.filename)}:{place.lineno}"
+    say(f"mlenv: the {part} has failed ({cause}), so {loss}. Please report this.")
+
+
 def start_thread(
     name: str, work: Callable[[], object], loss: str, release: Callable[[], object] = bool
 ) -> threading.Thread:
@@ -40,9 +47,7 @@ def start_thread(
         try:
             work()
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            cause = f"{error!r} at {os.path.basename(place.filename)}:{place.lineno}"
-            say(f"mlenv: the {name} thread has failed ({cause}), so {loss}. Please report this.")
+            say_failure(f"{name} thread", error, loss)
             release()
 
     thread = threading.Thread(target=run, name=f"mlenv-{name}", daemon=True)

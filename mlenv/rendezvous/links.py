@@ -46,8 +46,16 @@ class Link(Generic[_Sent, _Received]):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def send(self, message: _Sent) -> None:
-        with self._sending, contextlib.suppress(OSError):  # `receive` reports the end
-            self.socket.sendall(protocol.encode(message).encode() + b"\n")
+        """Send a message, or else break the link, which `receive()` then reports at both ends.
+
+        A link that went on without the message would leave the other side waiting for it.
+        """
+        with self._sending:
+            try:
+                self.socket.sendall(protocol.encode(message).encode() + b"\n")
+            except OSError:
+                with contextlib.suppress(OSError):
+                    self.socket.shutdown(socket.SHUT_RDWR)
 
     def receive(self) -> list[_Received] | None:
         """Return what has arrived, or None once the other side has gone."""

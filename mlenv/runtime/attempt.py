@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import ctypes
 import os
+import sys
 import threading
 import time
 import traceback
@@ -42,16 +42,31 @@ class Attempt:
         self.settings = settings
         self._disconnect = disconnect
         self._is_made = self._is_suspended = False
+        self._is_abandoned = False
         self._finished_group: dist.ProcessGroup | None = None
         self._lock = threading.Lock()
         forget_failed_groups()
         self.task = Task(lambda: self._run(make_group))
 
     def _run(self, make_group: Callable[[], None]) -> None:
-        make_group()
+        sys.setprofile(self._end_if_abandoned)
+        try:
+            make_group()
+        finally:
+            sys.setprofile(None)
         with self._lock:
             self._is_made = True
             self._hide_group()
+
+    def _end_if_abandoned(self, *event: object) -> None:
+        """End the thread at its next call, which is before torch puts the group in place.
+
+        It may be in torch's C++, waiting for a peer that answers long after we have given up. A
+        profile function is this thread's alone. An exception that another thread sets for it would
+        stay pending, and can then make Python 3.11 spin for ever under a profiler.
+        """
+        if self._is_abandoned:
+            raise SystemExit
 
     def _hide_group(self) -> None:
         if self._is_suspended and self._is_made:
@@ -81,11 +96,7 @@ class Attempt:
         others = usable_group() if self._is_suspended else None
         self._disconnect()
         self.task.thread.join(_TIME_TO_RETURN)
-        if self.task.thread.is_alive():
-            # It waits for a peer itself. Should that ever answer, the thread ends as torch's C++
-            # returns, before the group is put in place.
-            thread = ctypes.c_ulong(self.task.thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+        self._is_abandoned = True
         self._show_group()
         if usable_group() is not others:
             with contextlib.closing(Teardown(has_peers=True)) as teardown:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +15,7 @@ from mlenv.core.fields import JOB_ID, LOCAL, LOCAL_RANK, NODE, RANK, WORLD_SIZE
 from mlenv.core.threads import Deadline, Overdue, poll, wait_for
 from mlenv.core.values import Values, known
 from mlenv.core.wording import name_ranks
-from mlenv.errors import ConfigError
+from mlenv.errors import ConfigError, call_site
 from mlenv.registry.current import current
 from mlenv.registry.exports import export_topology
 from mlenv.registry.resolution import Resolution, check_ranges
@@ -50,6 +51,7 @@ class Creation:
     def run(self, endpoint: Endpoint | None, timeout: float, *, roll_call: bool) -> Session:
         if self._size > 1:
             self._choice.check_serves_several_ranks()
+            _refuse_gevent()
         if default_group() is not None:
             dist.group.WORLD = None  # a copy left by fork; destroying it could harm the parent
         free_earlier_groups()
@@ -221,6 +223,16 @@ class Creation:
             endpoint = None  # torch then opens no store
         settings = self._choice, self._device, self._timeout, self._options.for_torch
         TorchRendezvous(self._values, endpoint, timeout, self._make_group, settings).run()
+
+
+def _refuse_gevent() -> None:
+    """Several ranks need real threads and sockets, beside torch's calls that block."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey and any(map(monkey.is_module_patched, ("threading", "socket", "select"))):
+        raise ConfigError(
+            f"init() at {call_site()} cannot run under gevent's monkey patch, since it needs real "
+            "threads. Call torch.distributed.init_process_group() first; init() adopts that group."
+        )
 
 
 def _turn_recorder_on() -> None:

@@ -63,6 +63,7 @@ class Activities:
         if not self._askers or now < self._next_answer:
             return
         self._next_answer = now + _TIME_BETWEEN_ANSWERS
-        answer = Activity(is_working=self._own_status().waited < _LONGEST_HEALTHY_WAIT)
+        own = self._own_status()
+        answer = Activity(is_working=not own.is_certain or own.waited < _LONGEST_HEALTHY_WAIT)
         while self._askers:
             self._ranks.links[self._askers.pop()].send(answer)

@@ -10,6 +10,7 @@ from mlenv.errors import RendezvousError
 from mlenv.runtime.messages import TICK, Alive, Arrived, Awaited, Downlinks, Ping, Release, Uplink
 
 _PINGS_IN_PATIENCE = 4
+_FOR_GOOD = Release(turn=2**62, have_some_left=False)
 
 
 class Waiter:
@@ -80,6 +81,10 @@ class Releases:
         is_less_patient = self._open is None or message.patience < self._open.patience
         if message.turn > self._released and is_less_patient:
             self._open, self._next_ping = message, 0.0
+
+    def give_up(self) -> None:
+        """Release every wait, also those to come. The ranks then wait in torch's barrier."""
+        self._ranks.broadcast(_FOR_GOOD)
 
     def tick(self) -> None:
         ranks, wait = self._ranks, self._open

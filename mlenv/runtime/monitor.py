@@ -1,4 +1,8 @@
-"""The threads of a running job. They answer whatever the program does, and never call the store."""
+"""The threads of a running job. They answer whatever the program does, and never call the store.
+
+Each thread carries the agreement to stop, and beside it several `Part`s. A part that fails is
+turned off alone, so ranks still stop together whatever the watch meets in a program.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +22,7 @@ from mlenv.runtime.lingering import Activities, Lingerer
 from mlenv.runtime.long_waits import Releases, Waiter
 from mlenv.runtime.messages import TICK, Downlinks, FromRank, Status, Survey, ToRank, Uplink
 from mlenv.runtime.options import StallTimes
+from mlenv.runtime.parts import Part
 from mlenv.runtime.stall_report import Inquiries
 from mlenv.runtime.stop_requests import Agreement, Decisions, requests
 from mlenv.runtime.watch import Watch, Watched
@@ -33,7 +38,11 @@ class Monitor:
         self.waiter = Waiter(uplink, links.masters_pid, timeout)
         self.agreement = Agreement(uplink)
         self.watch = Watch(watched, times, uplink, self.waiter, self.agreement)
-        self._coordinator = Coordinator(links, self.watch.status) if links.peers else None
+        self._watching = Part("stall watch", "this rank no longer reports where it is")
+        self._serving = Part("status socket", "mlenv status no longer reaches this rank")
+        self._waiting = Part("check on rank 0", "a rank 0 that holds the GIL is taken for stopped")
+        self._polling = Part("check for requests", "time_left and workers no longer ask to stop")
+        self._coordinator = Coordinator(links, self._own_status) if links.peers else None
         self._listener = status_socket.listen(links.hello, watched.world_size, watched.job)
         self._askers: list[Link[Status, Survey]] = []
         self._bell, self._ringer = map(keep_from_children, socket.socketpair())
@@ -46,19 +55,31 @@ class Monitor:
     def close(self, error: BaseException | None) -> None:
         try:
             if error is not None and is_failed_collective(error) and self._thread.is_alive():
-                self.watch.report_failure(error)
+                self._watching.run(self.watch.report_failure, error)
         finally:
             self._is_ending = True
             self._ringer.close()
             self._thread.join(_TIME_TO_END)
             self._lingerer = Lingerer(self._uplink)
-            self._leave(self.watch.last_status(error))
+            self._leave(self._last_status(error))
             if self._coordinator:
                 self._coordinator.close()
 
     def may_others_work(self) -> bool:
         """After `close()`, tell whether the job may still be going on without this rank."""
         return self._lingerer is None or self._lingerer.may_others_work()
+
+    def _own_status(self) -> Status:
+        return self._watching.run(self.watch.status) or self.watch.bare_status()
+
+    def _last_status(self, error: BaseException | None) -> Status:
+        if status := self._watching.run(self.watch.last_status, error):
+            return status
+        return replace(self.watch.bare_status(), state="failed" if error else "left")
+
+    def _answer(self, inquiry: messages.Inquiry) -> Status:
+        status = self._watching.run(self.watch.answer, inquiry)
+        return status or replace(self.watch.bare_status(), inquiry=inquiry.id)
 
     def _leave(self, status: Status) -> None:
         for rank, link in self._uplink.links.items():
@@ -93,11 +114,11 @@ class Monitor:
             asker.socket.close()
 
     def _tick(self) -> None:
-        self.waiter.tick()
-        self.watch.tick()
         if self.is_linked:
-            requests.check_time()
+            self._polling.run(requests.poll)
             self.agreement.send_request()
+        self._waiting.run(self.waiter.tick)
+        self._watching.run(self.watch.tick)
 
     def _read_coordinator(self, rank: int) -> None:
         link = self._uplink.links[rank]
@@ -119,9 +140,9 @@ class Monitor:
                 self.waiter.announce()
                 self.watch.try_next_coordinator()
             case messages.Inquiry():
-                self._uplink.send(self.watch.answer(message), coordinator)
+                self._uplink.send(self._answer(message), coordinator)
             case messages.Reported():
-                self.watch.hear(message)
+                self.watch.hear(message)  # also without a watch, to exit with the others
             case messages.Ping():
                 self._uplink.send(message, coordinator)
             case messages.Alive() | messages.Release():
@@ -132,12 +153,16 @@ class Monitor:
                 self.agreement.hear(coordinator, message)
 
     def _accept(self) -> None:
-        if self._listener and (connection := status_socket.accept(self._listener)):
+        assert self._listener is not None
+        connection = self._serving.run(status_socket.accept, self._listener)
+        if not self._serving.is_on:
+            self._selector.unregister(self._listener)
+        elif connection:
             asker = Link[Status, Survey](connection, [Survey])
             self._askers.append(asker)
             read = functools.partial(self._read_asker, asker)
             self._selector.register(connection, selectors.EVENT_READ, read)
-            asker.send(self.watch.status())
+            asker.send(self._own_status())
 
     def _read_asker(self, asker: Link[Status, Survey]) -> None:
         if (surveys := asker.receive()) is None:
@@ -156,6 +181,11 @@ class Coordinator:
         self._ranks = ranks = Downlinks(links)
         self._activities = Activities(ranks, own_status)
         self._stalls, self._stops, self._waits = Inquiries(ranks), Decisions(ranks), Releases(ranks)
+        self._reporting = Part("stall report", "this rank no longer reports for the others")
+        self._releasing = Part(
+            "release from long waits", "master_first() is bound by the timeout", self._waits.give_up
+        )
+        self._answering = Part("answer to ranks that leave", "they may wait for longer")
         loss = "this rank no longer reports stalls or agrees on stops for the others"
         self._thread = start_thread("coordinator", self._run, loss, self._give_up)
 
@@ -181,8 +211,10 @@ class Coordinator:
                     for message in received or ():
                         self._hear(rank, message)
                 ranks.clock.advance()
-                for part in (self._stalls, self._stops, self._waits, self._activities):
-                    part.tick()
+                self._stops.tick()
+                self._reporting.run(self._stalls.tick)
+                self._releasing.run(self._waits.tick)
+                self._answering.run(self._activities.tick)
         self._say_goodbye(ranks.gone[ranks.rank])
 
     def _say_goodbye(self, own: Status) -> None:
@@ -194,7 +226,7 @@ class Coordinator:
         ranks = self._ranks
         match message:
             case messages.Lingering():
-                self._activities.hear(rank)
+                self._answering.run(self._activities.hear, rank)
             case _ if rank in ranks.gone:
                 pass
             case Status(is_gone=True):
@@ -206,8 +238,8 @@ class Coordinator:
                     ranks.send(rank, replace(ranks.last_known(other), inquiry=rank))
                 ranks.broadcast(messages.Inquiry(rank))
             case Status() | messages.Alarm() | messages.Recovered():
-                self._stalls.hear(rank, message)
+                self._reporting.run(self._stalls.hear, rank, message)
             case messages.StopRequest() | messages.Reached():
                 self._stops.hear(rank, message)
             case _:
-                self._waits.hear(rank, message)
+                self._releasing.run(self._waits.hear, rank, message)

@@ -10,6 +10,7 @@ from mlenv.core.wording import grouped, listed, name_ranks
 from mlenv.runtime import messages
 from mlenv.runtime.messages import Alarm, Downlinks, Inquiry, Recovered, Reported, Status
 
+GPU_WAIT = "a wait for the GPU"
 _MOST_LINES = 4  # for the ranks at fault, and again for those that wait
 # In others, such as gather and all_to_all, ranks may pass different shapes.
 _SAME_SHAPE = ("all_reduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base")
@@ -59,7 +60,12 @@ def report(alarm: Alarm, sender: int, statuses: Mapping[int, Status]) -> tuple[s
     if alarm.is_past_limit:
         lines.append("That is past the stall limit, so the ranks exit.")
     elif not wait.is_certain and not alarm.has_failed:
-        lines.append("The GPU may only be busy, so the stall limit does not apply.")
+        doubt = (
+            "The GPU may only be busy"
+            if wait.operation == GPU_WAIT
+            else "That may be no wait for a rank"
+        )
+        lines.append(f"{doubt}, so the stall limit does not apply.")
     return lines[0], f"mlenv: {time.strftime('%H:%M:%S')}: " + "\n  ".join(lines)
 
 

@@ -8,18 +8,16 @@ a collective. If one cannot, the others resume, and the coordinator tries again 
 from __future__ import annotations
 
 import math
-import os
 import signal
-import sys
 import threading
-import time
-import traceback
 from collections.abc import Callable
+from time import monotonic
 from types import FrameType
 
 from mlenv.core.process import after_fork
 from mlenv.errors import RendezvousError
 from mlenv.registry.slurm_job import get_time_left
+from mlenv.runtime import shielding, worker_requests
 from mlenv.runtime.messages import Downlinks, Pause, Reached, Resume, StopAfter, StopRequest, Uplink
 
 _Handler = Callable[[int, FrameType | None], object] | int | None
@@ -70,7 +68,16 @@ class Requests:
         if self.requested is None:
             self.requested = reason
 
-    def check_time(self) -> None:
+    def poll(self) -> None:
+        """Take up the requests that do not come by themselves."""
+        self._check_workers()
+        self._check_time()
+
+    def _check_workers(self) -> None:
+        if (reason := worker_requests.receive()) is not None:
+            self.request(reason)
+
+    def _check_time(self) -> None:
         if (margin := self.time_left) is not None and self.requested is None:
             left = get_time_left()
             if left is not None and left < margin:
@@ -79,6 +86,7 @@ class Requests:
     def listen(self, number: signal.Signals) -> None:
         if number not in self._earlier:
             self._earlier[number] = signal.signal(number, self._on_signal)
+            shielding.shield_from(number)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self.request(signal.Signals(number).name)
@@ -102,17 +110,7 @@ class Requests:
         if signal.SIGTERM not in self._earlier:
             return
         self._restore(signal.SIGTERM)
-        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-        if "torch.utils.data.dataloader" in callers and sys.platform == "linux":
-            # Torch gives its worker a handler that dies of a SIGTERM from anyone else.
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            threading.Thread(target=_obey_only_parent, daemon=True).start()
-
-
-def _obey_only_parent() -> None:
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
-        pass
-    os._exit(0)
+        shielding.set_up_forked_child()
 
 
 requests = Requests()
@@ -139,9 +137,9 @@ class Agreement:
         if self._paused is None and self._decision is None and requests.requested is None:
             return None
         self.send_request()
-        began = time.monotonic()
+        began = monotonic()
         while self._decision is None and self._must_wait():
-            if time.monotonic() > began + _LONGEST_PAUSE:
+            if monotonic() > began + _LONGEST_PAUSE:
                 raise RendezvousError(
                     "The master has stopped answering while the ranks agree on where to stop. "
                     "See its output."
@@ -160,13 +158,13 @@ class Agreement:
         coordinators = self._uplink.coordinators
         if (paused := self._paused) and paused[0] in coordinators:
             return requests.steps.position > paused[1]
-        return bool(coordinators) and time.monotonic() < self._expects_pause_until
+        return bool(coordinators) and monotonic() < self._expects_pause_until
 
     def send_request(self) -> None:
         """The next call then waits a moment for the coordinator, so that the stop is soon."""
         coordinator = next(iter(self._uplink.coordinators), None)
         if requests.requested is not None and coordinator != self._told and not self._decision:
-            self._expects_pause_until, self._told = time.monotonic() + _TIME_TO_COUNT, coordinator
+            self._expects_pause_until, self._told = monotonic() + _TIME_TO_COUNT, coordinator
             self._uplink.send(StopRequest(requests.requested))
 
     def hear(self, coordinator: int, message: Pause | Resume | StopAfter) -> None:

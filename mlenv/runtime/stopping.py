@@ -17,7 +17,7 @@ from mlenv.registry.current import current
 from mlenv.registry.getters import is_master
 from mlenv.registry.state import state
 from mlenv.registry.torch_bridge import traceable
-from mlenv.runtime import torch
+from mlenv.runtime import torch, worker_requests
 from mlenv.runtime.collectives import all_gather, barrier, broadcast, wait_long
 from mlenv.runtime.options import seconds
 from mlenv.runtime.session import has_peers, open_session, parents_context
@@ -47,12 +47,14 @@ def stop_on(*signals: int, time_left: float | timedelta | None = None) -> None:
 
 
 def request_stop(reason: str = "requested") -> None:
-    """Ask every rank to stop. Safe on any thread, and in a signal handler."""
+    """Ask every rank to stop. Safe on any thread, in a signal handler or a DataLoader worker."""
     requests.request(str(reason))
-    if state.session is None and _is_in_child_of_rank():
+    if not (state.session is None and _is_in_child_of_rank()):
+        return
+    if not worker_requests.send(str(reason)):
         state.warn_once(
-            "request_stop() in a rank's child, such as a DataLoader worker, cannot reach the rank. "
-            "Call it in the rank, or send the rank a signal that it has passed to stop_on()."
+            "request_stop() cannot reach the rank from a child that multiprocessing has not "
+            "started. Call it in the rank, or send the rank a signal that stop_on() was given."
         )
 
 
@@ -79,7 +81,7 @@ def should_stop(step: int | None = None) -> bool:
     if session and session.monitor and session.monitor.is_linked:
         requests.reason = session.monitor.agreement.reason()
     elif not has_peers("should_stop()"):
-        requests.check_time()
+        requests.poll()
         if requests.requested is not None:
             requests.reason = f"{requests.requested} on rank 0"
     elif is_new:
@@ -97,7 +99,7 @@ def _as_step(step: int) -> int:
 
 
 def _agree_by_all_reduce() -> str | None:
-    requests.check_time()
+    requests.poll()
     requested = requests.requested
     peers, is_asking = Peers("should_stop()", None), int(requested is not None)
     if not peers.reduce(torch.tensor([is_asking], device=peers.device()), "sum").item():

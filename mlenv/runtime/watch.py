@@ -19,17 +19,18 @@ import torch.distributed as dist
 
 from mlenv.core.threads import Task, flush, say
 from mlenv.errors import STALL_STATUS
-from mlenv.runtime import messages, progress, stall_report, torch_private
+from mlenv.runtime import calls, frames, messages, stall_report, torch_private
+from mlenv.runtime.frames import Stack
 from mlenv.runtime.long_waits import Waiter
 from mlenv.runtime.messages import Alarm, Inquiry, Reported, Status, Uplink, time_to_answer
 from mlenv.runtime.options import StallTimes
-from mlenv.runtime.progress import Progress, Stack
+from mlenv.runtime.progress import Progress
 from mlenv.runtime.stop_requests import Agreement
 
 _TIME_TO_FLUSH = 0.5
 _STILL_ENOUGH = 0.5  # to spend the time that reading the recorder takes
 _MOST_PEERS = 250  # that a message lists
-_OPERATIONS = {"communication": "Work.wait", "backward": "backward"}
+_OPERATIONS = {"communication": "Work.wait", "wait": "wait", "backward": "backward"}
 
 
 class Watched(NamedTuple):
@@ -153,20 +154,27 @@ class Watch:
     def report_failure(self, error: BaseException) -> None:
         """Have the rank at fault named, before this one's end breaks the links."""
         if min(self.times) < math.inf and self._uplink.links:
-            stack, causes = progress.of_error(error), (error, error.__cause__ or error.__context__)
+            stack, causes = frames.of_error(error), (error, error.__cause__ or error.__context__)
             # The recorder does not mark a failure, so its last entry may be one that went well.
-            is_last = any(map(progress.has_come_from_collective, causes))
+            is_last = any(map(calls.has_come_from_collective, causes))
             operation = "a collective" if is_last else "communication"
             status = self._in_wait(self._status_at(stack), stack, operation, or_last=is_last)
             self._failure = replace(status, waited=max(1.0, self._waited()))
             self._raise_alarm(self._failure, is_past_limit=False)
             self._is_settled.wait(4 * time_to_answer(self._rank.world_size))
 
+    def bare_status(self) -> Status:
+        """Return what can be said without looking at the thread."""
+        hello = self._uplink.hello
+        return Status(
+            hello.rank, hello.host, hello.pid, "runs", "an unknown line", job=self._rank.job
+        )
+
     def last_status(self, error: BaseException | None) -> Status:
         if error is None:
             return replace(self._status_at([]), state="left", where="")
         cause = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
-        status = self._failure or self._status_at(progress.of_error(error))
+        status = self._failure or self._status_at(frames.of_error(error))
         return replace(status, state="failed", detail=cause[:300])
 
     def _status_at(self, stack: Stack) -> Status:
@@ -176,7 +184,7 @@ class Watch:
             hello.host,
             hello.pid,
             state="runs",
-            where=progress.users_line(stack),
+            where=frames.users_line(stack),
             detail=_awaited_worker(stack),
             share=self._progress.share,
             uptime=time.time() - self._began,
@@ -199,24 +207,28 @@ class Watch:
                 is_certain=True,
                 peers=peers,
             )
-        if call is None or not stack or progress.kind_of_call(stack[0][0]) != call:
+        if call is None or not stack or calls.kind_of_call(stack[0][0]) != call:
             return status
-        wait = self._in_wait(status, stack, _OPERATIONS.get(call, "a wait for the GPU"))
+        if call == "wait" and waited >= min(self.times):
+            call = calls.confirm_wait(stack[0][0])
+        if call == "other" and not self._on_gpu:
+            return status
+        wait = self._in_wait(status, stack, _OPERATIONS.get(call, stall_report.GPU_WAIT))
         if call == "communication" or (call == "backward" and not self._on_gpu):
             return replace(wait, waited=waited, is_certain=True)
-        # The GPU may only be busy. That it is behind a collective, only the recorder can tell.
+        # The GPU may only be busy, or a future be local. Only the recorder can tell.
         if wait.number:
             return replace(wait, waited=min(waited, wait.waited), is_certain=True)
-        return status if call == "other" else replace(wait, waited=waited)
+        return status if call in ("future", "other") else replace(wait, waited=waited)
 
     def _in_wait(
         self, status: Status, stack: Stack, operation: str, *, or_last: bool = False
     ) -> Status:
         """Add what the frames of `torch.distributed` tell, and then what the recorder does."""
-        calls = [frame for frame, _ in stack if progress.module_of(frame) == progress.C10D]
-        operation = calls[-1].f_code.co_name if calls else operation
+        in_c10d = [frame for frame, _ in stack if frames.module_of(frame) == frames.C10D]
+        operation = in_c10d[-1].f_code.co_name if in_c10d else operation
         status = replace(status, state="waits", operation=operation)
-        if frame := next((each for each in calls if "group" in each.f_code.co_varnames), None):
+        if frame := next((each for each in in_c10d if "group" in each.f_code.co_varnames), None):
             arguments, name = frame.f_locals, frame.f_code.co_name
             group = arguments.get("group") or dist.group.WORLD
             status = _in_group(replace(status, operation=name), group)
@@ -228,7 +240,7 @@ class Watch:
 
     def _with_recorded(self, status: Status, or_last: bool) -> Status:
         """Add the watched thread's oldest pending collective, or its last one, with its age."""
-        others = set(map(str, progress.python_threads() - {self._progress.thread}))
+        others = set(map(str, frames.python_threads() - {self._progress.thread}))
         ours = [
             each
             for each in torch_private.recorded_collectives(self._began)
@@ -264,7 +276,7 @@ def _in_group(status: Status, group: object) -> Status:
 
 def _awaited_worker(stack: Stack) -> str:
     for frame, _ in stack:
-        is_loaders = progress.module_of(frame) == "torch.utils.data.dataloader"
+        is_loaders = frames.module_of(frame) == "torch.utils.data.dataloader"
         if is_loaders and frame.f_code.co_name == "_get_data":
             pid = torch_private.awaited_worker(frame)
             return "a DataLoader worker" + (f" (pid {pid})" if pid else "")

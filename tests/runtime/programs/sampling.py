@@ -6,7 +6,7 @@ It needs no torch, so it also runs on a bare free-threaded Python.
 import threading
 import time
 
-from mlenv.runtime import progress
+from mlenv.runtime import frames, progress
 
 watched = progress.Progress(on_gpu=False)
 is_done = threading.Event()
@@ -20,12 +20,12 @@ def recurse(depth):
 def sample():
     while not is_done.is_set():
         watched.sample(time.monotonic(), is_in_long_wait=False)
-        progress.users_line(watched.stack())
+        frames.users_line(watched.stack())
     time.sleep(0.5)
     while not watched.stack():
         time.sleep(0.05)
         watched.sample(time.monotonic(), is_in_long_wait=False)
-    print(progress.users_line(watched.stack()))
+    print(frames.users_line(watched.stack()))
     held.release()
 
 

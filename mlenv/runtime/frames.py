@@ -1,0 +1,65 @@
+"""The stacks of threads and errors, and the user's line in one.
+
+No frame may be kept, since it holds the program's tensors.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from types import FrameType
+
+from mlenv.errors import short_path
+
+Stack = Sequence[tuple[FrameType, int]]  # with the line of each; the innermost comes first
+
+C10D = "torch.distributed.distributed_c10d"
+_LIBRARIES = {"torch", "mlenv", *sys.stdlib_module_names}
+
+
+def innermost_frames() -> dict[int, FrameType]:
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return sys._current_frames()
+    gc.disable()  # on this Python, a collection inside the call can deadlock
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
+
+
+def python_threads() -> set[int | None]:
+    """Return the ids of those that Python has started, which torch's own threads are not."""
+    return {thread.ident for thread in threading.enumerate() if "Dummy" not in thread.name}
+
+
+def of_frame(frame: FrameType | None) -> Stack:
+    return list(traceback.walk_stack(frame)) if frame else []
+
+
+def of_error(error: BaseException) -> Stack:
+    return list(traceback.walk_tb(error.__traceback__))[::-1]
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def users_line(stack: Stack) -> str:
+    places = [
+        (short_path(frame.f_code.co_filename), line, frame.f_code.co_name)
+        for frame, line in stack
+        if module_of(frame).partition(".")[0] not in _LIBRARIES
+    ]
+    # The user's own code may be installed too.
+    places = [place for place in places if f"-packages{os.sep}" not in place[0]] or places
+    if not places:
+        return "an unknown line"
+    (path, line, function), *callers = places
+    if function == "<module>":
+        return f"{path}:{line}"
+    caller = f", from {callers[0][0]}:{callers[0][1]}" if callers else ""
+    return f"{path}:{line} in {function}{caller}"
