@@ -18,10 +18,11 @@ from mlenv.registry.state import state, usable_group
 from mlenv.registry.topology import Topology, current_values, to_topology
 from mlenv.registry.torch_bridge import BaseSession, default_group, traceable
 from mlenv.runtime import device as devices
-from mlenv.runtime import torch
 from mlenv.runtime.stop_requests import requests
 
 if TYPE_CHECKING:
+    import torch  # not the lazy one, which the dataclass would load on Python 3.15
+
     from mlenv.rendezvous.roll_call import RollCall
     from mlenv.runtime.monitor import Monitor
     from mlenv.runtime.teardown import Teardown

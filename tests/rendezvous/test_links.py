@@ -54,3 +54,12 @@ def test_a_new_process_takes_the_place_of_one_that_has_ended(processes):
     Path("go-1-0").touch()
     processes.rank(TWO_ROUNDS, 1, 2, port, JOB="new", ROUNDS=1).succeeds()
     assert staying.succeeds() == "met A A\nmet A new\n"
+
+
+def test_a_send_that_times_out_breaks_the_link_at_both_ends():
+    ours, theirs = (Link(end, [Hello]) for end in socket.socketpair())
+    ours.socket.settimeout(0.01)
+    for _ in range(500):  # more than the buffers hold, and nobody reads
+        ours.send(Hello("x" * 1000, 0, "host", 1, False))
+    assert ours.receive() is None
+    eventually(lambda: theirs.receive() is None, 10)

@@ -4,11 +4,12 @@ import os
 import signal
 import socket
 import threading
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
-from support import PROBE, eventually, script
+from support import PROBE, PYTHON, WARM_PYTHON, eventually, script
 
 from mlenv import RendezvousError, env
 
@@ -111,3 +112,29 @@ def test_an_exception_waits_for_no_subgroup(processes, port):
     failing, sleeping = (processes.rank(program, rank, 2, port) for rank in (0, 1))
     assert failing.wait(60) == 1 and "KeyError: 'mine'" in failing.output
     assert sleeping.popen.poll() is None
+
+
+def test_an_abandoned_attempt_leaves_no_group_and_harms_no_profiler(processes):
+    assert processes.start(WARM_PYTHON, PROGRAMS / "abandoning.py").succeeds(60) == "no group\n"
+
+
+@pytest.mark.skipif(not find_spec("gevent"), reason="needs gevent")
+def test_gevents_patch_is_refused_at_once_with_a_way_that_works(processes, port):
+    program = script("""
+        from gevent import monkey
+
+        monkey.patch_all()
+        import torch.distributed as dist
+        from mlenv import ConfigError, env
+
+        try:
+            env.init()
+        except ConfigError as error:
+            assert "cannot run under gevent" in str(error)
+            dist.init_process_group("gloo")
+            with env.init():
+                print("sum", env.all_reduce(1))
+            dist.destroy_process_group()
+    """)
+    for process in [processes.rank(program, rank, 2, port, python=PYTHON) for rank in (0, 1)]:
+        assert "sum 2\n" in process.succeeds()

@@ -86,6 +86,7 @@ def test_the_rank_at_fault_comes_first(stall, fault, culprit, finding):
     [
         ("recv", "recv", "# the receive", {}),
         ("send", "send", "# the send", {}),
+        ("irecv", "Work.wait", "# the request", {}),
         ("new_group", "new_group", "# the new group", {}),
         ("work", "(Work.wait|all_reduce)", "# the handle", {}),
         ("work", "Work.wait", "# the handle", {"TORCH_FR_BUFFER_SIZE": 0}),
@@ -184,6 +185,7 @@ def test_a_mesh_dimension_has_its_name(stall):
     [
         ("ddp one_call other_waits", {}),
         ("async_save early_all_reduce control_thread", {}),
+        ("local_future imported_wait", {}),
         ("suspension", {}),
         ("one_call", {"IN_THREAD": 1}),
         ("evaluation local_evaluation evaluation_with_the_gil", {"TIMEOUT": 3}),

@@ -2,6 +2,7 @@ import os
 import random
 import re
 import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -16,6 +17,7 @@ from mlenv.runtime.stop_requests import Steps
 
 PROGRAMS = Path(__file__).with_name("programs")
 AGREEMENT, STOPPING = PROGRAMS / "stop_rounds.py", PROGRAMS / "stopping.py"
+BROKEN_PART = PROGRAMS / "broken_part.py"
 
 
 @pytest.mark.parametrize("with_group", [False, True])
@@ -93,12 +95,60 @@ def test_too_little_time_left_is_a_request():
     assert result[1] == "less than 300 s left on rank 1"
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
-def test_a_signal_to_every_process_spares_the_loaders_workers(processes, name):
-    job = processes.start(WARM_PYTHON, PROGRAMS / "signalled_loader.py", name)
-    eventually(lambda: "ready" in job.output)
-    os.killpg(job.pid, getattr(signal, name))
-    assert job.succeeds(60) == f"ready\n{name} on rank 0 100\n"
+def test_a_signal_to_every_process_spares_the_loaders_workers(processes, name, method):
+    program = PROGRAMS / "signalled_loader.py"
+    job = processes.start(WARM_PYTHON, program, name, method, stdin=subprocess.PIPE)
+    for count in (1, 2):
+        eventually(lambda count=count: job.output.count("ready") >= count or job.popen.poll(), 120)
+        os.killpg(job.pid, getattr(signal, name))
+    job.popen.communicate(b"\n", timeout=120)
+    assert job.succeeds() == f"ready\nready\n{name} on rank 0 100\n"
+
+
+def test_only_the_compilers_programs_start_with_the_signals_blocked(processes):
+    source = """
+        import signal, subprocess, sys
+        from mlenv import env
+
+        env.stop_on(signal.SIGUSR1, signal.SIGTERM)
+        command = ["sh", "-c", "kill -USR1 $$; kill -TERM $$"]
+        for caller in ("torch._inductor.cpp_builder", "train"):
+            print(eval("subprocess.call(command)", globals() | {"__name__": caller}))
+    """
+    assert processes.python(source).succeeds() == f"0\n{-signal.SIGUSR1}\n"
+
+
+@pytest.mark.breaks_a_thread
+@pytest.mark.parametrize(
+    "part",
+    [
+        "sampler",
+        "stack",
+        "recorder",
+        "answer",
+        "last-words",
+        "report",
+        "inquiries",
+        "waiter",
+        "releases",
+        "activities",
+        "socket",
+        "poll",
+    ],
+)
+def test_ranks_stop_together_whichever_part_of_the_watch_fails(processes, part):
+    ranks = processes.ranks(BROKEN_PART, 3, part, 0)
+    stops = {re.search(r"stopped at .*", process.succeeds())[0] for process in ranks}
+    assert len(stops) == 1 and stops.pop().endswith("enough on rank 1")
+    assert output_of(ranks).count("has failed (ZeroDivisionError") == 1
+
+
+@pytest.mark.parametrize("case", ["compiled", "clock"])
+def test_the_watch_takes_compiled_code_and_a_mocked_clock(processes, case):
+    (stop,) = {process.succeeds() for process in processes.ranks(BROKEN_PART, 2, case, 0)}
+    assert re.fullmatch(r"stopped at \d+: enough on rank 1\n", stop)
 
 
 def test_an_array_task_is_requeued_alone_and_once(tmp_path):
@@ -178,9 +228,16 @@ def test_a_crash_does_not_lead_to_a_requeue(processes):
     assert "in requeue" in first.fails()
 
 
-def test_a_loaders_worker_says_that_it_cannot_ask(processes):
-    for process in processes.ranks(STOPPING, 2, "asking_in_worker"):
-        assert process.succeeds().count("cannot reach the rank") == 2
+@pytest.mark.parametrize(
+    ("method", "size", "roll_call"),
+    [("fork", 1, 1), ("fork", 2, 1), ("fork", 2, 0), ("spawn", 2, 1), ("forkserver", 1, 1)],
+)
+def test_a_request_in_a_loaders_worker_reaches_its_rank(processes, method, size, roll_call):
+    variables = {"MLENV_ROLL_CALL": roll_call, "TMPDIR": Path("temporary").absolute()}
+    variables["TMPDIR"].mkdir()
+    (stop,) = set(stops(processes.ranks(STOPPING, size, "asking_in_worker", method, **variables)))
+    assert re.fullmatch(rf"\d+ bad shard on rank {size - 1}", stop)
+    assert not list(variables["TMPDIR"].glob("mlenv*"))
 
 
 def test_stop_on_imports_no_torch(processes):

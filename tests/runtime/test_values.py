@@ -8,7 +8,6 @@ import math
 import pickle
 import random
 import re
-import sys
 import threading
 import tracemalloc
 import warnings
@@ -361,7 +360,6 @@ def test_objects_on_two_ranks():
     check_objects()
 
 
-@pytest.mark.xfail(sys.version_info >= (3, 15), reason="dataclasses look up `torch.device`")
 def test_a_world_of_one_does_not_import_torch(processes):
     source = """
         import sys, mlenv

@@ -4,10 +4,11 @@ import sys
 import time
 
 from mlenv import env
-from mlenv.runtime.long_waits import Releases, Waiter
+from mlenv.runtime.stop_requests import Agreement, Decisions
 
 if env.get_rank() == int(sys.argv[2]):
-    {"monitor": Waiter, "coordinator": Releases}[sys.argv[1]].tick = lambda _: 1 / 0
+    methods = {"monitor": (Agreement, "send_request"), "coordinator": (Decisions, "tick")}
+    setattr(*methods[sys.argv[1]], lambda _: 1 / 0)
 with env.init(timeout=60):
     for step in range(10):
         with env.master_first():

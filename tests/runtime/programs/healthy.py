@@ -11,6 +11,7 @@ import signal
 import tempfile
 import threading
 import time
+from os import wait
 
 import torch
 import torch.distributed as dist
@@ -116,6 +117,20 @@ def other_waits():
         os.wait()
 
 
+def local_future():
+    """Methods named `wait`, on which no rank depends."""
+    future = torch.futures.Future()
+    threading.Timer(LONG, future.set_result, [None]).start()
+    future.wait() if env.is_master() else torch.futures.wait_all([future])
+
+
+def imported_wait():
+    if os.fork() == 0:
+        time.sleep(LONG)
+        os._exit(0)
+    wait()
+
+
 def evaluation(local=False):
     with env.master_first(local):
         time.sleep(LONG * env.is_master())
@@ -148,7 +163,7 @@ def suspension():
 
 PARALLEL = [ddp, fsdp, tensor_parallel, pipeline]
 OTHERS = [async_save, early_all_reduce, control_thread, one_call, other_waits, suspension]
-OTHERS += [evaluation, local_evaluation, evaluation_with_the_gil]
+OTHERS += [local_future, imported_wait, evaluation, local_evaluation, evaluation_with_the_gil]
 
 parser = argparse.ArgumentParser()
 parser.add_argument("phases", nargs="*")

@@ -1,22 +1,31 @@
-"""signalled_loader.py SIGNAL: takes batches until a stop, and a hundred more after it."""
+"""signalled_loader.py SIGNAL METHOD: takes batches until a stop, and a hundred more after it.
+
+It says "ready" while the workers are still starting, and again when they work.
+"""
 
 import multiprocessing
 import signal
 import sys
 import time
 
-import torch
-
 from mlenv import env
 
 env.stop_on(signal.Signals[sys.argv[1]])
-batches = iter(
-    torch.utils.data.DataLoader(range(10**6), num_workers=2, multiprocessing_context="fork")
-)
-next(batches), next(batches), print("ready", flush=True)
-while not env.should_stop():
+
+import torch  # noqa: E402
+
+if __name__ == "__main__":
+    method = sys.argv[2]
+    loader = torch.utils.data.DataLoader(
+        range(10**6), num_workers=1, multiprocessing_context=method
+    )
+    batches = iter(loader)
+    print("ready", flush=True)
     next(batches)
-print(env.get_stop_reason(), len([next(batches) for _ in range(100)]))
-child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,), daemon=True)
-child.start()
-time.sleep(0.2)
+    print("ready", flush=True)
+    sys.stdin.readline()
+    assert env.should_stop()
+    print(env.get_stop_reason(), len([next(batches) for _ in range(100)]))
+    # At exit, multiprocessing ends this one and the worker by SIGTERM, and waits for both.
+    multiprocessing.get_context(method).Process(target=time.sleep, args=(600,), daemon=True).start()
+    time.sleep(0.2)

@@ -84,7 +84,7 @@ def send(meet):
 
 def irecv(meet):
     meet()
-    dist.irecv(one(), culprit).wait()
+    dist.irecv(one(), culprit).wait()  # the request
 
 
 def monitored_barrier(meet):

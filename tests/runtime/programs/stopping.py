@@ -83,14 +83,18 @@ def crashing():
 
 
 def ask(_):
-    env.request_stop()
+    env.request_stop("bad shard")
     return 0
 
 
 def asking_in_worker():
-    for method in ("fork", "spawn"):
-        options = {"collate_fn": ask, "multiprocessing_context": method}
-        list(torch.utils.data.DataLoader([0, 0], num_workers=1, **options))
+    if env.get_rank() == env.get_world_size() - 1:
+        options = {"collate_fn": ask, "multiprocessing_context": sys.argv[2]}
+        list(torch.utils.data.DataLoader([0], num_workers=1, **options))
+    for step in itertools.count():
+        env.barrier()
+        if env.should_stop(step):
+            return step
 
 
 if __name__ == "__main__":
