@@ -81,7 +81,7 @@ class Participant:
         system.hold_signals(True)  # torch 2.4 fails if one comes while it connects
         try:
             self._connect()
-            while True:
+            while self._store.is_host or not self.has_left:  # a host waits for the others to leave
                 self._step()
                 self.steps += 1
         except MlenvError as error:
@@ -142,8 +142,11 @@ class Participant:
         self._log.catch_up()
         while event := self._due_event():  # first, so that a signal comes before what it has caused
             self._log.append_if_current(event)
+        if isinstance(own, events.Left):
+            self._leave(own)
+            return  # one more call could write to a file that is removed
         if own:
-            self._append_own(own)
+            self._log.append(own)
         if self._heartbeats.beat_if_due():
             self._look_for_lost_nodes()
         if not (self.state.run_id or self.state.why_closed):
@@ -159,16 +162,12 @@ class Participant:
             return events.Signalled(self._token, self._signals.ending[0])
         return self._meeting.due_event(self.state, me)
 
-    def _append_own(self, event: JobEvent) -> None:
+    def _leave(self, event: events.Left) -> None:
         self._log.append(event)
-        if not isinstance(event, events.Left):
-            return
         if self._placement.file and not self.state.nodes:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(self._placement.file)
         self.has_left = True
-        if not self._store.is_host:
-            threading.Event().wait()  # one more call would write to a file that is removed
 
     def _look_for_lost_nodes(self) -> None:
         tokens = list(self.state.nodes)
