@@ -18,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 STEPS = env.declare("STEPS", int, default=300, doc="length of the run", same_on_all_ranks=True)
+COMPILE = env.declare("COMPILE", bool, default=False, doc="use torch.compile")
 SAVE_EVERY = env.declare("SAVE_EVERY", int, default=100, same_on_all_ranks=True)
 CHECKPOINTS = env.declare("CHECKPOINTS", Path, default="checkpoints", same_on_all_ranks=True)
 
@@ -60,6 +61,9 @@ def main() -> None:
         mesh = init_device_mesh(ctx.device.type, (ctx.world_size,), mesh_dim_names=("dp",))
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 4))
+        if COMPILE.get():
+            for layer in model:
+                layer.compile()
         for module in (model[0], model[2], model):
             fully_shard(module, mesh=mesh)
         optimizer = torch.optim.AdamW(model.parameters())

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
 STEPS = env.declare("STEPS", int, default=300, doc="length of the run", same_on_all_ranks=True)
+COMPILE = env.declare("COMPILE", bool, default=False, doc="use torch.compile")
 CHECKPOINT = env.declare("CHECKPOINT", Path, default=Path("checkpoint.pt"), same_on_all_ranks=True)
 
 
@@ -47,6 +48,8 @@ def main() -> None:
             step = state["step"]
             env.print_master(f"resumed at step {step}", flush=True)
         model = DistributedDataParallel(network)
+        if COMPILE.get():
+            model.compile()
 
         for inputs, targets in make_loader(step):
             loss = nn.functional.mse_loss(model(inputs.to(ctx.device)), targets.to(ctx.device))
