@@ -86,6 +86,7 @@ if TYPE_CHECKING:
         RendezvousError,
         SpawnError,
     )
+    from mlenv.job.stopping import get_stop_reason, request_stop, requeue, should_stop, stop_on
     from mlenv.launch.spawning import spawn
     from mlenv.registry.explain import explain
     from mlenv.registry.exports import load_dotenv
@@ -128,18 +129,17 @@ if TYPE_CHECKING:
     from mlenv.registry.topology import Topology, resolve, topology
     from mlenv.registry.variables import Variable, declare
     from mlenv.rendezvous.network import get_random_port
-    from mlenv.runtime.collectives import all_gather, all_reduce, barrier, broadcast, master_first
     from mlenv.runtime.master import RankFilter, configure_logging, master_only, print_master
     from mlenv.runtime.session import Context, get_device, is_initialized, reset, shutdown
     from mlenv.runtime.startup import init
-    from mlenv.runtime.stopping import get_stop_reason, request_stop, requeue, should_stop, stop_on
+    from mlenv.values.collectives import all_gather, all_reduce, barrier, broadcast, master_first
 else:
     # Lightest first, since each is imported until one has the name.
     _MODULES = (
         *("errors", "registry.getters", "registry.setters", "registry.exports"),
         *("registry.topology", "registry.variables", "rendezvous.network"),
         *("registry.explain", "registry.slurm_job", "runtime.session", "runtime.master"),
-        *("runtime.collectives", "runtime.stopping", "runtime.startup"),
+        *("values.collectives", "job.stopping", "runtime.startup"),
         "launch.spawning",
     )
 

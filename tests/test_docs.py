@@ -4,7 +4,7 @@ import pytest
 from support import PYTHON, ROOT, WARM_PYTHON, script
 
 from mlenv import env
-from mlenv.launchers import in_order
+from mlenv.detection import in_order
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {

@@ -13,7 +13,7 @@ import torch
 from support import ROOT, TESTS, WARM_PYTHON, eventually, restart_requeued
 
 EXAMPLES = ROOT / "examples"
-PACED = TESTS / "runtime" / "programs" / "paced_example.py"
+PACED = TESTS / "job" / "programs" / "paced_example.py"
 needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch has no FSDP2")
 
 

@@ -12,7 +12,7 @@ from support import PYTHON, ROOT, TESTS, TRAIN, WARM_PYTHON, eventually, output_
 
 from mlenv import env
 
-LIFE, RUNTIME = TESTS / "programs" / "life.py", TESTS / "runtime" / "programs"
+LIFE, JOB = TESTS / "programs" / "life.py", TESTS / "job" / "programs"
 ON_ONE_GPU = {"CUDA_VISIBLE_DEVICES": 0, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 
 
@@ -95,7 +95,7 @@ def test_a_stall(pair, backend, wait):
         pytest.skip("only NCCL has this wait")
     if wait == "blocking":
         wait, variables["TORCH_NCCL_BLOCKING_WAIT"] = "all_reduce", 1
-    ranks = pair(RUNTIME / "stalling.py", wait, "asleep", 1, **variables)
+    ranks = pair(JOB / "stalling.py", wait, "asleep", 1, **variables)
     eventually(lambda: re.search("rank 1 on .* holds up .* in read_shard", output_of(ranks)), 90)
     if wait in ("all_reduce", "condition"):
         assert [process.wait(60) for process in ranks] == [124] * 2
@@ -107,12 +107,12 @@ def test_a_pipeline_is_no_stall(pair):
 
 
 def test_a_stop(pair):
-    first, second = (each.succeeds() for each in pair(RUNTIME / "stopping.py", "evaluating"))
+    first, second = (each.succeeds() for each in pair(JOB / "stopping.py", "evaluating"))
     assert first == second and re.fullmatch(r"\d+ SIGTERM on rank 1\n", first)
 
 
 def test_a_rank_that_raises(pair):
-    ranks = pair(RUNTIME / "stalling.py", "all_reduce", "raised", 1, MLENV_STALL_LIMIT=5)
+    ranks = pair(JOB / "stalling.py", "all_reduce", "raised", 1, MLENV_STALL_LIMIT=5)
     assert ranks[1].wait(90) == 1 and ranks[0].wait(90)
     assert "with KeyError: 'no such shard'" in output_of(ranks)
 

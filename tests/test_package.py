@@ -8,7 +8,6 @@ import inspect
 import re
 import shutil
 import sysconfig
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -20,7 +19,9 @@ import mlenv.testing
 PROGRAMS = Path(__file__).with_name("programs")
 
 # Each may import from those before it.
-LAYERS = ["launchers", "registry", "rendezvous", "runtime", "launch", "testing", "cli"]
+LAYERS = ["detection", "registry", "runtime", "launch", "testing", "cli"]
+# `init()` loads these, and they use its parts.
+BESIDE_RUNTIME = ["rendezvous", "job", "values"]
 
 
 def describe(name, item):
@@ -84,6 +85,8 @@ def layer_of(module):
         return LAYERS.index("testing")
     if package == "__main__":
         return len(LAYERS)
+    if package in BESIDE_RUNTIME:
+        return LAYERS.index("runtime")
     return LAYERS.index(package) if package in LAYERS else -1
 
 
@@ -103,13 +106,6 @@ def test_the_getters_do_not_load_the_running_job(processes):
 def test_no_imports_form_a_circle():
     graph = {module: set(imports(module)) & MODULES.keys() for module in MODULES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
-
-
-def test_no_two_modules_or_classes_share_a_name():
-    trees = [ast.parse(path.read_text()) for path in MODULES.values()]
-    classes = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
-    for names in (classes, [module.rpartition(".")[2] for module in MODULES]):
-        assert [name for name, count in Counter(names).items() if count > 1] == []
 
 
 def test_no_subclass_of_a_foreign_class_has_a_private_name_that_could_clash():

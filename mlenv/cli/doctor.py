@@ -11,11 +11,12 @@ import time
 from mlenv.core.threads import Deadline, Overdue, wait_for
 from mlenv.core.wording import format_table
 from mlenv.errors import MlenvError, RendezvousError
-from mlenv.runtime import dist, status_socket, torch
-from mlenv.runtime.collectives import all_gather, barrier
+from mlenv.job import status_socket
+from mlenv.runtime import dist, torch
 from mlenv.runtime.options import rendezvous_seconds
 from mlenv.runtime.session import Context, open_session
 from mlenv.runtime.startup import NEEDS_LINKS, init
+from mlenv.values.collectives import all_gather, barrier
 
 EXIT_STATUS = {
     "settings": 3,

@@ -14,12 +14,12 @@ from collections.abc import Sequence
 from mlenv.core.fields import is_digits
 from mlenv.core.wording import format_table, name_ranks
 from mlenv.errors import MlenvError
+from mlenv.job import status_socket
+from mlenv.job.messages import Status
+from mlenv.job.stall_report import absence, alike, ranks_of
+from mlenv.job.status_socket import Address, Answers
 from mlenv.registry.slurm_job import NOT_STARTED, SQUEUE_TIME_LIMIT, run_command
 from mlenv.rendezvous import protocol
-from mlenv.runtime import status_socket
-from mlenv.runtime.messages import Status
-from mlenv.runtime.stall_report import absence, alike, ranks_of
-from mlenv.runtime.status_socket import Address, Answers
 
 _MOST_ROWS = 12
 _STANDS_OUT = 0.3  # by this much less of its time spent waiting

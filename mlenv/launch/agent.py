@@ -12,7 +12,6 @@ import socket
 import sys
 
 from mlenv.errors import MlenvError, RendezvousError
-from mlenv.launch import system, zygote
 from mlenv.launch.attempts import (
     Cause,
     Interrupted,
@@ -23,15 +22,16 @@ from mlenv.launch.attempts import (
     RestartCounts,
     Verdict,
 )
-from mlenv.launch.caller import launch
 from mlenv.launch.flags import BadValue, Flags
-from mlenv.launch.job import CANNOT_MEET, Failure, Layout, LocalJob, new_folder
 from mlenv.launch.launcher_signals import LauncherSignals
 from mlenv.launch.one_node import OneNode
-from mlenv.launch.output import Console
 from mlenv.launch.placement import Alone
 from mlenv.launch.plan import Plan
-from mlenv.launch.supervisor import FAILING
+from mlenv.launch.processes import system, zygote
+from mlenv.launch.processes.caller import launch
+from mlenv.launch.processes.job import CANNOT_MEET, Failure, Layout, LocalJob, new_folder
+from mlenv.launch.processes.output import Console
+from mlenv.launch.processes.supervisor import FAILING
 
 _log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mlenv.core.fields import T, parse_seconds, parse_seconds_or_zero
 from mlenv.errors import ConfigError, warn
-from mlenv.launch import system
+from mlenv.launch.processes import system
 
 
 class Flag(NamedTuple):

@@ -7,8 +7,8 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 
-from mlenv.launch import system
-from mlenv.launch.output import Console
+from mlenv.launch.processes import system
+from mlenv.launch.processes.output import Console
 
 
 class LauncherSignals:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 
 from mlenv.launch.attempts import NodeReport, RankControls, RestartCounts, Verdict, judge
-from mlenv.launch.job import Layout, new_run_id
 from mlenv.launch.placement import Alone
 from mlenv.launch.ports import reserve_port
+from mlenv.launch.processes.job import Layout, new_run_id
 
 
 class OneNode:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from mlenv.core import fields
 from mlenv.core.fields import MASTER_PORT, RANK, WORLD_SIZE, T, parse_host, parse_index
 from mlenv.core.values import Value, Values
+from mlenv.detection.base import Launcher, Source
+from mlenv.detection.torchrun import NODE_COUNT, Plain
 from mlenv.errors import ConfigError, warn
 from mlenv.launch.flags import Flags, Given
-from mlenv.launchers.base import Launcher, Source
-from mlenv.launchers.torchrun import NODE_COUNT, Plain
 from mlenv.registry.current import current
 from mlenv.registry.resolution import check_launcher
 from mlenv.registry.setters import scoped

@@ -12,12 +12,13 @@ from string import Template
 
 from mlenv.core.fields import parse_count, parse_index, parse_seconds_or_zero
 from mlenv.errors import ConfigError, warn
-from mlenv.launch import placement, store, system, work
+from mlenv.launch import placement
 from mlenv.launch.attempts import RestartCounts
-from mlenv.launch.caller import START_METHODS, choose_start_method
 from mlenv.launch.flags import BadValue, Flags, Given
-from mlenv.launch.import_variables import changes_in_script
-from mlenv.launch.job import (
+from mlenv.launch.processes import store, system, work
+from mlenv.launch.processes.caller import START_METHODS, choose_start_method
+from mlenv.launch.processes.import_variables import changes_in_script
+from mlenv.launch.processes.job import (
     ERROR_FILE,
     Folder,
     Layout,
@@ -26,8 +27,8 @@ from mlenv.launch.job import (
     StartMethod,
     Work,
 )
-from mlenv.launch.preloading import COMPILER, Preload
-from mlenv.launch.rank_environment import rank_environ, shared_environ
+from mlenv.launch.processes.preloading import COMPILER, Preload
+from mlenv.launch.processes.rank_environment import rank_environ, shared_environ
 from mlenv.launch.spawning import visible_gpus
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"

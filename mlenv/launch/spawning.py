@@ -15,10 +15,11 @@ from typing import Any, TypeVar, cast
 
 from mlenv.core.fields import LOOPBACK, MASTER_ADDR, MASTER_PORT, WORLD_SIZE
 from mlenv.core.wording import grouped, name_ranks
+from mlenv.detection.torchrun import PRIVATE_RUN
 from mlenv.errors import ConfigError, SpawnError, call_site, warn
-from mlenv.launch import packing, system
-from mlenv.launch.caller import Sink, choose_start_method, launch
-from mlenv.launch.job import (
+from mlenv.launch.processes import packing, system
+from mlenv.launch.processes.caller import Sink, choose_start_method, launch
+from mlenv.launch.processes.job import (
     Failure,
     Folder,
     Layout,
@@ -29,11 +30,10 @@ from mlenv.launch.job import (
     new_folder,
     new_run_id,
 )
-from mlenv.launch.preloading import Preload
-from mlenv.launch.rank_environment import rank_environ, without_identity
-from mlenv.launch.stacks import RankStack
-from mlenv.launch.work import Call, count_gpus, run_stored_call
-from mlenv.launchers.torchrun import PRIVATE_RUN
+from mlenv.launch.processes.preloading import Preload
+from mlenv.launch.processes.rank_environment import rank_environ, without_identity
+from mlenv.launch.processes.stacks import RankStack
+from mlenv.launch.processes.work import Call, count_gpus, run_stored_call
 from mlenv.registry.exports import with_shared_keys
 from mlenv.registry.setters import number, text
 from mlenv.runtime.options import seconds

@@ -23,8 +23,8 @@ from mlenv.core.fields import (
     Field,
 )
 from mlenv.core.values import Environment, Value, Values, failing
+from mlenv.detection.base import Source, names_one_gpu
 from mlenv.errors import ConfigError
-from mlenv.launchers.base import Source, names_one_gpu
 from mlenv.registry.resolution import Resolution, check_ranges
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 
 from mlenv.core.fields import DOTENV, LAUNCHER, STANDARD_VARIABLES, WORLD_SIZE, AnyField, Field
 from mlenv.core.values import Value, Values, significant
-from mlenv.launchers.torchrun import MlenvRun, Torchrun
+from mlenv.detection.torchrun import MlenvRun, Torchrun
 from mlenv.registry import dotenv_file, inheritance
 from mlenv.registry.current import Current, current
 from mlenv.registry.dotenv_file import Dotenv

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from mlenv.core.fields import LAUNCHER, NODE, STANDARD_VARIABLES
 from mlenv.core.values import Environment, Value, Values
-from mlenv.launchers.base import Source
+from mlenv.detection.base import Source
 
 VARIABLE = "MLENV_EXPORTED"
 _KINDS = {"by": str, "under": list, "forced": str, "values": dict, "init": dict}

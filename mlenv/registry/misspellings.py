@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from mlenv.core.fields import SETTINGS, STANDARD
 from mlenv.core.wording import grouped
+from mlenv.detection.torchrun import CALLED_OFF, MlenvRun
 from mlenv.errors import ConfigError
-from mlenv.launchers.torchrun import CALLED_OFF, MlenvRun
 from mlenv.registry import inheritance
 from mlenv.registry.current import Current
 

@@ -30,9 +30,9 @@ from mlenv.core.fields import (
     split_tcp_url,
 )
 from mlenv.core.values import Environment, Value, Values, deferred, known
+from mlenv.detection import detect
+from mlenv.detection.base import Launcher, Source
 from mlenv.errors import ConfigError
-from mlenv.launchers import detect
-from mlenv.launchers.base import Launcher, Source
 from mlenv.registry.conflicts import may_be_first_worker, with_conflicts
 from mlenv.registry.inheritance import Inheritance, inherit, mark
 from mlenv.registry.resolution import Inputs, Resolution, is_programs

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from mlenv.core import fields
 from mlenv.core.fields import AnyField, Field, T
 from mlenv.core.values import Environment, Value, Values, known
+from mlenv.detection.base import Launcher, Source
 from mlenv.errors import ConfigError, NotSetError
-from mlenv.launchers.base import Launcher, Source
 from mlenv.registry.dotenv_file import Dotenv
 from mlenv.registry.dotenv_keys import Keys
 from mlenv.registry.dotenv_references import Scope

@@ -14,8 +14,8 @@ from datetime import datetime
 from mlenv.core.fields import RANK, WORLD_SIZE, is_digits
 from mlenv.core.threads import say, start_thread
 from mlenv.core.values import Environment
+from mlenv.detection.slurm import job_reference
 from mlenv.errors import ConfigError, MlenvError
-from mlenv.launchers.slurm import job_reference
 from mlenv.registry.current import current
 from mlenv.registry.state import state
 

@@ -8,12 +8,12 @@ import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Final, NamedTuple
 
-from mlenv import launchers
+from mlenv import detection
 from mlenv.core import process
 from mlenv.core.fields import LOCAL, NODE, STANDARD_VARIABLES, WORLD
 from mlenv.core.values import Environment, Values
+from mlenv.detection.base import Launcher
 from mlenv.errors import ConfigError, warn
-from mlenv.launchers.base import Launcher
 from mlenv.registry import dotenv_file, inheritance
 from mlenv.registry.dotenv_file import Dotenv
 from mlenv.registry.torch_bridge import BaseSession, Group, default_group
@@ -59,7 +59,7 @@ class Data(NamedTuple):
 
     @property
     def launchers(self) -> Sequence[Launcher]:
-        return launchers.in_order(self.registered)
+        return detection.in_order(self.registered)
 
     def without_exports(self) -> Data:
         return self._replace(exports={}, exported_nodes=Values(), exported_launcher=None)
@@ -280,7 +280,7 @@ class State:
             if data.exported_launcher is not None:
                 init = {value.field.name: value.get() for value in data.exported_nodes}
                 init |= {"launcher": data.exported_launcher, "pid": os.getpid()}
-            found = launchers.detect(data.launchers, environ)
+            found = detection.detect(data.launchers, environ)
             notes.append(inheritance.new_note(self.name, environ, found, values, init))
         _put(inheritance.VARIABLE, inheritance.encode(notes) if notes else None)
 

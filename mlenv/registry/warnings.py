@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from mlenv.core.fields import ENDPOINT, LAUNCHER, RANK, T
 from mlenv.core.values import Value
+from mlenv.detection.base import Launcher
 from mlenv.errors import ConfigError
-from mlenv.launchers.base import Launcher
 from mlenv.registry.conflicts import evidence_of_several
 from mlenv.registry.precedence import is_laptop_only
 from mlenv.registry.resolution import Resolution

@@ -12,8 +12,8 @@ import os
 from collections.abc import Iterator
 
 from mlenv.core.threads import Deadline
+from mlenv.detection.torchrun import CALLED_OFF
 from mlenv.errors import RendezvousError
-from mlenv.launchers.torchrun import CALLED_OFF
 
 
 def is_called_off() -> bool:

@@ -23,8 +23,8 @@ from mlenv.core.fields import (
 from mlenv.core.process import borrowed_socket, loaded_library
 from mlenv.core.threads import Deadline, Overdue, wait_for
 from mlenv.core.values import Value, Values, known
+from mlenv.detection.base import derive_port
 from mlenv.errors import ConfigError, NotSetError, RendezvousError
-from mlenv.launchers.base import derive_port
 from mlenv.registry.resolution import DEFAULT, Resolution, check_ranges
 
 _answers: dict[str, Values] = {}  # by protocol; each can be asked only once

@@ -22,8 +22,9 @@ from mlenv.core.fields import LOCAL_RANK, MASTER_PORT, NODE_RANK, RANK, WORLD_SI
 from mlenv.core.process import read_proc
 from mlenv.core.threads import Deadline, Overdue, wait_for
 from mlenv.core.values import Values
+from mlenv.detection.base import Launcher
 from mlenv.errors import MlenvError, PresentRank, RendezvousError
-from mlenv.launchers.base import Launcher
+from mlenv.job.links import Links, Listener
 from mlenv.registry.resolution import Resolution
 from mlenv.registry.state import startup_environment
 from mlenv.rendezvous import hosting, network, protocol
@@ -36,7 +37,6 @@ from mlenv.rendezvous.collector import (
 )
 from mlenv.rendezvous.deadline import MeetingDeadline
 from mlenv.rendezvous.endpoint import Endpoint
-from mlenv.rendezvous.links import Links, Listener
 from mlenv.rendezvous.protocol import Admission, Again, CheckIn, Fault, Go, Notice, Readiness
 
 # The collector's verdict comes at the deadline, and says more than a rank alone could.

@@ -16,6 +16,8 @@ from mlenv.core.threads import Deadline, Overdue, poll, wait_for
 from mlenv.core.values import Values, known
 from mlenv.core.wording import name_ranks
 from mlenv.errors import ConfigError, call_site
+from mlenv.job.monitor import Monitor
+from mlenv.job.watch import Watched
 from mlenv.registry.current import current
 from mlenv.registry.exports import export_topology
 from mlenv.registry.resolution import Resolution, check_ranges
@@ -30,11 +32,9 @@ from mlenv.rendezvous.settings import gloo_connects_lazily, gloo_interface_count
 from mlenv.runtime import device as devices
 from mlenv.runtime import torch_private
 from mlenv.runtime.attempt import Attempt, TorchRendezvous, explained, take_suspended
-from mlenv.runtime.monitor import Monitor
 from mlenv.runtime.options import TORCHS_TIMEOUT, Options
 from mlenv.runtime.session import Session, new_context
 from mlenv.runtime.teardown import Teardown, free_earlier_groups
-from mlenv.runtime.watch import Watched
 
 
 class Creation:

@@ -8,8 +8,8 @@ from typing import Any
 
 from mlenv.core.fields import LOCAL_RANK, LOCAL_WORLD_SIZE
 from mlenv.core.values import Environment, Values
+from mlenv.detection.base import Launcher, visible_gpus_named
 from mlenv.errors import ConfigError, call_site
-from mlenv.launchers.base import Launcher, visible_gpus_named
 from mlenv.runtime import dist, torch
 
 _GPU_TYPES = ("cuda", "xpu")  # AMD's are "cuda" too

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from mlenv.core.values import Values
 from mlenv.errors import NotSetError, call_site
+from mlenv.job.stop_requests import requests
 from mlenv.registry import setters
 from mlenv.registry.current import current
 from mlenv.registry.getters import get_local_rank_optional, get_world_size
@@ -18,13 +19,12 @@ from mlenv.registry.state import state, usable_group
 from mlenv.registry.topology import Topology, current_values, to_topology
 from mlenv.registry.torch_bridge import BaseSession, default_group, traceable
 from mlenv.runtime import device as devices
-from mlenv.runtime.stop_requests import requests
 
 if TYPE_CHECKING:
     import torch  # not the lazy one, which the dataclass would load on Python 3.15
 
+    from mlenv.job.monitor import Monitor
     from mlenv.rendezvous.roll_call import RollCall
-    from mlenv.runtime.monitor import Monitor
     from mlenv.runtime.teardown import Teardown
 
 

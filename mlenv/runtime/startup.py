@@ -11,6 +11,7 @@ from typing import Any
 from mlenv.core.fields import ENDPOINT, LOCAL_RANK, RANK, WORLD, WORLD_SIZE, is_digits
 from mlenv.core.values import Values
 from mlenv.errors import ConfigError, call_site
+from mlenv.job.stop_requests import requests
 from mlenv.registry.current import current
 from mlenv.registry.exports import export_dotenv, export_topology
 from mlenv.registry.misspellings import misspelt_names
@@ -25,7 +26,6 @@ from mlenv.runtime import options as checked
 from mlenv.runtime import torch
 from mlenv.runtime.options import Options
 from mlenv.runtime.session import Context, Session, new_context, open_session, parents_context
-from mlenv.runtime.stop_requests import requests
 
 NEEDS_LINKS = "it needs a roll call, and a connection from every rank to the master's other ports"
 

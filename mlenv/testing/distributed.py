@@ -44,7 +44,7 @@ def run_distributed_test(
         [3, 3, 3]
     """
     # Every pytest loads this module, and few start ranks.
-    from mlenv.launch.work import Call
+    from mlenv.launch.processes.work import Call
     from mlenv.testing.running import run_on_ranks
 
     __tracebackhide__ = True

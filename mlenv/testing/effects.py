@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mlenv.errors import ConfigError
-from mlenv.launch import packing
+from mlenv.launch.processes import packing
 from mlenv.testing import slots
 from mlenv.testing.generators import GENERATORS
 from mlenv.testing.slots import Route, Slot, Step

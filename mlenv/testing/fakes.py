@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from mlenv import env
 from mlenv.core.fields import DOTENV, LOCAL_RANK, RANK, SETTINGS, WORLD_SIZE
 from mlenv.core.values import Values
+from mlenv.detection import clouds
+from mlenv.detection.base import Launcher
 from mlenv.errors import ConfigError, call_site
-from mlenv.launchers import clouds
-from mlenv.launchers.base import Launcher
 from mlenv.registry import inheritance
 from mlenv.registry.resolution import check_ranges
 from mlenv.registry.setters import before_init, number

@@ -169,7 +169,7 @@ def _warn_of_results(item: pytest.Item, results: list[object]) -> None:
 
 
 def _check_fixtures(arguments: dict[str, object], *, pickled: bool) -> None:
-    from mlenv.launch.packing import why_unpicklable
+    from mlenv.launch.processes.packing import why_unpicklable
 
     for name, value in arguments.items():
         if isinstance(value, _BOUND_TO_THIS_PROCESS):

@@ -15,7 +15,7 @@ from mlenv import env
 from mlenv.core.fields import WORLD_SIZE
 from mlenv.errors import SpawnError
 from mlenv.launch import spawning
-from mlenv.launch.work import Call
+from mlenv.launch.processes.work import Call
 from mlenv.registry.setters import number
 from mlenv.testing.effects import Effects
 from mlenv.testing.measurement import Measurement

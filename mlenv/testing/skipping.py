@@ -29,7 +29,7 @@ from types import FrameType
 from typing import Literal, NamedTuple, NoReturn
 
 from mlenv.core.threads import start_thread
-from mlenv.runtime.progress import innermost_frames
+from mlenv.job.frames import innermost_frames
 
 _TICK = 0.05
 _TICKS_TO_BE_WAITING = 20

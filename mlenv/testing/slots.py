@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
-from mlenv.launch.packing import must_travel
-from mlenv.launch.stacks import is_projects_file
+from mlenv.launch.processes.packing import must_travel
+from mlenv.launch.processes.stacks import is_projects_file
 
 _DEPTH = 4  # of steps from a module, in the project's own objects
 _MOST_ENTRIES = 1000  # a larger container is data, and no setting

@@ -13,7 +13,7 @@ from launch.helpers import family
 from launch.journal import CHECKPOINTS, notes
 from support import WARM_PYTHON, WARM_RUN, eventually, is_running
 
-from mlenv.launch.system import has_handler
+from mlenv.launch.processes.system import has_handler
 
 # The ranks keep their own long timeouts, so that a wait for one of those shows as a hang.
 SETTINGS = "keep_alive_interval=1,keep_alive_max_attempt=2,last_call_timeout=1,join_timeout=8"

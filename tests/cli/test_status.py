@@ -13,7 +13,7 @@ import pytest
 from support import PYTHON, WARM_PYTHON, eventually
 
 from mlenv.cli.status import render
-from mlenv.runtime.messages import Status
+from mlenv.job.messages import Status
 
 PROGRAMS = Path(__file__).with_name("programs")
 LOOPING = PROGRAMS / "looping.py"

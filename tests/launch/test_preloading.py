@@ -10,7 +10,7 @@ from launch.helpers import PROGRAMS, ranks_of
 from support import PYTHON, ROOT, script
 
 from mlenv import env
-from mlenv.launch.import_variables import changes_in_script
+from mlenv.launch.processes.import_variables import changes_in_script
 
 SETS_VARIABLES = PROGRAMS / "sets_variables.py"
 IS_PRELOADED = "'libtorch' in open('/proc/self/maps').read()"

@@ -287,7 +287,9 @@ def test_no_process_outlives_the_caller(processes, tmp_path, method, number):
 
 
 def test_where_forking_is_unsafe_ranks_are_fresh_interpreters(monkeypatch):
-    monkeypatch.setattr("mlenv.launch.system.CAN_FORK_SAFELY", False)  # stands in for macOS
+    monkeypatch.setattr(
+        "mlenv.launch.processes.system.CAN_FORK_SAFELY", False
+    )  # stands in for macOS
     command_line = spawn(lambda: Path("/proc/self/cmdline").read_text(), 1)[0]
     assert "Rank" in command_line.split("\0")
 

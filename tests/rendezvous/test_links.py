@@ -7,7 +7,7 @@ from pathlib import Path
 from support import eventually
 
 from mlenv import env
-from mlenv.rendezvous.links import Link, Listener
+from mlenv.job.links import Link, Listener
 from mlenv.rendezvous.protocol import Hello
 
 TWO_ROUNDS = Path(__file__).with_name("programs") / "two_rounds.py"

@@ -10,8 +10,8 @@ from support import PROBE, PYTHON, WARM_PYTHON, captured, reports
 from mlenv import ConfigError, env
 from mlenv.core.fields import LOCAL_RANK, LOCAL_WORLD_SIZE
 from mlenv.core.values import Environment, Values, known
-from mlenv.launchers import in_order
-from mlenv.launchers.base import Launcher
+from mlenv.detection import in_order
+from mlenv.detection.base import Launcher
 from mlenv.runtime import device
 
 

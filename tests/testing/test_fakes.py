@@ -4,7 +4,7 @@ import pytest
 from support import capture, captured
 
 from mlenv import ConfigError, env
-from mlenv.launchers import in_order
+from mlenv.detection import in_order
 from mlenv.testing import fake_launcher
 from mlenv.testing.fakes import isolated
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from mlenv.launch import system
 from mlenv.launch.attempts import Cause, Reason, RestartCounts
 from mlenv.launch.nodes import events
 from mlenv.launch.nodes.attempt_state import AttemptState
 from mlenv.launch.nodes.events import JobEvent, NodeProfile
+from mlenv.launch.processes import system
 
 
 class JobPhase(enum.Enum):

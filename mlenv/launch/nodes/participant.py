@@ -17,7 +17,6 @@ import torch.distributed as dist
 
 from mlenv.core.threads import start_thread
 from mlenv.errors import MlenvError, RendezvousError
-from mlenv.launch import system
 from mlenv.launch.launcher_signals import LauncherSignals
 from mlenv.launch.nodes import events, releases
 from mlenv.launch.nodes.event_log import EventLog
@@ -28,6 +27,7 @@ from mlenv.launch.nodes.meeting import Meeting
 from mlenv.launch.nodes.node_store import NodeStore
 from mlenv.launch.nodes.one_job import check_ids
 from mlenv.launch.placement import Several
+from mlenv.launch.processes import system
 
 _LONG_PAUSE = 0.1  # where nothing is about to happen
 _TIME_TO_CLOSE_SOCKETS = 0.5  # for a process that dies

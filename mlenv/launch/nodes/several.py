@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from mlenv.core.fields import is_loopback
 from mlenv.core.threads import poll, say, start_thread
 from mlenv.errors import ConfigError, MlenvError, RendezvousError, warn
-from mlenv.launch import system
 from mlenv.launch.attempts import (
     Cause,
     Interrupted,
@@ -24,7 +23,6 @@ from mlenv.launch.attempts import (
     Verdict,
     judge,
 )
-from mlenv.launch.job import Layout, new_run_id
 from mlenv.launch.launcher_signals import LauncherSignals
 from mlenv.launch.nodes import events
 from mlenv.launch.nodes.attempt_state import AttemptState
@@ -37,6 +35,8 @@ from mlenv.launch.nodes.one_job import NodeCommand
 from mlenv.launch.nodes.participant import Participant
 from mlenv.launch.placement import Several
 from mlenv.launch.ports import reserve_port
+from mlenv.launch.processes import system
+from mlenv.launch.processes.job import Layout, new_run_id
 from mlenv.rendezvous.network import TIME_TO_TRY_HOST, InterfaceTrial, is_cut_off
 
 _TICK = 0.02

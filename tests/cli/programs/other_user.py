@@ -5,7 +5,7 @@ import socket
 import sys
 
 from mlenv.cli import main, status
-from mlenv.runtime.status_socket import local_ranks
+from mlenv.job.status_socket import local_ranks
 
 addresses = [address for address in local_ranks() if address.job == sys.argv[1]]
 main(["status", "--json", sys.argv[1]])

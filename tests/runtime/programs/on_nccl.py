@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from mlenv import env
-from mlenv.runtime import tensor_data
+from mlenv.values import tensor_data
 
 
 def asked():

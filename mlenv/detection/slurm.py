@@ -1,0 +1,346 @@
+"""Slurm: a task of an srun step, a lone process in an allocation, and its lists of hosts."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from mlenv.core import fields
+from mlenv.core.fields import Field, is_digits, parse_host
+from mlenv.core.values import Environment, Value, Values
+from mlenv.detection.base import Launcher, Source, derive_port
+
+# From here up, ids mark the batch script, salloc's shell and other steps that srun did not start.
+_FIRST_RESERVED_STEP = 0xFFFFFFF0
+
+
+def _parse_step(text: str) -> int:
+    if not is_digits(text):
+        raise ValueError("is not a step id. Leave it as Slurm set it, or set MASTER_PORT")
+    return int(text)
+
+
+_STEP = Field("step", "SLURM_STEP_ID", _parse_step)
+
+
+class Slurm(Launcher):
+    name = "slurm"
+    markers = ("SLURM_PROCID", "SLURM_JOB_ID", "SLURM_JOBID")
+    table = {
+        fields.RANK: "SLURM_PROCID",
+        fields.LOCAL_RANK: "SLURM_LOCALID",
+        fields.WORLD_SIZE: "SLURM_STEP_NUM_TASKS",
+        fields.NODE_RANK: "SLURM_NODEID",
+        fields.NUM_NODES: "SLURM_STEP_NUM_NODES",
+        fields.JOB_ID: "SLURM_JOB_ID",
+        fields.RESTART_COUNT: "SLURM_RESTART_COUNT",
+    }
+    also_reads = (
+        *("SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE", "SLURM_GTIDS"),
+        *("SLURM_JOB_NODELIST", "SLURM_JOB_NUM_NODES", "SLURM_NTASKS", "SLURMD_NODENAME"),
+        *("SLURM_HET_SIZE", "SLURM_PACK_SIZE", "SLURM_STEPID", "SLURM_PTY_PORT"),
+        *("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"),
+        *("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND"),
+        *("SLURM_JOB_START_TIME", "SLURM_JOB_END_TIME"),
+        *("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"),
+    )
+    prefixes = ("SLURM_", "SLURMD_")
+
+    def detect(self, environ: Environment) -> Source:
+        values = Values(environ.read(fields.JOB_ID, "SLURM_JOBID"), *environ.read_table(self.table))
+        step = environ.read(_STEP) or environ.read(_STEP, "SLURM_STEPID")
+        if _in_step(environ, step):
+            return self._task(environ, values, step)
+        allocation = self._allocation(environ, values)
+        rank = values.get(fields.RANK)
+        if step or not rank or rank.text == "0":
+            return allocation
+        # Only srun gives a number above 0, so something has dropped the step's variables.
+        problem = (
+            f"{rank} shows that srun started this process as one of several, but the step's "
+            "variables are missing, as in a container that drops them. Pass in every SLURM_* "
+            "variable, or at least SLURM_STEP_ID, SLURM_STEP_NUM_TASKS and SLURM_STEP_NODELIST. "
+            "For independent tasks, set MLENV_LAUNCHER=none."
+        )
+        return allocation._replace(values=Values(rank, *allocation.values), problem=problem)
+
+    def _task(self, environ: Environment, values: Values, step: Value[int] | None) -> Source:
+        job = values.get(fields.JOB_ID)
+        launch_id = f"Slurm step {job.text if job else '?'}.{step.text if step else '?'}"
+        master = environ.derive(fields.MASTER_ADDR, "SLURM_STEP_NODELIST", first_host)
+        return Source(
+            Values(environ.read(fields.WORLD_SIZE, "SLURM_NTASKS"), _local_size(environ), *values),
+            self,
+            why=f"SLURM_PROCID is set, inside {launch_id}",
+            defines_world=True,
+            derived=Values(master, _port(job, step)),
+            launch_id=launch_id,
+            process_id=f"{launch_id} {values[fields.RANK].text}",
+        )
+
+    def _allocation(self, environ: Environment, values: Values) -> Source:
+        advice = ""
+        for variable, unit in (("SLURM_JOB_NUM_NODES", "nodes"), ("SLURM_NTASKS", "tasks")):
+            count = environ.text(variable) or ""
+            if is_digits(count) and int(count) > 1:
+                advice = (
+                    f"this Slurm job has {count} {unit} ({variable}), but srun did not start this "
+                    "process, so it runs alone. Put `srun` in front of the command, or set "
+                    "MLENV_LAUNCHER=none if one process is what you want."
+                )
+        job = values.get(fields.JOB_ID)
+        master = environ.derive(fields.MASTER_ADDR, "SLURM_JOB_NODELIST", first_host)
+        return Source(
+            values.only([fields.JOB_ID, fields.RESTART_COUNT]),
+            self,
+            why="this is a Slurm allocation, but no srun step",
+            derived=Values(master, _port(job, None)),
+            process_id=f"job {job.text}" if job else "",
+            advice=advice,
+            has_idle_nodes=environ.text("SLURM_JOB_NUM_NODES") not in (None, "1"),
+        )
+
+    def gives_own_gpu(self, environ: Environment, local_size: Value[int] | None) -> bool:
+        is_only_one = environ.text("SLURM_GPUS_ON_NODE") == "1" and local_size is not None
+        return not is_only_one or _has_gpus_per_task(environ)
+
+    def gpu_binding(self, environ: Environment, visible: int) -> Literal["own", "some", None]:
+        on_node, rule = environ.text("SLURM_GPUS_ON_NODE") or "", _binding_rule(environ)
+        if _has_gpus_per_task(environ):
+            return "own"
+        sees_fewer = is_digits(on_node) and int(on_node) > visible
+        return "some" if sees_fewer or rule not in (None, "none") else None
+
+    def serves_store(self, environ: Environment, host: str) -> bool | None:
+        # The node list is sorted, so its first host need not hold rank 0.
+        first = environ.derive(fields.MASTER_ADDR, "SLURM_STEP_NODELIST", first_host)
+        local_rank, position = environ.text("SLURM_LOCALID"), _own_position(environ)
+        if first is None or local_rank is None or position is None or host != first.get():
+            return None
+        return (position, local_rank) == (0, "0")
+
+    def tasks_by_host(self, environ: Environment) -> dict[str, int]:
+        counts = environ.text("SLURM_STEP_TASKS_PER_NODE")
+        nodelist = environ.text("SLURM_STEP_NODELIST")
+        if not (counts and nodelist):
+            return {}
+        try:
+            pairs = zip(hosts(nodelist), task_counts(counts), strict=True)
+            return dict(itertools.islice(pairs, 100_000))
+        except ValueError:
+            return {}
+
+    def waiting_hint(self, environ: Environment) -> str:
+        if not environ.text("SLURM_PTY_PORT"):
+            return ""
+        return " In the shell of `srun --pty` no other rank runs: set MLENV_LAUNCHER=none."
+
+
+def job_reference(environ: Environment) -> str | None:
+    """Return the name under which Slurm's commands know this job, or this task of an array."""
+    job = environ.text("SLURM_JOB_ID") or environ.text("SLURM_JOBID") or ""
+    task = environ.text("SLURM_ARRAY_TASK_ID") or ""
+    # One task has the array's own id, which to Slurm means all of them.
+    is_ambiguous = job == environ.text("SLURM_ARRAY_JOB_ID") and is_digits(task)
+    return None if not is_digits(job) else f"{job}_{task}" if is_ambiguous else job
+
+
+def _in_step(environ: Environment, step: Value[int] | None) -> bool:
+    if not environ.text("SLURM_PROCID"):
+        return False
+    if step is None:
+        return environ.text("SLURM_STEP_NUM_TASKS") is not None
+    if step.text.startswith("-") or (is_digits(step.text) and step.get() >= _FIRST_RESERVED_STEP):
+        return False
+    return not _step_is_the_submitters(environ)
+
+
+def _step_is_the_submitters(environ: Environment) -> bool:
+    """A job submitted from inside a step inherits that step's variables, which do not fit it."""
+    if environ.text("SLURM_GTIDS") != "0" or environ.text("ENVIRONMENT") != "BATCH":
+        return False
+    node, nodelist = environ.text("SLURMD_NODENAME"), environ.text("SLURM_STEP_NODELIST")
+    counts = environ.text("SLURM_STEP_TASKS_PER_NODE")
+    if not (node and nodelist and counts) or environ.text("SLURM_PROCID") != "0":
+        return False
+    try:
+        position = position_of(node, nodelist)
+        return position is None or tasks_on_node(counts, position) != 1
+    except ValueError:
+        return False  # the getter that needs the bad value reports it
+
+
+def _binding_rule(environ: Environment) -> str | None:
+    """Return the word of `--gpu-bind`, such as `closest`, or `per_task` for `--gpus-per-task`."""
+    text = environ.text("SLURMD_TRES_BIND") or environ.text("SLURM_TRES_BIND")
+    rule = re.search(
+        r"gpu:(?:verbose,)?(\w+)", text or f"gpu:{environ.text('SLURM_GPU_BIND') or ''}"
+    )
+    return rule[1] if rule else None
+
+
+def _has_gpus_per_task(environ: Environment) -> bool:
+    if rule := _binding_rule(environ):
+        return rule == "per_task"
+    tres = environ.text("SLURM_TRES_PER_TASK") or ""  # which may be only `cpu=2`
+    return bool(environ.text("SLURM_GPUS_PER_TASK")) or "gpu" in tres
+
+
+def _port(job: Value[str] | None, step: Value[int] | None) -> Value[int] | None:
+    if job is None:
+        return None
+    return Value(
+        fields.MASTER_PORT,
+        job.variable,
+        job.text,
+        f"derived from {job.variable}" + (f" and {step.variable}" if step else ""),
+        lambda job_id: derive_port(job_id, step.get() if step else -1),
+    )
+
+
+def _local_size(environ: Environment) -> Value[int] | None:
+    # A heterogeneous job numbers nodes by component but lists task counts by host name.
+    mixed = environ.text("SLURM_HET_SIZE") or environ.text("SLURM_PACK_SIZE")
+    if mixed and environ.text("SLURM_GTIDS"):
+        return environ.read(
+            fields.LOCAL_WORLD_SIZE, "SLURM_GTIDS", lambda ranks: len(ranks.split(","))
+        )
+    node = environ.read(fields.NODE_RANK, "SLURM_NODEID")
+    position = None if node and not mixed else _own_position(environ)
+    if node is None and position is None:
+        return None
+
+    def count(counts: str) -> int:
+        index = node.get() if node and position is None else position
+        return tasks_on_node(counts, index or 0)
+
+    return environ.read(fields.LOCAL_WORLD_SIZE, "SLURM_STEP_TASKS_PER_NODE", count)
+
+
+def _own_position(environ: Environment) -> int | None:
+    """Return this node's place in the step's node list."""
+    name = environ.text("SLURMD_NODENAME") or environ.hostname
+    nodelist = environ.text("SLURM_STEP_NODELIST")
+    if not (name and nodelist):
+        return None
+    try:
+        position = position_of(name, nodelist)
+        if position is None:
+            position = position_of(name.partition(".")[0], nodelist)
+    except ValueError:
+        return None
+    return position
+
+
+# Slurm's compressed lists: hosts (`node[01-03,07]`) and task counts (`3(x2),1`).
+# Nothing is expanded up front, so a range of a billion hosts costs no more than one host.
+
+# First number, last number, and the width that both are padded to.
+Span = tuple[int, int, int]
+# The text before each pair of brackets with the spans inside it, then the text after them.
+Pattern = tuple[list[tuple[str, list[Span]]], str]
+
+_MOST_BRACKETS = 100
+
+
+def _bad_nodelist(reason: str) -> ValueError:
+    return ValueError(
+        f"is not a Slurm node list: {reason}. "
+        "Leave the variable as Slurm set it, or name the master in MASTER_ADDR"
+    )
+
+
+def _parse_spans(text: str) -> list[Span]:
+    spans = []
+    for part in text.split(","):
+        first, dash, last = part.partition("-")
+        last = last if dash else first
+        if not (is_digits(first) and is_digits(last) and int(first) <= int(last)):
+            raise _bad_nodelist(f"{part[:40]!r} is not a number or a rising range")
+        spans.append((int(first), int(last), len(first)))
+    return spans
+
+
+def _parse_nodelist(nodelist: str) -> list[Pattern]:
+    patterns = []
+    # An unpaired bracket becomes part of a name here, and is refused below.
+    for entry in re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", nodelist):
+        pieces = re.split(r"\[([^\[\]]*)\]", entry)
+        literals, ranges = pieces[::2], pieces[1::2]
+        if any("[" in literal or "]" in literal for literal in literals):
+            raise _bad_nodelist("its brackets do not pair up")
+        if len(ranges) > _MOST_BRACKETS:
+            raise _bad_nodelist(f"a name has over {_MOST_BRACKETS} ranges")
+        groups = [(literals[index], _parse_spans(text)) for index, text in enumerate(ranges)]
+        patterns.append((groups, literals[-1]))
+    if not patterns:
+        raise _bad_nodelist("it names no host")
+    return patterns
+
+
+def _combinations(
+    groups: list[tuple[str, list[Span]]], order: list[int]
+) -> Iterator[dict[int, str]]:
+    """Yield the text of each group, for every combination. The first in `order` counts slowest."""
+    if not order:
+        yield {}
+        return
+    prefix, spans = groups[order[0]]
+    for first, last, width in spans:
+        for number in range(first, last + 1):
+            for rest in _combinations(groups, order[1:]):
+                yield {order[0]: prefix + str(number).zfill(width), **rest}
+
+
+def hosts(nodelist: str) -> Iterator[str]:
+    """Yield the hosts in the order of `scontrol show hostnames`."""
+    for groups, suffix in _parse_nodelist(nodelist):
+        # In Slurm the last bracket counts fastest, then the others from the left.
+        order = [*reversed(range(len(groups) - 1)), len(groups) - 1] if groups else []
+        for parts in _combinations(groups, order):
+            yield "".join(text for _, text in sorted(parts.items())) + suffix
+
+
+def first_host(nodelist: str) -> str:
+    host = next(hosts(nodelist))
+    try:
+        return parse_host(host)
+    except ValueError:
+        raise _bad_nodelist(f"{host[:80]!r} is not a host name") from None
+
+
+def position_of(host: str, nodelist: str, limit: int = 100_000) -> int | None:
+    """Return the place of `host` among the first `limit` hosts of the list."""
+    for position, candidate in zip(range(limit), hosts(nodelist), strict=False):
+        if candidate == host:
+            return position
+    return None
+
+
+def _parse_counts(counts: str) -> list[tuple[int, int]]:
+    runs = []
+    for part in counts.split(","):
+        tasks, repeats, nodes = part.partition("(x")
+        closed = not repeats or nodes.endswith(")")
+        nodes = nodes[:-1] if repeats else "1"
+        if not (closed and is_digits(tasks) and is_digits(nodes)):
+            raise ValueError("is not a list of task counts like 3(x2),1. Leave it as Slurm set it")
+        runs.append((int(tasks), int(nodes)))
+    return runs
+
+
+def task_counts(counts: str) -> Iterator[int]:
+    for task_count, node_count in _parse_counts(counts):
+        yield from (task_count for _ in range(node_count))
+
+
+def tasks_on_node(counts: str, node: int) -> int:
+    """Return the entry for `node` in a list of task counts."""
+    remaining = node
+    for task_count, node_count in _parse_counts(counts):
+        if 0 <= remaining < node_count and task_count:
+            return task_count
+        remaining -= node_count
+    raise ValueError(f"gives node {node} no tasks. Leave it and SLURM_NODEID as Slurm set them")

@@ -1,0 +1,112 @@
+"""Turns a rank's dump by `faulthandler` into the few lines that say where the user's code is."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import sysconfig
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mlenv.errors import short_path
+
+_MLENV = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_RANKS_START = os.path.join(_MLENV, "launch", "rank.py")
+_TORCH_DISTRIBUTED = os.sep + os.path.join("torch", "distributed", "")
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U[0-9a-f]{8})")  # the dump is ASCII
+_NOT_THE_PROJECTS = (_MLENV, sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+
+
+def is_projects_file(path: str) -> bool:
+    """Tell whether `path` is the user's own code, and not Python's or an installed package's."""
+    return not (path.startswith(_NOT_THE_PROJECTS) or f"-packages{os.sep}" in path)
+
+
+class DumpedFrame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def is_ours(self) -> bool:
+        return self.file.startswith(_MLENV)
+
+
+Frames = tuple[DumpedFrame, ...]  # the innermost comes last
+
+
+@dataclass(frozen=True)
+class RankStack:
+    """The stack of a rank's function, and of each other thread that runs the user's code."""
+
+    main: Frames
+    others: tuple[Frames, ...]
+
+    @classmethod
+    def parse(cls, dump: str) -> RankStack:
+        main: Frames = ()
+        others = []
+        for frames in map(_frames_in, dump.split("\n\n")):
+            if frames and (_starts_in(frames) or _is_cut_off(frames)):
+                main = _shortened(frames)
+            elif any(is_projects_file(frame.file) for frame in frames):
+                others.append(_shortened(frames))
+        return cls(main, tuple(dict.fromkeys(others)))
+
+    @property
+    def is_waiting(self) -> bool:
+        """Tell whether it stands in a call that other ranks may be holding up."""
+        return any(frame.is_ours or _TORCH_DISTRIBUTED in frame.file for frame in self.main[-1:])
+
+    def place(self) -> str:
+        """Return the innermost line of the user's, or failing that of anybody's."""
+        own = [frame for frame in self.main if is_projects_file(frame.file)]
+        file, line, function = (own or self.main)[-1]
+        return f"{short_path(file)}:{line} in {function}"
+
+    def text(self) -> str:
+        threads = [_formatted(frames) for frames in (self.main, *self.others)]
+        return "In another thread:\n".join(threads).rstrip()
+
+
+def _frames_in(thread: str) -> Frames:
+    found = reversed(_FRAME.findall(thread))
+    return tuple(
+        DumpedFrame(_unescaped(file), int(line), _unescaped(function))
+        for file, line, function in found
+    )
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), text)
+
+
+def _starts_in(frames: Frames) -> list[int]:
+    return [index for index, frame in enumerate(frames) if frame.file == _RANKS_START]
+
+
+def _is_cut_off(frames: Frames) -> bool:
+    """Tell whether the stack is so deep that the dump lacks its start."""
+    return len(frames) >= 100 and os.path.basename(frames[0].file) != "threading.py"
+
+
+def _shortened(frames: Frames) -> Frames:
+    """Leave out the frames that started the function, and the inside of a last call of mlenv."""
+    frames = frames[max(_starts_in(frames), default=0) :]
+    if frames[0].is_ours:
+        frames = tuple(itertools.dropwhile(lambda frame: frame.is_ours, frames)) or frames[-1:]
+    own = [index for index, frame in enumerate(frames) if is_projects_file(frame.file)]
+    for index in range(max(own, default=0), len(frames)):
+        if frames[index].is_ours:
+            return frames[: index + 1]
+    return frames
+
+
+def _formatted(frames: Sequence[DumpedFrame]) -> str:
+    if len(frames) > 1 and frames[-1].is_ours:
+        frames = frames[:-1]  # the line before it shows the call
+    return "".join(traceback.format_list([(*frame, None) for frame in frames]))

@@ -1,0 +1,145 @@
+"""The store at `MASTER_ADDR:MASTER_PORT`, which `mlenv run` serves as torchrun's agent does.
+
+The launcher has not imported torch, and that would delay every rank. So it only opens the socket,
+where clients can queue at once, and a process of its own serves them. That is forked from the
+zygote, which has torch already.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import select
+import socket
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mlenv.core.fields import LOOPBACK, is_loopback
+from mlenv.core.threads import say, start_thread
+from mlenv.errors import RendezvousError, SpawnError
+from mlenv.launch.processes import starting, system, zygote
+from mlenv.launch.processes.job import Layout, StartMethod
+from mlenv.launch.processes.preloading import Preload
+
+_TIME_TO_END = 10.0
+
+
+@dataclass(frozen=True)
+class Store:
+    """Serves until its stdin is closed. If it fails, it writes the reason to its stdout."""
+
+    host: str  # at which it reaches itself
+    port: int
+    listener: int  # -1 where a socket cannot be handed down
+    waits_for_client: bool  # before it imports torch, which the ranks may never use
+
+    @property
+    def extra(self) -> tuple[int]:
+        return (self.listener,)
+
+    def with_extra(self, descriptors: list[int]) -> Store:
+        return replace(self, listener=descriptors[0])
+
+    def run(self) -> None:
+        system.hold_signals(True)  # the ranks need it while they stop
+        start_thread("store", _exit_with_caller, "the store stays open")
+        if self.waits_for_client:
+            clients = select.poll()
+            clients.register(self.listener, select.POLLIN)
+            clients.poll()
+        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # a plugin may take a device on import
+        try:
+            from mlenv.rendezvous import hosting
+
+            descriptor = self.listener if self.listener >= 0 else None
+            _server = hosting.serve(self.host, self.port, descriptor)
+            threading.Event().wait()
+        except Exception as error:
+            os.write(1, repr(error).encode(errors="replace"))
+            os._exit(1)
+
+
+def _exit_with_caller() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+@contextlib.contextmanager
+def serving(
+    layout: Layout, start_method: StartMethod, environ: dict[str, str], preload: Preload | None
+) -> Iterator[None]:
+    """Serve a new store during the block. After it, the port is free for the next attempt's."""
+    listener = _listen(layout)
+    if not system.IS_POSIX:
+        listener.close()  # Windows cannot hand it down
+    host = _loopback_address(layout) or LOOPBACK
+    role = Store(host, layout.master_port, listener.fileno(), start_method == "fork")
+    lifeline, callers_end = os.pipe()
+    report, stores_end = os.pipe()
+    # Torch would log each client that has died, which the launcher reports anyway.
+    standard = (lifeline, stores_end, os.open(os.devnull, os.O_WRONLY))
+    try:
+        if start_method == "spawn":
+            process = starting.start(role, standard, fork=False, keep=role.extra, environ=environ)
+            clear_up = process.kill
+        else:
+            file = zygote.request(role, standard, environ, preload)
+            clear_up = functools.partial(Path(file).unlink, missing_ok=True)
+    except OSError as error:
+        system.close_all((callers_end, report))
+        raise SpawnError(
+            f"Cannot start the ranks' store: {error}. Check that TMPDIR has room."
+        ) from None
+    finally:
+        system.close_all(standard)
+        listener.close()
+
+    is_over = threading.Event()
+    watch = functools.partial(_report_early_end, report, is_over)
+    watcher = start_thread("store", watch, "a failure of the store goes unreported")
+    try:
+        yield
+    finally:
+        is_over.set()
+        os.close(callers_end)
+        clear_up()
+        watcher.join(_TIME_TO_END)
+
+
+def _report_early_end(report: int, is_over: threading.Event) -> None:
+    with open(report, errors="replace") as file:
+        reason = file.read() or "its process has died"
+    if not is_over.is_set():
+        say(f"mlenv run: the ranks' store is gone ({reason}). Ranks that still need it will fail.")
+
+
+def _loopback_address(layout: Layout) -> str | None:
+    """Return where to listen if no other machine has a use for the store, which has no password."""
+    host = layout.master_addr
+    if not is_loopback(host) or host in ("0.0.0.0", "::"):
+        return None
+    if host.startswith("127."):
+        return host
+    if len(layout.sizes) > 1:
+        return None  # what is "localhost" here has another name on the other nodes
+    return "::1" if host in ("::1", "0:0:0:0:0:0:0:1", "ip6-localhost") else LOOPBACK
+
+
+def _listen(layout: Layout) -> socket.socket:
+    host = _loopback_address(layout) or ""
+    is_dual = not host and socket.has_dualstack_ipv6()
+    try:
+        return socket.create_server(
+            (host, layout.master_port),
+            family=socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET,
+            backlog=socket.SOMAXCONN,
+            dualstack_ipv6=is_dual,
+        )
+    except OSError as error:
+        raise RendezvousError(
+            f"Cannot serve the ranks' store at {layout.master_addr}:{layout.master_port}: "
+            f"{error.strerror}. Pass another --master-port."
+        ) from None

@@ -1,0 +1,1 @@
+"""Values across ranks: `all_reduce()` and its relatives."""

@@ -1,0 +1,86 @@
+"""Which call a blocked thread stands in, on this Python's instructions."""
+
+import sys
+import threading
+import types
+
+import pytest
+import torch.distributed as dist
+from support import eventually
+
+from mlenv.job import calls
+
+
+class Work(dist.Work):
+    """Its `wait` is native and blocks, as a real one's."""
+
+
+def seen(function, *arguments):
+    """Return what the watch makes of the call that `function` blocks in."""
+    lock = threading.Lock()
+    lock.acquire()
+    Work.wait = Other.wait = staticmethod(lock.acquire)
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+
+    def kind():
+        frame = sys._current_frames()[thread.ident]
+        is_there = frame.f_code is function.__code__ and calls.kind_of_call(frame) == "wait"
+        return is_there and calls.confirm_wait(frame)
+
+    try:
+        return eventually(kind, 10)
+    finally:
+        lock.release()
+        thread.join(10)
+
+
+class Other:
+    pass
+
+
+def holder(thing):
+    return types.SimpleNamespace(one=thing, several=[thing], named={"a": thing})
+
+
+def by_name(thing, _):
+    thing.wait()
+
+
+def with_arguments(thing, _):
+    thing.wait(bool(len([1, 2])), timeout=30 * (1 + 1))
+
+
+def by_attribute(_, held):
+    held.one.wait()
+
+
+def by_index(_, held):
+    several, index = held.several, 0
+    assert several
+    several[index].wait()
+
+
+def by_key(_, held):
+    held.named["a"].wait()
+
+
+def in_a_loop(_, held):
+    for each in held.several:
+        each.wait()
+
+
+@pytest.mark.parametrize(
+    "function", [by_name, with_arguments, by_attribute, by_index, by_key, in_a_loop]
+)
+@pytest.mark.parametrize(("kind", "verdict"), [(Work, "communication"), (Other, "other")])
+def test_the_objects_type_decides(function, kind, verdict):
+    thing = kind()
+    assert seen(function, thing, holder(thing)) == verdict
+
+
+def test_an_object_that_only_running_code_could_find_stays_in_doubt():
+    def from_a_call(make):
+        make(max(1, 2), 3).wait()
+
+    assert seen(from_a_call, lambda *_: Work()) == "wait"
