@@ -1,0 +1,33 @@
+"""The debug log, which tells each step of start-up, meeting, restart and stop."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+from mlenv.core.threads import say
+
+VARIABLE = "MLENV_DEBUG"
+_OFF = ("", "0", "false", "no", "off")
+
+
+def debug(message: str, *arguments: object) -> None:
+    """Tell a step to the logger `mlenv`, and print it on stderr if `MLENV_DEBUG` is set.
+
+    The arguments fill the message as in `logging`. None may be a secret: a value from `.env`, of a
+    declared variable or from a command line. Do not call this in a signal handler.
+    """
+    # Importing `logging` would slow `import mlenv`. Without it, no handler can be listening.
+    if "logging" in sys.modules:
+        import logging
+
+        logging.getLogger("mlenv").debug(message, *arguments, stacklevel=2)
+    if os.environ.get(VARIABLE, "").strip().lower() not in _OFF:
+        text = message % arguments if arguments else message
+        say(f"mlenv[{os.getpid()}] {time.strftime('%H:%M:%S')} {_on_one_line(text)}")
+
+
+def _on_one_line(text: str) -> str:
+    """Escape control characters, so that a user's text cannot pass for a line of ours."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
