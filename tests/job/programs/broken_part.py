@@ -9,16 +9,16 @@ from unittest import mock
 import torch
 
 from mlenv import env
-from mlenv.runtime import (
+from mlenv.job import (
     lingering,
     long_waits,
     progress,
     stall_report,
     status_socket,
     stop_requests,
-    torch_private,
     watch,
 )
+from mlenv.runtime import torch_private
 
 PARTS = {
     "sampler": (progress, "kind_of_call"),
