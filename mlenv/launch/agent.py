@@ -29,9 +29,11 @@ from mlenv.launch.placement import Alone
 from mlenv.launch.plan import Plan
 from mlenv.launch.processes import system, zygote
 from mlenv.launch.processes.caller import launch
-from mlenv.launch.processes.job import CANNOT_MEET, Failure, Layout, LocalJob, new_folder
-from mlenv.launch.processes.output import Console
-from mlenv.launch.processes.supervisor import FAILING
+from mlenv.launch.processes.console import Console
+from mlenv.launch.processes.failure import Failure
+from mlenv.launch.processes.folder import CANNOT_MEET, FAILING, new_folder
+from mlenv.launch.processes.layout import Layout
+from mlenv.launch.processes.local_job import LocalJob
 
 _log = logging.getLogger(__name__)
 

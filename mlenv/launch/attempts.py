@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from mlenv.launch.processes.job import Layout
+from mlenv.launch.processes.layout import Layout
 
 
 class Interrupted(Exception):

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable, Iterator
 
 from mlenv.launch.processes import system
-from mlenv.launch.processes.output import Console
+from mlenv.launch.processes.console import Console
 
 
 class LauncherSignals:

@@ -7,7 +7,7 @@ import contextlib
 from mlenv.launch.attempts import NodeReport, RankControls, RestartCounts, Verdict, judge
 from mlenv.launch.placement import Alone
 from mlenv.launch.ports import reserve_port
-from mlenv.launch.processes.job import Layout, new_run_id
+from mlenv.launch.processes.layout import Layout, new_run_id
 
 
 class OneNode:

@@ -17,16 +17,10 @@ from mlenv.launch.attempts import RestartCounts
 from mlenv.launch.flags import BadValue, Flags, Given
 from mlenv.launch.processes import store, system, work
 from mlenv.launch.processes.caller import START_METHODS, choose_start_method
+from mlenv.launch.processes.folder import Folder
 from mlenv.launch.processes.import_variables import changes_in_script
-from mlenv.launch.processes.job import (
-    ERROR_FILE,
-    Folder,
-    Layout,
-    LocalJob,
-    RankSetup,
-    StartMethod,
-    Work,
-)
+from mlenv.launch.processes.layout import Layout
+from mlenv.launch.processes.local_job import ERROR_FILE, LocalJob, RankSetup, StartMethod, Work
 from mlenv.launch.processes.preloading import COMPILER, Preload
 from mlenv.launch.processes.rank_environment import rank_environ, shared_environ
 from mlenv.launch.spawning import visible_gpus

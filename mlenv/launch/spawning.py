@@ -19,17 +19,10 @@ from mlenv.detection.torchrun import PRIVATE_RUN
 from mlenv.errors import ConfigError, SpawnError, call_site, warn
 from mlenv.launch.processes import packing, system
 from mlenv.launch.processes.caller import Sink, choose_start_method, launch
-from mlenv.launch.processes.job import (
-    Failure,
-    Folder,
-    Layout,
-    LocalJob,
-    Outcome,
-    RankSetup,
-    StartMethod,
-    new_folder,
-    new_run_id,
-)
+from mlenv.launch.processes.failure import Failure, Outcome
+from mlenv.launch.processes.folder import Folder, new_folder
+from mlenv.launch.processes.layout import Layout, new_run_id
+from mlenv.launch.processes.local_job import LocalJob, RankSetup, StartMethod
 from mlenv.launch.processes.preloading import Preload
 from mlenv.launch.processes.rank_environment import rank_environ, without_identity
 from mlenv.launch.processes.stacks import RankStack

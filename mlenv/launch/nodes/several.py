@@ -36,7 +36,7 @@ from mlenv.launch.nodes.participant import Participant
 from mlenv.launch.placement import Several
 from mlenv.launch.ports import reserve_port
 from mlenv.launch.processes import system
-from mlenv.launch.processes.job import Layout, new_run_id
+from mlenv.launch.processes.layout import Layout, new_run_id
 from mlenv.rendezvous.network import TIME_TO_TRY_HOST, InterfaceTrial, is_cut_off
 
 _TICK = 0.02

@@ -15,7 +15,9 @@ from mlenv.core.process import after_fork
 from mlenv.core.threads import poll, start_thread
 from mlenv.errors import ConfigError, SpawnError, call_site
 from mlenv.launch.processes import starting, system, zygote
-from mlenv.launch.processes.job import Folder, LocalJob, Outcome, StartMethod
+from mlenv.launch.processes.failure import Outcome
+from mlenv.launch.processes.folder import Folder
+from mlenv.launch.processes.local_job import LocalJob, StartMethod
 from mlenv.launch.processes.supervisor import END_THE_RANKS, Supervisor
 
 START_METHODS: tuple[StartMethod, ...] = ("forkserver", "spawn", "fork")

@@ -25,8 +25,10 @@ from mlenv.detection.torchrun import CALLED_OFF
 from mlenv.errors import is_broken_connection
 from mlenv.job.stop_requests import START, requests
 from mlenv.launch.processes import internals, starting, system
+from mlenv.launch.processes.failure import Failure
+from mlenv.launch.processes.folder import CANNOT_MEET, RAN_TO_END, Folder
 from mlenv.launch.processes.hidden_modules import HiddenModules
-from mlenv.launch.processes.job import CANNOT_MEET, RAN_TO_END, Failure, Folder, LocalJob
+from mlenv.launch.processes.local_job import LocalJob
 from mlenv.launch.processes.preloading import imports
 from mlenv.launch.processes.starting import ScriptExit
 from mlenv.registry.state import state

@@ -9,7 +9,7 @@ from mlenv.core.fields import INIT_METHOD, JOB, LAUNCHER, STANDARD_VARIABLES
 from mlenv.core.values import Environment
 from mlenv.detection import detect
 from mlenv.detection.torchrun import CALLED_OFF, Torchrun
-from mlenv.launch.processes.job import Layout
+from mlenv.launch.processes.layout import Layout
 from mlenv.registry import inheritance
 from mlenv.registry.exports import with_rank_keys, with_shared_keys
 from mlenv.registry.state import state

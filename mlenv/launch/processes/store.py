@@ -21,7 +21,8 @@ from mlenv.core.fields import LOOPBACK, is_loopback
 from mlenv.core.threads import say, start_thread
 from mlenv.errors import RendezvousError, SpawnError
 from mlenv.launch.processes import starting, system, zygote
-from mlenv.launch.processes.job import Layout, StartMethod
+from mlenv.launch.processes.layout import Layout
+from mlenv.launch.processes.local_job import StartMethod
 from mlenv.launch.processes.preloading import Preload
 
 _TIME_TO_END = 10.0

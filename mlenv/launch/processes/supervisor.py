@@ -25,20 +25,13 @@ from mlenv.core.threads import poll, start_thread
 from mlenv.core.wording import name_ranks
 from mlenv.errors import STALL_STATUS
 from mlenv.launch.processes import internals, starting, system
-from mlenv.launch.processes.job import (
-    CANNOT_MEET,
-    ERROR_FILE,
-    RAN_TO_END,
-    Failure,
-    Folder,
-    LocalJob,
-    Outcome,
-)
+from mlenv.launch.processes.failure import Failure, Outcome
+from mlenv.launch.processes.folder import CANNOT_MEET, FAILING, RAN_TO_END, Folder
+from mlenv.launch.processes.local_job import ERROR_FILE, LocalJob
 from mlenv.launch.processes.output import LogFiles, Relay, Screen, open_channel, write_all
 from mlenv.launch.processes.rank import Rank
 
 END_THE_RANKS = 0  # on the lifeline, where any other byte is a signal to pass on
-FAILING = "failing"  # marked in the folder as soon as the ranks are being ended for a failure
 
 # How long a rank's broken connection waits for the failure that caused it.
 _TIME_FOR_CAUSE = 2.0

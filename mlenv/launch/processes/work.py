@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from mlenv.core.threads import poll
 from mlenv.errors import SpawnError
 from mlenv.launch.processes import packing, system
-from mlenv.launch.processes.job import Folder
+from mlenv.launch.processes.folder import Folder
 from mlenv.launch.processes.rank import note_failure
 from mlenv.runtime.device import visible_gpus
 from mlenv.runtime.startup import init
