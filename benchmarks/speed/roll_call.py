@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from mlenv import env
 from mlenv.core import RELEASE
-from mlenv.core.threads import Deadline
+from mlenv.core.waiting import Deadline
 from mlenv.rendezvous import hosting, protocol
 from mlenv.rendezvous.collector import Collector
 from mlenv.rendezvous.protocol import CHECK_INS, Admission, CheckIn, Go, Queue, Readiness

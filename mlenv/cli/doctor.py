@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 
-from mlenv.core.threads import Deadline, Overdue, wait_for
+from mlenv.core.waiting import Deadline, Overdue, wait_for
 from mlenv.core.wording import format_table
 from mlenv.errors import MlenvError, RendezvousError
 from mlenv.job import status_socket

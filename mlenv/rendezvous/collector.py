@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 from mlenv.core import RELEASE
 from mlenv.core.fields import is_loopback
-from mlenv.core.threads import Deadline, start_thread
+from mlenv.core.threads import start_thread
+from mlenv.core.waiting import Deadline
 from mlenv.core.wording import grouped, listed, name_ranks, who_has
 from mlenv.rendezvous import protocol
 from mlenv.rendezvous.protocol import CHECK_INS, Admission, CheckIn, Fault, Go, Queue, Readiness

@@ -11,7 +11,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from mlenv.core.threads import Deadline
+from mlenv.core.waiting import Deadline
 from mlenv.detection.torchrun import CALLED_OFF
 from mlenv.errors import RendezvousError
 

@@ -21,8 +21,8 @@ from mlenv.core.fields import (
     AnyField,
 )
 from mlenv.core.process import borrowed_socket, loaded_library
-from mlenv.core.threads import Deadline, Overdue, wait_for
 from mlenv.core.values import Value, Values, known
+from mlenv.core.waiting import Deadline, Overdue, wait_for
 from mlenv.detection.base import derive_port
 from mlenv.errors import ConfigError, NotSetError, RendezvousError
 from mlenv.registry.resolution import DEFAULT, Resolution, check_ranges

@@ -20,8 +20,8 @@ import torch.distributed as dist
 from mlenv.core import RELEASE
 from mlenv.core.fields import LOCAL_RANK, MASTER_PORT, NODE_RANK, RANK, WORLD_SIZE, T, is_loopback
 from mlenv.core.process import read_proc
-from mlenv.core.threads import Deadline, Overdue, wait_for
 from mlenv.core.values import Values
+from mlenv.core.waiting import Deadline, Overdue, wait_for
 from mlenv.detection.base import Launcher
 from mlenv.errors import MlenvError, PresentRank, RendezvousError
 from mlenv.job.links import Links, Listener

@@ -16,8 +16,9 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from mlenv.core.fields import INIT_METHOD, RANK, WORLD_SIZE
-from mlenv.core.threads import Deadline, Overdue, Task, wait_for, wait_until
+from mlenv.core.threads import Task
 from mlenv.core.values import Values
+from mlenv.core.waiting import Deadline, Overdue, wait_for, wait_until
 from mlenv.errors import RendezvousError, is_broken_connection
 from mlenv.registry.state import usable_group
 from mlenv.rendezvous import hosting

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 from mlenv.core.fields import JOB_ID, LOCAL, LOCAL_RANK, NODE, RANK, WORLD_SIZE
-from mlenv.core.threads import Deadline, Overdue, poll, wait_for
 from mlenv.core.values import Values, known
+from mlenv.core.waiting import Deadline, Overdue, poll, wait_for
 from mlenv.core.wording import name_ranks
 from mlenv.errors import ConfigError, call_site
 from mlenv.job.monitor import Monitor

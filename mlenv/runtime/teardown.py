@@ -15,7 +15,8 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
-from mlenv.core.threads import Deadline, say, start_thread
+from mlenv.core.threads import say, start_thread
+from mlenv.core.waiting import Deadline
 from mlenv.runtime import torch_private
 
 TIME_TO_LEAVE = 30.0  # counted from when the other ranks were last known to work

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from support import PROBE, PYTHON, TESTS, eventually, reports, script
 
 from mlenv import RendezvousError, env
-from mlenv.core import threads
+from mlenv.core import waiting
 from mlenv.rendezvous import protocol
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -120,7 +120,7 @@ def test_another_mlenv_job_holds_the_port_and_runs_on(start):
 
 
 def test_a_long_wait_says_who_is_missing_at_growing_intervals(port, capfd, monkeypatch):
-    monkeypatch.setattr(threads, "FIRST_REPORT", 0.5)
+    monkeypatch.setattr(waiting, "FIRST_REPORT", 0.5)
     init_here(0, port, rendezvous_timeout=3)
     lines = [line for line in capfd.readouterr().err.splitlines() if line.startswith("mlenv:")]
     assert len(lines) == 2  # at 0.5 s and 1.5 s; the next would be at 3.5 s

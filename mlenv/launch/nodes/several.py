@@ -11,7 +11,8 @@ import time
 from collections.abc import Iterator
 
 from mlenv.core.fields import is_loopback
-from mlenv.core.threads import poll, say, start_thread
+from mlenv.core.threads import say, start_thread
+from mlenv.core.waiting import poll
 from mlenv.errors import ConfigError, MlenvError, RendezvousError, warn
 from mlenv.launch.attempts import (
     Cause,

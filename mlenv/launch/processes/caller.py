@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from mlenv.core.process import after_fork
-from mlenv.core.threads import poll, start_thread
+from mlenv.core.threads import start_thread
+from mlenv.core.waiting import poll
 from mlenv.errors import ConfigError, SpawnError, call_site
 from mlenv.launch.processes import starting, system, zygote
 from mlenv.launch.processes.failure import Outcome

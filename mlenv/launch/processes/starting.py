@@ -13,7 +13,8 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn, Protocol
 
 from mlenv.core.process import after_fork
-from mlenv.core.threads import flush, poll
+from mlenv.core.threads import flush
+from mlenv.core.waiting import poll
 from mlenv.launch.processes import internals, system
 
 _ENTRY = os.path.join(os.path.dirname(__file__), "entry.py")

@@ -21,7 +21,8 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from mlenv.core.threads import poll, start_thread
+from mlenv.core.threads import start_thread
+from mlenv.core.waiting import poll
 from mlenv.core.wording import name_ranks
 from mlenv.errors import STALL_STATUS
 from mlenv.launch.processes import internals, starting, system

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from mlenv.core.process import read_proc, task_state
-from mlenv.core.threads import poll
+from mlenv.core.waiting import poll
 
 IS_POSIX = os.name == "posix"
 # macOS's system libraries do not survive a fork.

@@ -14,7 +14,7 @@ import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from mlenv.core.threads import poll
+from mlenv.core.waiting import poll
 from mlenv.errors import SpawnError
 from mlenv.launch.processes import packing, system
 from mlenv.launch.processes.folder import Folder
