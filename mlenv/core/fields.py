@@ -189,6 +189,8 @@ RENDEZVOUS_TIMEOUT = Field("rendezvous_timeout", "MLENV_RENDEZVOUS_TIMEOUT", par
 ROLL_CALL = Field("roll_call", "MLENV_ROLL_CALL", parse_switch)
 STALL_WARNING = Field("stall_warning", "MLENV_STALL_WARNING", parse_seconds_or_zero)
 STALL_LIMIT = Field("stall_limit", "MLENV_STALL_LIMIT", parse_seconds_or_zero)
+PROGRESS_LIMIT = Field("progress_limit", "MLENV_PROGRESS_LIMIT", parse_seconds_or_zero)
+WATCH = Field("watch", "MLENV_WATCH", parse_switch, default=True)
 
 WORLD = (RANK, WORLD_SIZE)
 LOCAL = (LOCAL_RANK, LOCAL_WORLD_SIZE)
@@ -205,6 +207,8 @@ SETTINGS: tuple[AnyField, ...] = (
     ROLL_CALL,
     STALL_WARNING,
     STALL_LIMIT,
+    PROGRESS_LIMIT,
+    WATCH,
 )
 
 STANDARD_VARIABLES: dict[str, AnyField] = {field.variable: field for field in STANDARD}

@@ -18,16 +18,22 @@ def debug(message: str, *arguments: object) -> None:
     The arguments fill the message as in `logging`. None may be a secret: a value from `.env`, of a
     declared variable or from a command line. Do not call this in a signal handler.
     """
+    is_printed = os.environ.get(VARIABLE, "").strip().lower() not in _OFF
     # Importing `logging` would slow `import mlenv`. Without it, no handler can be listening.
-    if "logging" in sys.modules:
+    has_logging = "logging" in sys.modules
+    if not is_printed and not has_logging:
+        return
+    text = _on_one_line(message % arguments if arguments else message)
+    if has_logging:
         import logging
 
-        logging.getLogger("mlenv").debug(message, *arguments, stacklevel=2)
-    if os.environ.get(VARIABLE, "").strip().lower() not in _OFF:
-        text = message % arguments if arguments else message
-        say(f"mlenv[{os.getpid()}] {time.strftime('%H:%M:%S')} {_on_one_line(text)}")
+        logging.getLogger("mlenv").debug("%s", text, stacklevel=2)
+    if is_printed:
+        say(f"mlenv[{os.getpid()}] {time.strftime('%H:%M:%S')} {text}")
 
 
 def _on_one_line(text: str) -> str:
     """Escape control characters, so that a user's text cannot pass for a line of ours."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -6,6 +6,7 @@ import contextlib
 import difflib
 from collections.abc import Iterator
 
+from mlenv.core import log
 from mlenv.core.fields import SETTINGS, STANDARD
 from mlenv.core.wording import grouped
 from mlenv.detection.torchrun import CALLED_OFF, MlenvRun
@@ -27,7 +28,7 @@ def misspelt_names(now: Current) -> list[str]:
 
 
 def _unknown_settings(sources: dict[str, str]) -> Iterator[str]:
-    settings = [field.variable for field in SETTINGS]
+    settings = [*(field.variable for field in SETTINGS), log.VARIABLE]
     known = {*settings, inheritance.VARIABLE, *MlenvRun.markers, CALLED_OFF}
     endings = [setting.removeprefix(_PREFIX) for setting in settings]
     for name, source in sources.items():
