@@ -8,7 +8,7 @@ import select
 import stat
 import time
 
-from mlenv.core.threads import poll
+from mlenv.core.waiting import poll
 from mlenv.launch.processes import system
 from mlenv.launch.processes.output import write_all
 
