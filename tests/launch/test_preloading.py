@@ -80,6 +80,15 @@ def test_a_script_that_leaves_the_import_to_init_runs_once(run):
     assert run(script(source)).succeeds() == "2\n" * 2
 
 
+@pytest.mark.life
+def test_the_exit_empties_preloaded_modules_in_pythons_order(run, processes):
+    """A destructor in one module counts on those that it has imported, as the compiler's do."""
+    expected = processes.start(PYTHON, PROGRAMS / "shows_teardown.py").succeeds().split()
+    assert expected.index("torch._dynamo") < expected.index("torch.storage")
+    job = run("shows_teardown.py", "-n1", "--max-restarts=1")  # which preloads the compiler too
+    assert job.succeeds().split() == expected
+
+
 def test_a_variable_in_the_scripts_own_text_is_seen_before_it_runs(run):
     source = """
         import os

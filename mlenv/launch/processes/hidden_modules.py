@@ -19,6 +19,7 @@ import comes to the finder here, which looks at what has changed since the rank 
 
 from __future__ import annotations
 
+import atexit
 import copy
 import functools
 import importlib.abc
@@ -63,8 +64,9 @@ class HiddenModules:
         self._configs = list(imports.compilers_configs)  # that the script has yet to import
 
     def hide(self) -> None:
-        for name in self._imports.users_modules | self._imports.our_modules:
-            if name in sys.modules and (group := self._group_of(name)):
+        preloaded = self._imports.users_modules | self._imports.our_modules
+        for name in list(sys.modules):
+            if name in preloaded and (group := self._group_of(name)):
                 self._groups[group][name] = sys.modules[name]
                 self._hidden[name] = group
         for modules in self._groups.values():
@@ -82,6 +84,7 @@ class HiddenModules:
             del sys.modules[name]
         if self._hidden:
             sys.meta_path.insert(0, self)
+            atexit.register(_restore_order, list(self._hidden))
 
     def _group_of(self, name: str) -> str | None:
         for root in (COMPILER, _INDUCTOR):
@@ -183,3 +186,17 @@ def _outer_parents(modules: dict[str, ModuleType]) -> list[tuple[ModuleType, str
         for parent, child in pairs
         if parent not in modules and parent in sys.modules
     ]
+
+
+def _restore_order(original: list[str]) -> None:
+    """Give the `original` modules that order again, within their places in `sys.modules`.
+
+    Python's exit empties the modules from the last to the first. So a destructor can still use the
+    modules that its own has imported. Revealing them by groups has mixed that order up.
+    """
+    present = [name for name in original if name in sys.modules]
+    were_hidden = set(present)
+    in_order = iter(present)
+    for name in list(sys.modules):
+        moved = next(in_order) if name in were_hidden else name
+        sys.modules[moved] = sys.modules.pop(moved)
