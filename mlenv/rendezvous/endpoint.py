@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import os
 import socket
+import urllib.parse
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -40,6 +41,12 @@ class Endpoint:
 
     def __str__(self) -> str:
         return f"{_join(self.host, self.port)} [{self.origin}]"
+
+    @property
+    def use_libuv(self) -> bool | None:
+        """Which of torch's two servers the URL asks for, if it says."""
+        query = dict(urllib.parse.parse_qsl(self.url.partition("?")[2]))
+        return query["use_libuv"] == "1" if "use_libuv" in query else None
 
 
 def _join(host: str, port: int) -> str:

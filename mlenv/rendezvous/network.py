@@ -82,6 +82,19 @@ def is_cut_off(address: str, port: int, seconds: float) -> bool:
     return bool(address) and connection is None
 
 
+def listen(host: str, port: int) -> socket.socket:
+    """Return a socket that listens at the IP address `host`, or on every interface if that is "".
+
+    Raises:
+        OSError: If it cannot, as when the port is taken.
+    """
+    is_dual = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
+    return socket.create_server(
+        (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual
+    )
+
+
 def listen_on_other_port(
     address: tuple[object, ...], family: int, masters_port: int, *, dualstack: bool = False
 ) -> socket.socket:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import select
 import socket
 import threading
 from collections import defaultdict
@@ -236,7 +235,7 @@ class RollCall:
         else:
             try:
                 store = self._server = hosting.serve(
-                    self._endpoint.host, port, url=self._endpoint.url
+                    self._endpoint.host, port, use_libuv=self._endpoint.use_libuv
                 )
             except RuntimeError as error:
                 if hosting.is_taken(port):
@@ -368,7 +367,7 @@ class Attendee:
     def check_in(self, was_here_before: bool, is_master: bool) -> Admission | Fault:
         self._first_visit = not was_here_before
         if was_here_before and not is_master:
-            self._let_old_store_close()
+            hosting.wait_until_closed(self._endpoint.host, self._endpoint.port, 0.05)
         while not self._given_up.is_set():
             try:
                 self._connect()
@@ -393,38 +392,30 @@ class Attendee:
         except RuntimeError:
             return self.obstacle
 
-    def _probe(self) -> socket.socket:
-        return hosting.probe(self._endpoint.host, self._endpoint.port)
-
-    def _let_old_store_close(self) -> None:
-        """Torch prints a stack trace if a store closes during a call, as the last one is due to."""
-        with contextlib.suppress(OSError, ValueError), self._probe() as probe:
-            select.select([probe], [], [], 0.05)
-
-    def _open_store(self, seconds: float) -> dist.Store:
-        return hosting.connect(self._endpoint.host, self._endpoint.port, seconds)
+    def _reach(self) -> hosting.Route:
+        return hosting.reach(self._endpoint.host, self._endpoint.port)
 
     def _connect(self) -> dist.Store:
         pause = 0.005
         while True:
             try:
-                with self._probe() as probe:
-                    self.me = replace(self.me, address=probe.getsockname()[0])
-                    self.masters_address = probe.getpeername()[0]
+                route = self._reach()
                 break
-            except (OSError, UnicodeError) as error:
+            except OSError as error:
                 self.obstacle = self._unreachable(error)
             if self._given_up.wait(pause) or self._deadline.left() <= 0:
                 raise Overdue
             pause = min(pause * 1.2, 1.0, 0.02 + self._deadline.elapsed() / 20)
+        self.me = replace(self.me, address=route.own_address)
+        self.masters_address = route.servers_address
         self.obstacle = self.port_held("a program that does not answer as torch's store does")
-        self.store = self._open_store(max(1.0, min(self._deadline.left(), 30)))
-        self.store.set_timeout(timedelta(seconds=max(0, self._deadline.left()) + 10))
+        left = max(0, self._deadline.left())
+        self.store = route.connect(max(1.0, min(left, 30)), call_timeout=left + 10)
         return self.store
 
     def _unreachable(self, error: Exception) -> Fault:
         endpoint, reason = self._endpoint, getattr(error, "strerror", None) or error
-        if isinstance(error, socket.gaierror | UnicodeError):
+        if isinstance(error, socket.gaierror):
             return Fault(
                 "name resolution",
                 f"{self.me.host} cannot resolve the name of the master at {endpoint}: {reason}. "
@@ -501,9 +492,10 @@ class Attendee:
         """Return how the roll call stands, through a second connection, as the first is blocked."""
         if self._awaited_key is None:
             return None
-        with contextlib.suppress(Overdue, RuntimeError):
+        with contextlib.suppress(Overdue, RuntimeError, OSError):
             return wait_for(
-                lambda: protocol.peek(self._open_store(1), protocol.NOTICE, Notice), Deadline(0.5)
+                lambda: protocol.peek(self._reach().connect(1), protocol.NOTICE, Notice),
+                Deadline(0.5),
             )
         return None
 
@@ -514,8 +506,7 @@ class Attendee:
             fault = Fault("roll call", f"Rank {self.me.rank} on {self.me.place} has given up.")
 
             def answer() -> None:
-                self._probe().close()
-                self._open_store(1).compare_set(key, "", protocol.encode(fault))
+                self._reach().connect(1).compare_set(key, "", protocol.encode(fault))
 
             with contextlib.suppress(Overdue, RuntimeError, OSError):
                 wait_for(answer, Deadline(0.3))

@@ -208,12 +208,10 @@ class TorchRendezvous:
 
 
 def _is_listening(endpoint: Endpoint, pause: float) -> bool:
-    try:
-        hosting.probe(endpoint.host, endpoint.port).close()
-    except (OSError, UnicodeError):
-        time.sleep(pause)
-        return False
-    return True
+    if hosting.is_listening(endpoint.host, endpoint.port):
+        return True
+    time.sleep(pause)
+    return False
 
 
 def _stale_file_hint(url: str) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-from datetime import timedelta
 
 import torch.distributed as dist
 
@@ -15,7 +14,7 @@ from mlenv.launch.placement import Several
 from mlenv.rendezvous import hosting
 
 # Torch's own timeout would count a suspension, so the agent keeps the deadline instead.
-_NO_TIMEOUT = timedelta(days=20)
+_NO_TIMEOUT = 20 * 24 * 3600.0
 
 
 class NodeStore:
@@ -35,26 +34,26 @@ class NodeStore:
         if self._server is None and (self._may_be_here() if place.serves is None else place.serves):
             self._serve()
         try:
-            with hosting.probe(place.host, place.port) as connection:
-                self.address = connection.getsockname()[0]
-                theirs = connection.getpeername()[0]
-        except (OSError, UnicodeError) as error:
+            route = hosting.reach(place.host, place.port)
+        except OSError as error:
             self.problem = str(error)
             return None
-        client = hosting.connect(place.host, place.port, place.read_timeout)
-        client.set_timeout(_NO_TIMEOUT)
+        self.address = route.own_address
+        client = route.connect(place.read_timeout, _NO_TIMEOUT)
         if self._server:  # the address may have led to another node's
             key = f"mlenv/host/{os.urandom(6).hex()}"
             client.add(key, 1)
             self.is_host = self._server.check([key])
-        self.is_near = self.is_host or self.address == theirs or is_loopback(self.address)
+        self.is_near = (
+            self.is_host or self.address == route.servers_address or is_loopback(self.address)
+        )
         return client
 
     def is_dead(self) -> bool:
         """Tell whether the endpoint's machine says that nothing listens there."""
         try:
-            hosting.probe(self._placement.host, self._placement.port).close()
-        except (OSError, UnicodeError) as error:
+            hosting.reach(self._placement.host, self._placement.port)
+        except OSError as error:
             return isinstance(error, ConnectionRefusedError)
         return False
 
@@ -76,8 +75,7 @@ class NodeStore:
         place = self._placement
         if not hosting.is_taken(place.port):
             with contextlib.suppress(RuntimeError):  # another node on this machine was quicker
-                url = "" if place.use_libuv is None else f"?use_libuv={place.use_libuv:d}"
-                self._server = hosting.serve(place.host, place.port, url=url)
+                self._server = hosting.serve(place.host, place.port, use_libuv=place.use_libuv)
         if place.serves and not self._server:
             raise RendezvousError(
                 f"Cannot listen at {place.where}, since the port is taken. End the job or program "

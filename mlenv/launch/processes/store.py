@@ -24,6 +24,7 @@ from mlenv.launch.processes import starting, system, zygote
 from mlenv.launch.processes.layout import Layout
 from mlenv.launch.processes.local_job import StartMethod
 from mlenv.launch.processes.preloading import Preload
+from mlenv.rendezvous import network
 
 _TIME_TO_END = 10.0
 
@@ -130,15 +131,8 @@ def _loopback_address(layout: Layout) -> str | None:
 
 
 def _listen(layout: Layout) -> socket.socket:
-    host = _loopback_address(layout) or ""
-    is_dual = not host and socket.has_dualstack_ipv6()
     try:
-        return socket.create_server(
-            (host, layout.master_port),
-            family=socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET,
-            backlog=socket.SOMAXCONN,
-            dualstack_ipv6=is_dual,
-        )
+        return network.listen(_loopback_address(layout) or "", layout.master_port)
     except OSError as error:
         raise RendezvousError(
             f"Cannot serve the ranks' store at {layout.master_addr}:{layout.master_port}: "
