@@ -218,9 +218,10 @@ class _Agent:
         return _Stage.LEAVING
 
     def _explain(self, failure: Failure, job: LocalJob) -> Cause:
+        assert failure.index is not None
         rank = self._layout.ranks[failure.index]
         place = f" on {socket.gethostname()}" if len(self._layout.sizes) > 1 else ""
-        text = failure.stall or f"rank {rank}{place} {failure.ending()}"
+        text = failure.text or f"rank {rank}{place} {failure.ending()}"
         reason = self._reason_for(failure)
         if reason is Reason.EARLY_WARNING:
             text += " before it had a handler"
@@ -230,7 +231,7 @@ class _Agent:
         return Cause(reason, failure.time, status, text, details)
 
     def _reason_for(self, failure: Failure) -> Reason:
-        if failure.stall:
+        if failure.reason is Reason.STALL:
             return Reason.STALL
         if failure.is_consequence or (self._signals.ending and not failure.is_crash):
             return Reason.CONSEQUENCE

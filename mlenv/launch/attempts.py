@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from mlenv.launch.processes.failure import Reason as Reason
 from mlenv.launch.processes.layout import Layout
 
 
@@ -19,18 +19,6 @@ class RestartCounts(NamedTuple):
     restarts: int  # for any reason; the ranks' restart count
     failures: int
     budget: int  # how many failures are met with a restart
-
-
-class Reason(enum.IntEnum):
-    """Why an attempt has ended early. Where several are reported, each explains those after it."""
-
-    STALL = enum.auto()
-    LOST_NODE = enum.auto()
-    EARLY_WARNING = enum.auto()  # SIGUSR1 or SIGUSR2 has killed ranks that were starting again
-    FAILURE = enum.auto()
-    NODE_LEFT = enum.auto()
-    CONSEQUENCE = enum.auto()  # such as a broken connection
-    NODE_CAME = enum.auto()
 
 
 _FREE_OF_CHARGE = (Reason.EARLY_WARNING, Reason.NODE_LEFT, Reason.NODE_CAME)

@@ -213,6 +213,7 @@ def _results(folder: Folder, job: LocalJob, outcome: Outcome) -> list[object]:
 
 def _failures(folder: Folder, ordered: list[Failure]) -> str:
     cause, *others = ordered
+    assert cause.index is not None
     where = cause.traceback or RankStack.parse(folder.stack(cause.index)).text()
     parts = [f"Rank {cause.index} {cause.ending()}", where]
     if later := [

@@ -10,21 +10,32 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from mlenv.launch.processes.failure import Failure
-
-FAILING = "failing"  # marked in the folder as soon as the ranks are being ended for a failure
+# Files of the whole job.
+CALL = "call"  # the function that `spawn()` was given, with its arguments
+OUTCOME = "outcome"  # from the supervisor, where it cannot be handed a pipe for that
+# Marks of the whole job.
 CANNOT_MEET = "cannot-meet"  # a rank is gone or about to be, so `init()` need not wait
-
-RAN_TO_END = "ran-to-end"  # a rank's script asked `should_stop()`, and was never told to
+FAILING = "failing"  # the ranks are being ended for a failure
+# Files of each rank.
+RESULT = "result"  # what its function has returned
+FAILURE = "failure"  # what it has raised
+STACK = "stack"  # its dump by `faulthandler`
+STOP_REASON = "stop-reason"  # why `should_stop()` has told it to stop
+# A mark of each rank.
+RAN_TO_END = "ran-to-end"  # its script asked `should_stop()`, and was never told to
 
 
 @dataclass(frozen=True)
 class Folder:
-    """A job's private directory."""
+    """A job's private directory. An entry has one of the names above, and perhaps a rank's index.
+
+    A file holds a pickle, and a mark only exists or not.
+    """
 
     path: str
 
     def file(self, name: str, index: int | None = None) -> str:
+        """Return an entry's path."""
         return os.path.join(self.path, name if index is None else f"{name}-{index}")
 
     def has(self, name: str, index: int | None = None) -> bool:
@@ -47,23 +58,15 @@ class Folder:
         with open(self.file(name, index), "rb") as file:
             return pickle.load(file)
 
-    def failure(self, index: int) -> Failure | None:
-        with contextlib.suppress(OSError):  # there is none, or someone has cleaned TMPDIR
-            if isinstance(failure := self.get("failure", index), Failure):
-                return failure
-        return None
-
-    def mark(self, name: str, index: int | None = None) -> bool:
-        """Return True to the first process only, as long as the directory can be written."""
-        try:
+    def mark(self, name: str, index: int | None = None) -> None:
+        """Set a mark. It is a directory, which takes no descriptor and one call to make."""
+        with contextlib.suppress(OSError):  # it is there already, or someone has cleaned TMPDIR
             os.mkdir(self.file(name, index))
-        except OSError as error:
-            return not isinstance(error, FileExistsError)
-        return True
 
     def stack(self, index: int) -> str:
+        """Return a rank's dump by `faulthandler`, or nothing."""
         try:
-            with open(self.file("stack", index), errors="replace") as file:
+            with open(self.file(STACK, index), errors="replace") as file:
                 return file.read().strip()
         except OSError:
             return ""
@@ -71,5 +74,6 @@ class Folder:
 
 @contextlib.contextmanager
 def new_folder() -> Iterator[Folder]:
+    """Make a folder, and remove it after the block."""
     with tempfile.TemporaryDirectory(prefix="mlenv-", ignore_cleanup_errors=True) as directory:
         yield Folder(directory)

@@ -25,6 +25,11 @@ _LONGEST_LINE = 1 << 24
 _LINE_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\r\n])", re.DOTALL)
 
 
+def launcher_line(text: str) -> str:
+    """Return `text` as a line of `mlenv run`'s own, with the date and time. It has no newline."""
+    return f"mlenv run: {time.strftime('%Y-%m-%d %H:%M:%S')}: {text}"
+
+
 def write_all(descriptor: int, data: bytes) -> None:
     rest = memoryview(data)
     while rest:

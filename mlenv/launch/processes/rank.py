@@ -12,28 +12,22 @@ import io
 import os
 import signal
 import sys
-import time
-import traceback
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-import cloudpickle
-
 from mlenv.core.threads import flush
 from mlenv.detection.torchrun import CALLED_OFF
-from mlenv.errors import is_broken_connection
-from mlenv.job.stop_requests import START, requests
-from mlenv.launch.processes import internals, starting, system
-from mlenv.launch.processes.failure import Failure
-from mlenv.launch.processes.folder import CANNOT_MEET, RAN_TO_END, Folder
+from mlenv.job.stop_requests import requests
+from mlenv.launch.processes import internals, starting, system, uncaught
+from mlenv.launch.processes.exit_notes import note_failure, note_whether_stopped
+from mlenv.launch.processes.folder import CANNOT_MEET, Folder
 from mlenv.launch.processes.hidden_modules import HiddenModules
 from mlenv.launch.processes.local_job import LocalJob
 from mlenv.launch.processes.preloading import imports
 from mlenv.launch.processes.starting import ScriptExit
 from mlenv.registry.state import state
 
-_OUR_CODE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _replaced_streams: list[object] = []  # kept, since one may close its descriptor when it goes
 
 
@@ -117,16 +111,15 @@ class Rank:
             system.hold_signals(False)
             job.work(folder, index, self.listener)
         except BaseException as error:
-            status = _status(error)
+            status = uncaught.exit_status(error)
             if status and os.getpid() == pid:  # a child that the script forked ends here too
-                note_failure(folder, index, error, with_exception=job.is_function)
+                note_failure(folder, index, error, is_function=job.is_function)
             if not (job.is_function and folder.has("failure", index)):
-                status = _print(error)
+                status = uncaught.report(error)
         else:
             status = 0
-        is_unstopped = requests.steps.position != START and requests.reason is None
-        if is_unstopped and not status and os.getpid() == pid:
-            folder.mark(RAN_TO_END, index)
+        if os.getpid() == pid:
+            note_whether_stopped(folder, index, status)
         return status
 
 
@@ -150,58 +143,6 @@ def _replace_streams(encoding: str | None) -> None:
         vars(stream)["mode"] = mode
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
-
-
-def _status(error: BaseException) -> int:
-    if isinstance(error, SystemExit):
-        return error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
-    return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-
-
-def _without_our_frames(error: BaseException) -> BaseException:
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(_OUR_CODE):
-        frames = frames.tb_next
-    return error.with_traceback(frames)
-
-
-def _print(error: BaseException) -> int:
-    """Do what the interpreter does with an exception that nothing has caught. Return the status."""
-    if isinstance(error, SystemExit):
-        if not isinstance(error.code, int | None):
-            print(error.code, file=sys.stderr)
-        return _status(error)
-    last = type(error), _without_our_frames(error), error.__traceback__
-    sys.last_type, sys.last_value, sys.last_traceback = last  # exit handlers look at these
-    vars(sys)["last_exc"] = error
-    try:
-        sys.excepthook(*last)
-    except SystemExit as leaving:
-        return _print(leaving)
-    except BaseException as hooks_error:
-        hooks_error.__suppress_context__ = True  # which follows
-        print("Error in sys.excepthook:", file=sys.stderr)
-        traceback.print_exception(_without_our_frames(hooks_error))
-        print("\nOriginal exception was:", file=sys.stderr)
-        sys.__excepthook__(*last)
-    return _status(error)
-
-
-def note_failure(folder: Folder, index: int, error: BaseException, *, with_exception: bool) -> None:
-    """Work that closes its connections on the way out calls this first, to be seen as the cause."""
-    if folder.has("failure", index):
-        return
-    failure = Failure(index, time.time(), _status(error))
-    if not isinstance(error, SystemExit) or not isinstance(error.code, int):
-        # A syntax error's text begins with the indented source.
-        failure.summary = next(t for t in traceback.format_exception_only(error) if t[0] != " ")
-        failure.traceback = "".join(traceback.format_exception(_without_our_frames(error)))
-    failure.is_consequence = is_broken_connection(error)
-    if with_exception:
-        with contextlib.suppress(Exception):
-            failure.exception = cloudpickle.dumps(error)
-    with contextlib.suppress(OSError):  # the status tells without it
-        folder.put("failure", index, failure)
 
 
 # The short exit of a function's rank

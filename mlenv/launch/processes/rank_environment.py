@@ -15,7 +15,13 @@ from mlenv.registry.exports import with_rank_keys, with_shared_keys
 from mlenv.registry.state import state
 
 # Each would send the new ranks to the meeting place of the process that starts them.
-_MISLEADING = (INIT_METHOD.variable, LAUNCHER.variable, inheritance.VARIABLE, CALLED_OFF)
+_MISLEADING = (
+    INIT_METHOD.variable,
+    LAUNCHER.variable,
+    inheritance.VARIABLE,
+    CALLED_OFF,
+    "MLENV_RUN_STARTED",
+)
 _MPI = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_")
 
 

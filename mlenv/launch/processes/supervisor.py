@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import json
 import os
 import pickle
 import queue
@@ -24,11 +23,10 @@ from dataclasses import dataclass
 from mlenv.core.threads import start_thread
 from mlenv.core.waiting import poll
 from mlenv.core.wording import name_ranks
-from mlenv.errors import STALL_STATUS
-from mlenv.launch.processes import internals, starting, system
-from mlenv.launch.processes.failure import Failure, Outcome
+from mlenv.launch.processes import exit_notes, internals, starting, system
+from mlenv.launch.processes.failure import Failure, Outcome, cause_first
 from mlenv.launch.processes.folder import CANNOT_MEET, FAILING, RAN_TO_END, Folder
-from mlenv.launch.processes.local_job import ERROR_FILE, LocalJob
+from mlenv.launch.processes.local_job import LocalJob
 from mlenv.launch.processes.output import LogFiles, Relay, Screen, open_channel, write_all
 from mlenv.launch.processes.rank import Rank
 
@@ -234,7 +232,7 @@ class _Ranks:
 
     def _on_exit(self, index: int, status: int, when: float) -> None:
         pid = self._running.pop(index)
-        if failure := self._failure(index, status, when):
+        if failure := exit_notes.failure_of(self._job, self._folder, index, status, when):
             self._failures[index] = failure
             self._folder.mark(CANNOT_MEET)
         if failure and not self._is_dead_shell(index):
@@ -250,26 +248,6 @@ class _Ranks:
         while system.session_is_running(pid):
             time.sleep(_SESSION_CHECK_INTERVAL)
         del self._with_children[index]
-
-    def _failure(self, index: int, status: int, when: float) -> Failure | None:
-        if status == STALL_STATUS and (stall := self._error_message(index)):
-            return Failure(index, when, status, stall=stall)
-        noted = self._folder.failure(index)
-        if self._job.is_function:
-            has_failed = status or not self._folder.has("result", index)
-            return noted or (Failure(index, when, status) if has_failed else None)
-        if noted and status > 0:
-            # `sys.excepthook` and exit handlers run after the note, and have the last word.
-            return dataclasses.replace(noted, status=status)
-        return (noted or Failure(index, when, status)) if status else None
-
-    def _error_message(self, index: int) -> str:
-        with (
-            contextlib.suppress(OSError, ValueError, LookupError, TypeError),
-            open(self._job.ranks[index].environ[ERROR_FILE], encoding="utf-8") as file,
-        ):
-            return str(json.load(file)["message"]["message"])
-        return ""
 
     def _is_dead_shell(self, index: int) -> bool:
         """A shell dies of the signal on which its child begins to save."""
@@ -345,6 +323,7 @@ class _Ranks:
             outcome,
             failures=[self._failures.get(each.index, each) for each in outcome.failures],
             ran_to_end=all(marks) and not (self._failures or self._running),
+            stop_reason=exit_notes.noted_stop_reason(self._folder, len(indices)),
             has_lost_output=self._logs.has_lost_output,
         )
 
@@ -463,9 +442,9 @@ class _Ranks:
             self._notices.append(start_thread("notice", write, "a message is lost"))
 
     def _ordered_failures(self) -> list[Failure]:
-        leaving = filter(None, map(self._folder.failure, self._running))
+        leaving = filter(None, (exit_notes.noted_failure(self._folder, n) for n in self._running))
         failures = [*self._failures.values(), *leaving]
-        return sorted(failures, key=lambda each: (not each.stall, each.is_consequence, each.time))
+        return cause_first(failures)
 
     def _collect_stacks(self) -> None:
         if system.STACK_SIGNAL:

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from mlenv.core.waiting import poll
 from mlenv.errors import SpawnError
 from mlenv.launch.processes import packing, system
+from mlenv.launch.processes.exit_notes import note_failure
 from mlenv.launch.processes.folder import Folder
-from mlenv.launch.processes.rank import note_failure
 from mlenv.runtime.device import visible_gpus
 from mlenv.runtime.startup import init
 
@@ -41,7 +41,7 @@ class Call:
             try:
                 _leave_result(folder, index, self._call())
             except BaseException as error:
-                note_failure(folder, index, error, with_exception=True)
+                note_failure(folder, index, error, is_function=True)
                 raise
         if store:  # the others may still need it. If one fails, the supervisor ends this wait.
             poll(lambda: all(folder.has("result", n) for n in range(size)), None)
