@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import os
 import signal
 import sys
 import threading
@@ -15,13 +14,13 @@ from mlenv.errors import ConfigError, MlenvError, call_site
 from mlenv.job import worker_requests
 from mlenv.job.stop_requests import requests
 from mlenv.registry import slurm_job
-from mlenv.registry.current import current
+from mlenv.registry.children import is_child_of_rank
 from mlenv.registry.getters import is_master
 from mlenv.registry.state import state
 from mlenv.registry.torch_bridge import traceable
 from mlenv.runtime import torch
 from mlenv.runtime.options import seconds
-from mlenv.runtime.session import has_peers, open_session, parents_context
+from mlenv.runtime.session import has_peers, open_session
 from mlenv.values.collectives import all_gather, barrier, broadcast, wait_long
 from mlenv.values.transport import Peers
 
@@ -50,7 +49,7 @@ def stop_on(*signals: int, time_left: float | timedelta | None = None) -> None:
 def request_stop(reason: str = "requested") -> None:
     """Ask every rank to stop. Safe on any thread, in a signal handler or a DataLoader worker."""
     requests.request(str(reason))
-    if not (state.session is None and _is_in_child_of_rank()):
+    if not (_is_loaders_worker() or is_child_of_rank()):
         return
     if not worker_requests.send(str(reason)):
         state.warn_once(
@@ -59,13 +58,10 @@ def request_stop(reason: str = "requested") -> None:
         )
 
 
-def _is_in_child_of_rank() -> bool:
+def _is_loaders_worker() -> bool:
+    """Tell whether this is a DataLoader's worker, whose parent need not have called `init()`."""
     loaders = sys.modules.get("torch.utils.data")
-    if parents_context() or (loaders and loaders.get_worker_info()):
-        return True
-    with contextlib.suppress(ConfigError):
-        return current().resolution.inheritance.initialised_pid not in (None, os.getpid())
-    return False
+    return state.session is None and loaders is not None and loaders.get_worker_info() is not None
 
 
 def should_stop(step: int | None = None) -> bool:

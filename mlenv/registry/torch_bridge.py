@@ -42,6 +42,8 @@ def is_compiling() -> bool:
 class BaseSession:
     """The registry's part of what an `init()` has begun: the default group of that moment."""
 
+    context: object  # what `init()` has returned, which is a `Topology`
+
     def __init__(self, group: Group, site: str) -> None:
         self.site = site
         self.rank, self.world_size = group.rank(), group.size()

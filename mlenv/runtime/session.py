@@ -63,6 +63,8 @@ def new_context(values: Values, launcher: str, device: torch.device, backend: st
 class Session(BaseSession):
     """Owns what `init()` has opened. One that has adopted a group has only its exports."""
 
+    context: Context
+
     def __init__(
         self,
         context: Context,

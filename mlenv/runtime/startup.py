@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import math
-import os
 from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
-from mlenv.core.fields import ENDPOINT, LOCAL_RANK, RANK, WORLD, WORLD_SIZE, is_digits
+from mlenv.core.fields import LOCAL_RANK, RANK, WORLD_SIZE, is_digits
 from mlenv.core.values import Values
 from mlenv.errors import ConfigError, call_site
 from mlenv.job.stop_requests import requests
+from mlenv.registry.children import is_child_of_rank
 from mlenv.registry.current import current
 from mlenv.registry.exports import export_dotenv, export_topology
 from mlenv.registry.misspellings import misspelt_names
 from mlenv.registry.resolution import Resolution, check_complete, check_group, check_launcher
-from mlenv.registry.state import held, state, usable_group, world_variables
-from mlenv.registry.topology import current_values, to_topology
-from mlenv.registry.torch_bridge import default_group
+from mlenv.registry.state import state, usable_group
+from mlenv.registry.topology import current_values
 from mlenv.registry.warnings import about_being_alone, about_dotenv
 from mlenv.rendezvous.endpoint import find_endpoint
 from mlenv.runtime import device as devices
 from mlenv.runtime import options as checked
 from mlenv.runtime import torch
 from mlenv.runtime.options import Options
-from mlenv.runtime.session import Context, Session, new_context, open_session, parents_context
+from mlenv.runtime.session import Context, Session, new_context, open_session
 
 NEEDS_LINKS = "it needs a roll call, and a connection from every rank to the master's other ports"
 
@@ -106,19 +105,9 @@ def _settle(require_distributed: bool) -> tuple[Resolution, Values]:
     return resolution, values
 
 
-def _refuse_in_child(resolution: Resolution, values: Values) -> None:
+def _refuse_in_child(values: Values) -> None:
     """A rank's child inherits its topology, and would join as that rank a second time."""
-    if held(state.data.writes, os.environ).keys() & {field.variable for field in WORLD}:
-        return
-    if parent := parents_context():
-        now = to_topology(values, "")
-        names = [field.name for field in (*WORLD, *ENDPOINT)]
-        inherited = all(getattr(now, name) == getattr(parent, name) for name in names)
-    elif default_group() is not None:
-        inherited = world_variables() == state.parent.world
-    else:
-        inherited = resolution.inheritance.initialised_pid not in (None, os.getpid())
-    if inherited:
+    if is_child_of_rank():
         raise ConfigError(
             f"init() at {call_site()} runs in a child of a process that is already rank "
             f"{values[RANK].get()}, such as a DataLoader worker. The getters work here without "
@@ -175,7 +164,7 @@ def _warn_of_idle_gpus(resolution: Resolution, choice: devices.DeviceChoice) -> 
 
 
 def _create(resolution: Resolution, values: Values, options: Options) -> Session:
-    _refuse_in_child(resolution, values)
+    _refuse_in_child(values)
     timeout = options.rendezvous_timeout or checked.rendezvous_seconds()
     roll_call = checked.roll_call_enabled()
     for message in about_being_alone(resolution):

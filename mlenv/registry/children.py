@@ -1,0 +1,42 @@
+"""Telling a rank from its child, such as a DataLoader worker, whose getters say the same."""
+
+from __future__ import annotations
+
+import os
+
+from mlenv.core.fields import ENDPOINT, WORLD
+from mlenv.errors import ConfigError
+from mlenv.registry.current import current
+from mlenv.registry.state import held, state, world_variables
+from mlenv.registry.topology import topology
+from mlenv.registry.torch_bridge import default_group
+
+
+def is_child_of_rank() -> bool:
+    """Tell whether this process was started by a rank, and still has that rank's identity.
+
+    A child that has been given a world of its own, as by `set_dist()`, is a rank itself.
+    """
+    if state.session is not None:
+        return False
+    written = held(state.data.writes, os.environ)
+    if any(field.variable in written for field in WORLD):
+        return False
+    try:
+        return _has_parents_identity()
+    except ConfigError:
+        return False  # the parent's was valid
+
+
+def _has_parents_identity() -> bool:
+    parent = state.parent
+    if parent.session is not None:  # forked after `init()`
+        ours = topology()
+        return all(
+            getattr(ours, field.name) == getattr(parent.session.context, field.name)
+            for field in (*WORLD, *ENDPOINT)
+        )
+    if parent.group is not None and parent.group is default_group():  # forked with a plain group
+        return world_variables() == parent.world
+    # A fresh interpreter knows of its parent only through MLENV_EXPORTED.
+    return current().resolution.inheritance.initialised_pid not in (None, os.getpid())
