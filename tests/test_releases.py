@@ -1,74 +1,63 @@
-"""This release beside the earlier ones, whose code comes from the project's git history."""
+"""This release beside others: their pickles load, and their ranks are refused.
+
+The code of each release has made its folder in pickles/. 0.1.0 had no `Variable`.
+"""
 
 import os
 import pickle
-import subprocess
-from pathlib import Path
+import re
 
 import pytest
 import torch
-from support import PROBE, PYTHON, ROOT, TESTS, WARM_PYTHON, line_of
+from support import TESTS, script
 
 import mlenv
 from mlenv import env
 
-COMMITS = {"0.1.0": "660019a", "0.2.0": "5c78734", "0.3.0": "240581d", "0.3.1": "88a9172"}
-PICKLING = TESTS / "programs" / "pickling_own.py"
+PICKLES = TESTS / "pickles"
+RELEASES = ["0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0"]
 
 
-def source_of(release):
-    """Return a directory for PYTHONPATH."""
-    command = ["git", "archive", COMMITS[release], "mlenv"]
-    archive = subprocess.run(command, cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the project's git history")
-    Path(release).mkdir()
-    subprocess.run(["tar", "x", "-C", release], input=archive.stdout, check=True)
-    return os.path.abspath(release)
+def load(release, name):
+    return pickle.loads((PICKLES / release / f"{name}.pickle").read_bytes())
 
 
-def old_and_new_rank(processes, program, release, old_rank):
-    port, paths = env.get_random_port(), {old_rank: source_of(release), 1 - old_rank: ""}
-    return [processes.rank(program, n, 2, port, PYTHONPATH=path) for n, path in paths.items()]
+def test_this_release_has_its_pickles():
+    assert mlenv.__version__ in RELEASES, "add them with pickles/make.py"
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.1"])
-@pytest.mark.parametrize("old_rank", [0, 1])
-def test_a_rank_of_another_release_is_refused_with_both_names(processes, release, old_rank):
-    old, new = old_and_new_rank(processes, PROBE, release, old_rank)
-    refusal = f"runs mlenv 0.3.1 or earlier, which cannot meet mlenv {mlenv.__version__}"
-    assert refusal in new.fails()
-    if release != "0.1.0":
-        assert refusal in old.fails()
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stored_topology_loads(release):
+    stored = load(release, "topology")
+    assert stored == env.topology()
+    assert stored.sources["local_rank"] == "default"
 
 
-@pytest.mark.parametrize("old_node", [0, 1])
-def test_a_node_of_another_release_is_refused_with_both_names(processes, old_node):
-    flags = f"-n1 --nnodes=2 --rdzv-endpoint=127.0.0.1:{env.get_random_port()}"
-    nodes = [
-        processes.start(
-            *(WARM_PYTHON, Path(PYTHON).with_name("mlenv"), "run", *flags.split()),
-            *(f"--node-rank={number}", "--no-python", "true"),
-            variables={"PYTHONPATH": path},
-        )
-        for number, path in {old_node: source_of("0.3.1"), 1 - old_node: ""}.items()
-    ]
-    for node in nodes:
-        assert f"release of mlenv: {mlenv.__version__} on " in node.fails()
-        assert f"0.3.1 or earlier on node {old_node}" in node.output
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stored_context_loads(release):
+    stored = load(release, "context")
+    assert stored == env.init()
+    assert stored.device == torch.device("cpu")
 
 
-@pytest.mark.parametrize("release", COMMITS)
-def test_what_a_release_has_pickled_still_loads(processes, release):
-    old = processes.start(WARM_PYTHON, PICKLING, variables={"PYTHONPATH": source_of(release)})
-    assert old.succeeds().endswith(f"{release}\n")  # an earlier release may warn on today's torch
+@pytest.mark.parametrize("release", RELEASES[1:])
+def test_a_stored_variable_loads_and_reads_this_process(release):
+    stored = load(release, "variable")
+    assert re.fullmatch(r"<Variable LR, declared at \S+:\d+>", repr(stored))
+    assert stored.get() == 0.5
+    os.environ["LR"] = "0.25"
+    assert stored.get() == 0.25
 
-    def load(name):
-        return pickle.loads(Path(name).read_bytes())
 
-    assert load("topology") == env.topology()
-    assert load("context") == env.init()
-    assert load("context").device == torch.device("cpu")
-    if release != "0.1.0":
-        assert load("variable").get() == 0.5
-        assert repr(load("variable")).endswith(f"{line_of(PICKLING, 'env.declare')}>")
+@pytest.mark.parametrize("other", [0, 1])
+def test_a_rank_of_another_release_is_refused_with_both_names(processes, other):
+    program = script(f"""
+        import mlenv.core
+
+        if mlenv.get_rank() == {other}:
+            mlenv.core.RELEASE = "99.0"
+        mlenv.init()
+    """)
+    for rank in processes.ranks(program, 2):
+        error = rank.fails().partition("RendezvousError: ")[2]
+        assert "99.0" in error and mlenv.__version__ in error, rank.output
