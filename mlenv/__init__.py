@@ -16,10 +16,11 @@ else:
     __all__ = ["env", *env.__all__]
 
     def __getattr__(name):
-        if name in env.__all__:
-            item = globals()[name] = getattr(env, name)
-            return item
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in env.__all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        item = getattr(env, name)
+        globals()[name] = item  # so that Python finds it by itself from now on
+        return item
 
     def __dir__():
         return __all__

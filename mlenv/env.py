@@ -1,4 +1,9 @@
-"""mlenv's public face. A name's module loads when the name is first used."""
+"""mlenv's public API.
+
+A name's module loads when the name is first used, so that `get_rank()` does not pay for the
+launcher. Each name is therefore listed three times: in `__all__`, as an import that only type
+checkers see, and in the table by which it is really found.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -134,21 +139,83 @@ if TYPE_CHECKING:
     from mlenv.runtime.startup import init
     from mlenv.values.collectives import all_gather, all_reduce, barrier, broadcast, master_first
 else:
-    # Lightest first, since each is imported until one has the name.
-    _MODULES = (
-        *("errors", "registry.getters", "registry.setters", "registry.exports"),
-        *("registry.topology", "registry.variables", "rendezvous.network"),
-        *("registry.explain", "registry.slurm_job", "runtime.session", "runtime.master"),
-        *("values.collectives", "job.stopping", "runtime.startup"),
-        "launch.spawning",
-    )
+    _MODULE_OF = {
+        "AlreadySetError": "mlenv.errors",
+        "ConfigError": "mlenv.errors",
+        "MlenvError": "mlenv.errors",
+        "NotSetError": "mlenv.errors",
+        "RendezvousError": "mlenv.errors",
+        "SpawnError": "mlenv.errors",
+        "get_stop_reason": "mlenv.job.stopping",
+        "request_stop": "mlenv.job.stopping",
+        "requeue": "mlenv.job.stopping",
+        "should_stop": "mlenv.job.stopping",
+        "stop_on": "mlenv.job.stopping",
+        "spawn": "mlenv.launch.spawning",
+        "explain": "mlenv.registry.explain",
+        "load_dotenv": "mlenv.registry.exports",
+        "get_init_method": "mlenv.registry.getters",
+        "get_init_method_optional": "mlenv.registry.getters",
+        "get_job_id": "mlenv.registry.getters",
+        "get_local_rank": "mlenv.registry.getters",
+        "get_local_rank_optional": "mlenv.registry.getters",
+        "get_local_world_size": "mlenv.registry.getters",
+        "get_local_world_size_optional": "mlenv.registry.getters",
+        "get_master_addr": "mlenv.registry.getters",
+        "get_master_addr_optional": "mlenv.registry.getters",
+        "get_master_port": "mlenv.registry.getters",
+        "get_master_port_optional": "mlenv.registry.getters",
+        "get_node_rank": "mlenv.registry.getters",
+        "get_num_nodes": "mlenv.registry.getters",
+        "get_rank": "mlenv.registry.getters",
+        "get_rank_optional": "mlenv.registry.getters",
+        "get_restart_count": "mlenv.registry.getters",
+        "get_world_size": "mlenv.registry.getters",
+        "get_world_size_optional": "mlenv.registry.getters",
+        "is_distributed": "mlenv.registry.getters",
+        "is_local_master": "mlenv.registry.getters",
+        "is_master": "mlenv.registry.getters",
+        "register_launcher": "mlenv.registry.setters",
+        "scoped": "mlenv.registry.setters",
+        "set_dist": "mlenv.registry.setters",
+        "set_init_method": "mlenv.registry.setters",
+        "set_local_rank": "mlenv.registry.setters",
+        "set_local_world_size": "mlenv.registry.setters",
+        "set_master_addr": "mlenv.registry.setters",
+        "set_master_port": "mlenv.registry.setters",
+        "set_rank": "mlenv.registry.setters",
+        "set_world_size": "mlenv.registry.setters",
+        "get_job_end_time": "mlenv.registry.slurm_job",
+        "get_time_left": "mlenv.registry.slurm_job",
+        "Topology": "mlenv.registry.topology",
+        "resolve": "mlenv.registry.topology",
+        "topology": "mlenv.registry.topology",
+        "Variable": "mlenv.registry.variables",
+        "declare": "mlenv.registry.variables",
+        "get_random_port": "mlenv.rendezvous.network",
+        "RankFilter": "mlenv.runtime.master",
+        "configure_logging": "mlenv.runtime.master",
+        "master_only": "mlenv.runtime.master",
+        "print_master": "mlenv.runtime.master",
+        "Context": "mlenv.runtime.session",
+        "get_device": "mlenv.runtime.session",
+        "is_initialized": "mlenv.runtime.session",
+        "reset": "mlenv.runtime.session",
+        "shutdown": "mlenv.runtime.session",
+        "init": "mlenv.runtime.startup",
+        "all_gather": "mlenv.values.collectives",
+        "all_reduce": "mlenv.values.collectives",
+        "barrier": "mlenv.values.collectives",
+        "broadcast": "mlenv.values.collectives",
+        "master_first": "mlenv.values.collectives",
+    }
 
     def __getattr__(name):
-        for module in _MODULES if name in __all__ else ():
-            if item := vars(importlib.import_module(f"mlenv.{module}")).get(name):
-                globals()[name] = item
-                return item
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        item = getattr(importlib.import_module(_MODULE_OF[name]), name)
+        globals()[name] = item  # so that Python finds it by itself from now on
+        return item
 
     def __dir__():
         return __all__
