@@ -10,16 +10,21 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
-STALL_STATUS = 124  # with which ranks exit at the stall limit, as `timeout` has it
+STALL_STATUS = 124  # the exit status at the stall limit, as the `timeout` command has it
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_WRAPPERS = ("contextlib", "torch._dynamo.eval_frame")  # these call mlenv on the user's behalf
 
 
 class MlenvError(Exception):
-    """The base of every error that mlenv raises."""
+    """The base of every error that mlenv raises.
+
+    Attributes:
+        check: the row of `mlenv doctor` that this error fails.
+    """
 
     def __init__(self, *args: object, check: str = "settings") -> None:
         super().__init__(*args)
-        self.check = check  # the one of `mlenv doctor` that this fails
+        self.check = check
 
 
 class ConfigError(MlenvError, ValueError):
@@ -35,13 +40,21 @@ class NotSetError(MlenvError, RuntimeError):
 
 
 class PresentRank(NamedTuple):
+    """A rank that did come to a roll call that has failed."""
+
     rank: int
     host: str
     torch_version: str
 
 
 class RendezvousError(MlenvError, RuntimeError):
-    """The ranks could not find each other."""
+    """The ranks could not find each other.
+
+    Attributes:
+        is_relayed: the rank that took the roll has raised this error too.
+        is_consequence: it only follows from another rank's end.
+        present: the ranks that came. Only the rank that took the roll knows them.
+    """
 
     def __init__(
         self,
@@ -52,10 +65,9 @@ class RendezvousError(MlenvError, RuntimeError):
         present: Sequence[PresentRank] = (),
     ) -> None:
         super().__init__(*args, check=check)
-        self.is_relayed = is_relayed  # the rank that took the roll has raised it too
-        self.is_consequence = is_consequence  # it only follows from another rank's end
-        self.is_echo = is_consequence  # its name in 0.2.0
-        self.present = present  # known to the rank that took the roll
+        self.is_relayed = is_relayed
+        self.is_consequence = is_consequence
+        self.present = present
 
 
 class SpawnError(MlenvError, RuntimeError):
@@ -70,19 +82,28 @@ def short_path(path: str) -> str:
         return path
 
 
+# Pointing at the user's code
+
+
+def _is_users(frame: FrameType) -> bool:
+    is_ours = frame.f_code.co_filename.startswith(_PACKAGE)
+    return not is_ours and frame.f_globals.get("__name__") not in _WRAPPERS
+
+
 def _nearest_user_frame() -> tuple[FrameType, int]:
-    frame, depth = sys._getframe(1), 1
-    while frame.f_back and (
-        frame.f_code.co_filename.startswith(_PACKAGE)
-        or frame.f_globals.get("__name__") in ("contextlib", "torch._dynamo.eval_frame")
-    ):
-        frame, depth = frame.f_back, depth + 1
-    return frame, depth
+    """Return the frame, and its `stacklevel` as the caller of this function counts it."""
+    frame = sys._getframe(1)
+    stacklevel = 1
+    while frame.f_back is not None and not _is_users(frame):
+        frame = frame.f_back
+        stacklevel += 1
+    return frame, stacklevel
 
 
 def calling_frame() -> FrameType:
     """Return the frame of the user's call into mlenv."""
-    return _nearest_user_frame()[0]
+    frame, _ = _nearest_user_frame()
+    return frame
 
 
 def call_site() -> str:
@@ -93,8 +114,11 @@ def call_site() -> str:
 
 def warn(message: str) -> None:
     """Warn at the user's call into mlenv."""
-    warnings.warn(f"mlenv: {message}", stacklevel=_nearest_user_frame()[1])
+    _, stacklevel = _nearest_user_frame()
+    warnings.warn(f"mlenv: {message}", stacklevel=stacklevel)
 
+
+# Recognising torch's errors, which differ only in their words
 
 _BROKEN_CONNECTION = re.compile(
     "connection (closed|reset|was likely closed)|broken pipe|remote process exited"
@@ -105,21 +129,22 @@ _TIMEOUT = re.compile("timed out waiting|operation timed out|application timeout
 
 
 def is_broken_connection(error: BaseException) -> bool:
+    """Tell whether `error` only says that another rank has gone, so that the cause lies there."""
     if isinstance(error, RendezvousError):
         return error.is_consequence
+    if not isinstance(error, RuntimeError):
+        return False
     is_torchs = type(error).__module__.startswith(("builtins", "torch"))
-    return (
-        isinstance(error, RuntimeError)
-        and is_torchs
-        and bool(_BROKEN_CONNECTION.search(str(error)))
-    )
+    return is_torchs and _BROKEN_CONNECTION.search(str(error)) is not None
 
 
 def is_failed_collective(error: BaseException) -> bool:
-    """Also for an error that a framework has wrapped around torch's."""
-    for cause in (error, error.__cause__ or error.__context__):
-        if isinstance(cause, RuntimeError) and (
-            is_broken_connection(cause) or _TIMEOUT.search(str(cause))
-        ):
-            return True
-    return False
+    """Tell whether a collective has lost a peer or timed out. A framework may have wrapped that."""
+    wrapped = error.__cause__ or error.__context__
+    return _is_lost_peer_or_timeout(error) or _is_lost_peer_or_timeout(wrapped)
+
+
+def _is_lost_peer_or_timeout(error: BaseException | None) -> bool:
+    if not isinstance(error, RuntimeError):
+        return False
+    return is_broken_connection(error) or _TIMEOUT.search(str(error)) is not None
