@@ -7,6 +7,7 @@ import sys
 import time
 
 from mlenv.core.threads import say
+from mlenv.core.wording import on_one_line
 
 VARIABLE = "MLENV_DEBUG"
 _OFF = ("", "0", "false", "no", "off")
@@ -23,17 +24,10 @@ def debug(message: str, *arguments: object) -> None:
     has_logging = "logging" in sys.modules
     if not is_printed and not has_logging:
         return
-    text = _on_one_line(message % arguments if arguments else message)
+    text = on_one_line(message % arguments if arguments else message)
     if has_logging:
         import logging
 
         logging.getLogger("mlenv").debug("%s", text, stacklevel=2)
     if is_printed:
         say(f"mlenv[{os.getpid()}] {time.strftime('%H:%M:%S')} {text}")
-
-
-def _on_one_line(text: str) -> str:
-    """Escape control characters, so that a user's text cannot pass for a line of ours."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -46,3 +46,10 @@ def who_has(texts_by_rank: Iterable[tuple[int, str]]) -> list[str]:
 def format_table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def on_one_line(text: str) -> str:
+    """Escape control characters, so that a user's text cannot pass for a line of ours."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -8,6 +8,7 @@ from mlenv.detection.base import Launcher, Source
 
 PRIVATE_RUN = "mlenv-spawn"  # how the run id of `spawn()` begins
 CALLED_OFF = "MLENV_RUN_CALLED_OFF"  # a path that `mlenv run` gives its ranks
+STARTED = "MLENV_RUN_STARTED"  # the Unix time at which the job's first attempt began
 NODE_COUNT = "NNODES"  # launch scripts set it for torchrun, beside NODE_RANK
 
 

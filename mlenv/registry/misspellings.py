@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from mlenv.core import log
 from mlenv.core.fields import SETTINGS, STANDARD
 from mlenv.core.wording import grouped
-from mlenv.detection.torchrun import CALLED_OFF, MlenvRun
+from mlenv.detection.torchrun import CALLED_OFF, STARTED, MlenvRun
 from mlenv.errors import ConfigError
 from mlenv.registry import inheritance
 from mlenv.registry.current import Current
@@ -29,7 +29,7 @@ def misspelt_names(now: Current) -> list[str]:
 
 def _unknown_settings(sources: dict[str, str]) -> Iterator[str]:
     settings = [*(field.variable for field in SETTINGS), log.VARIABLE]
-    known = {*settings, inheritance.VARIABLE, *MlenvRun.markers, CALLED_OFF}
+    known = {*settings, inheritance.VARIABLE, *MlenvRun.markers, CALLED_OFF, STARTED}
     endings = [setting.removeprefix(_PREFIX) for setting in settings]
     for name, source in sources.items():
         if not name.startswith(_PREFIX) or name in known:
