@@ -88,7 +88,7 @@ def _find_nodes(plan: Plan, flags: Flags, command: list[str], signals: LauncherS
         NodeCommand.from_flags(flags, command),
         signals,
         ranks=plan.count,
-        budget=plan.max_restarts,
+        max_restarts=plan.max_restarts,
         exit_barrier_timeout=flags.exit_barrier_timeout(),
     )
 
@@ -188,8 +188,8 @@ class _Agent:
 
         cause = self._restarts_for = verdict.cause
         if cause.is_failure:
-            _, failures, budget = verdict.next_counts
-            self._console.say(f"restart {failures} of {budget}: {cause.text}{cause.details}")
+            _, failures, max_restarts = verdict.next_counts
+            self._console.say(f"restart {failures} of {max_restarts}: {cause.text}{cause.details}")
         else:
             self._console.say(f"restarting the ranks, since {cause.text}.")
         return _Stage.MEETING
@@ -197,7 +197,7 @@ class _Agent:
     def _leave_after(self, verdict: Verdict) -> _Stage:
         cause = verdict.cause
         if cause and cause.text not in verdict.remark:
-            is_spent = cause.is_failure and self._counts.failures >= self._counts.budget > 0
+            is_spent = cause.is_failure and self._counts.failures >= self._counts.max_restarts > 0
             self._console.say("no restart is left: " * is_spent + cause.text + cause.details)
         if verdict.remark:
             self._console.say(verdict.remark)

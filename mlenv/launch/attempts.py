@@ -18,7 +18,7 @@ class Interrupted(Exception):
 class RestartCounts(NamedTuple):
     restarts: int  # for any reason; the ranks' restart count
     failures: int
-    budget: int  # how many failures are met with a restart
+    max_restarts: int  # how many failures are met with a restart
 
 
 _FREE_OF_CHARGE = (Reason.EARLY_WARNING, Reason.NODE_LEFT, Reason.NODE_CAME)
@@ -63,11 +63,11 @@ def judge(cause: Cause | None, counts: RestartCounts, why_closed: str = "") -> V
     if cause is None:
         return Verdict(None)
     failures = counts.failures + cause.is_failure
-    if failures > counts.budget:
+    if failures > counts.max_restarts:
         return Verdict(cause)
     if why_closed:
         return Verdict(cause, remark=f"cannot restart. {why_closed}")
-    return Verdict(cause, RestartCounts(counts.restarts + 1, failures, counts.budget))
+    return Verdict(cause, RestartCounts(counts.restarts + 1, failures, counts.max_restarts))
 
 
 class RankControls(NamedTuple):

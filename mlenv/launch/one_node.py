@@ -11,11 +11,11 @@ from mlenv.launch.processes.layout import Layout, new_run_id
 
 
 class OneNode:
-    def __init__(self, placement: Alone, ranks: int, budget: int) -> None:
+    def __init__(self, placement: Alone, ranks: int, max_restarts: int) -> None:
         self._reservation = contextlib.ExitStack()
         port = self._reservation.enter_context(reserve_port(placement.port))
         self._layout = Layout([ranks], 0, placement.host, port, placement.run_id or new_run_id())
-        self._counts = RestartCounts(0, 0, budget)
+        self._counts = RestartCounts(0, 0, max_restarts)
 
     def meet(self) -> tuple[Layout, RestartCounts]:
         return self._layout, self._counts

@@ -92,7 +92,7 @@ class Plan:
         variables = {
             "ROLE_NAME": logs.role,
             "TORCHELASTIC_RESTART_COUNT": str(counts.restarts),
-            "TORCHELASTIC_MAX_RESTARTS": str(counts.budget),
+            "TORCHELASTIC_MAX_RESTARTS": str(counts.max_restarts),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             ERROR_FILE: logs.error_file(folder, rank, counts.restarts),
         }

@@ -27,9 +27,9 @@ class NodeProfile:
     trial_address: str  # see `InterfaceTrial`
     trial_port: int
 
-    fewest: int
-    most: int
-    budget: int
+    min_nodes: int
+    max_nodes: int
+    max_restarts: int
     can_be_replaced: bool
     given_id: str
     run_id: str

@@ -74,7 +74,7 @@ class JobState:
     def _admit(self, node: KnownNode) -> None:
         node.is_admitted = True
         attempt = self.attempt
-        if attempt is None or len(attempt.members) >= node.profile.most or self.why_closed:
+        if attempt is None or len(attempt.members) >= node.profile.max_nodes or self.why_closed:
             return
         if self.phase is JobPhase.CONFIRMING:
             self.phase = JobPhase.MEETING
@@ -93,9 +93,11 @@ class JobState:
         members = {token: self.nodes[token].profile for token in tokens}
         for token in tokens:
             self.nodes[token].is_admitted = True
-        budget = max(profile.budget for profile in members.values())
+        max_restarts = max(profile.max_restarts for profile in members.values())
         number = self.attempt.id + 1 if self.attempt else 0
-        self.attempt = AttemptState(number, members, self._counts._replace(budget=budget))
+        self.attempt = AttemptState(
+            number, members, self._counts._replace(max_restarts=max_restarts)
+        )
         self.phase = JobPhase.CONFIRMING
 
     def _confirm(self, event: events.Confirmed) -> None:
@@ -125,7 +127,7 @@ class JobState:
         if profile.serves_store:
             self._close(f"The {text}, and it serves the nodes' store.")
         elif self._is_needed(node) and (self.run_id or not profile.can_be_replaced):
-            self._close(f"The {text}, and the job needs all {profile.most} nodes.")
+            self._close(f"The {text}, and the job needs all {profile.max_nodes} nodes.")
         self._withdraw(profile.token)
 
     def _note_leaving(self, node: KnownNode, why: str) -> None:
@@ -159,7 +161,7 @@ class JobState:
     def _is_needed(self, node: KnownNode) -> bool:
         """Tell whether the job has a fixed number of nodes, and this is one of them."""
         is_spare = self.attempt is not None and node.profile.token not in self.attempt.members
-        return node.profile.fewest == node.profile.most and not (is_spare or node.refusal)
+        return node.profile.min_nodes == node.profile.max_nodes and not (is_spare or node.refusal)
 
     def _withdraw(self, token: str) -> None:
         """Call off a proposal that counts on this node. No rank has started, so that is free."""

@@ -36,7 +36,7 @@ class Meeting:
                 return self._vet(newcomers[0].profile, me.profile)
         elif any(node.is_admitted for node in candidates):
             return None  # they will vet this node
-        elif len(candidates) >= min(node.profile.fewest for node in candidates):
+        elif len(candidates) >= min(node.profile.min_nodes for node in candidates):
             # At the first meeting nobody can tell which side is right.
             profiles = [node.profile for node in candidates]
             if why := find_difference(profiles):
@@ -66,12 +66,14 @@ class Meeting:
 
     def _proposal(self, state: JobState) -> events.Proposed | None:
         members = [] if state.phase is JobPhase.RUNNING else self.choose_members(state)
-        if len(members) < self._placement.fewest:
+        if len(members) < self._placement.min_nodes:
             self._last_call_ends = None
             return None
         if self._last_call_ends is None:
             self._last_call_ends = time.monotonic() + self.last_call
-        is_due = len(members) == self._placement.most or time.monotonic() > self._last_call_ends
+        is_due = (
+            len(members) == self._placement.max_nodes or time.monotonic() > self._last_call_ends
+        )
         if state.phase is JobPhase.MEETING and is_due:
             return events.Proposed([profile.token for profile in members])
         return None
@@ -83,7 +85,7 @@ class Meeting:
             profiles = list({each.number: each for each in reversed(profiles)}.values())
         # As a spare, the store's node would give up at some time, and take the store along.
         profiles.sort(key=lambda each: not each.serves_store)
-        members = profiles[: self._placement.most]
+        members = profiles[: self._placement.max_nodes]
         if len({each.number for each in members} - {None}) == len(members):
             return sorted(members, key=lambda each: each.number or 0)
         return sorted(members, key=lambda each: each.host)
@@ -93,12 +95,12 @@ class Meeting:
         place, members = self._placement, self.choose_members(state)
         if state.phase is JobPhase.RUNNING:
             return "The job runs without this node"
-        if len(members) >= place.fewest:
+        if len(members) >= place.min_nodes:
             return "Not all that came became ready"
         if place.number is None or place.is_elastic:
-            came = f"{len(members)} came, and {place.fewest} are needed"
+            came = f"{len(members)} came, and {place.min_nodes} are needed"
             return f"Of the nodes with --rdzv-id {place.run_id or 'none'}, {came}"
         present = {each.number for each in members}
-        absent = [number for number in range(place.most) if number not in present]
+        absent = [number for number in range(place.max_nodes) if number not in present]
         never_came = [number for number in absent if number not in state.given_up]
         return f"Missing: {name_nodes(never_came or absent)}"

@@ -77,7 +77,7 @@ def find_difference(nodes: Sequence[NodeProfile]) -> str:
     """Return why these nodes are not one job, or ""."""
     if why := _other_id([node.given_id for node in nodes]):
         return why
-    if len({(node.fewest, node.most) for node in nodes}) > 1:
+    if len({(node.min_nodes, node.max_nodes) for node in nodes}) > 1:
         spans = grouped((_span(node), node.host) for node in nodes)
         found = "; ".join(f"{span} on {listed(hosts)}" for span, hosts in spans.items())
         return f"the nodes differ in --nnodes: {found}. Give them the same."
@@ -86,7 +86,7 @@ def find_difference(nodes: Sequence[NodeProfile]) -> str:
         return (
             f"the nodes were joined into one job without --nnodes, but their commands differ: "
             f"{found}. If each is a job of its own, pass --standalone. If they are one job, pass "
-            f"--nnodes {nodes[0].most}."
+            f"--nnodes {nodes[0].max_nodes}."
         )
     readers = grouped((node.script, node) for node in nodes if node.script_digest)
     for script, group in readers.items():
@@ -110,7 +110,11 @@ def _other_id(ids: Sequence[str]) -> str:
 
 
 def _span(node: NodeProfile) -> str:
-    return str(node.most) if node.fewest == node.most else f"{node.fewest}:{node.most}"
+    return (
+        str(node.max_nodes)
+        if node.min_nodes == node.max_nodes
+        else f"{node.min_nodes}:{node.max_nodes}"
+    )
 
 
 def _who_differs(nodes: Sequence[NodeProfile], trait: Callable[[NodeProfile], str]) -> str:

@@ -57,7 +57,9 @@ class Participant:
         self._describe_self = describe_self
         self._outbox: queue.SimpleQueue[JobEvent] = queue.SimpleQueue()
         self._next_probe: dict[str, float] = {}
-        self.pause = min(max(0.02, placement.most / 1000), 1.0)  # the load grows with the nodes
+        self.pause = min(
+            max(0.02, placement.max_nodes / 1000), 1.0
+        )  # the load grows with the nodes
 
         # What the agent reads. It holds the lock to look at the state.
         self.lock = threading.Lock()
@@ -100,7 +102,7 @@ class Participant:
         while not self._try_to_open_log():
             self.steps += 1
             time.sleep(_LONG_PAUSE)
-        self._heartbeats = Heartbeats(self._keys, self._token, self._placement.time_to_be_lost)
+        self._heartbeats = Heartbeats(self._keys, self._token, self._placement.keep_alive)
         self._heartbeats.beat_if_due()  # the others read this key as soon as the node has joined
         self.is_connected = True
 
@@ -193,7 +195,7 @@ class Participant:
         has_died = is_dead(attempt.members[silent], seconds=self._heartbeats.interval)
         if has_died or must_end:
             return events.Lost(silent, has_died)
-        self._next_probe[silent] = time.monotonic() + self._placement.time_to_be_lost
+        self._next_probe[silent] = time.monotonic() + self._placement.keep_alive
         return None
 
     def _on_store_gone(self, finding: str) -> None:

@@ -37,7 +37,7 @@ def check_other_releases(
         if store.check([f"mlenv/waiting/{placement.run_id or 'none'}"]):
             raise _mismatch("0.3.1 or earlier on another node")
         return
-    awaited = next((number for number in range(placement.most) if number not in numbers), None)
+    awaited = next((number for number in range(placement.max_nodes) if number not in numbers), None)
     if store.check([f"mlenv/0/seat/{awaited}"]):
         error = _mismatch(f"0.3.1 or earlier on node {awaited}")
         store.set("mlenv/closed", str(error))  # which that node prints

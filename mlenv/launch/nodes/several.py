@@ -56,14 +56,14 @@ class SeveralNodes:
         signals: LauncherSignals,
         *,
         ranks: int,
-        budget: int,
+        max_restarts: int,
         exit_barrier_timeout: float,
     ) -> None:
         self._placement = placement
         self._command = command
         self._signals = signals
         self._ranks = ranks
-        self._budget = budget
+        self._budget = max_restarts
         self._exit_barrier_timeout = exit_barrier_timeout
 
         self._token = os.urandom(6).hex()
@@ -98,9 +98,9 @@ class SeveralNodes:
             probe_port=self._probe_listener.getsockname()[1] if self._probe_listener else 0,
             trial_address=self._trial.place[0],
             trial_port=self._trial.place[1],
-            fewest=place.fewest,
-            most=place.most,
-            budget=self._budget,
+            min_nodes=place.min_nodes,
+            max_nodes=place.max_nodes,
+            max_restarts=self._budget,
             can_be_replaced=place.can_replace_a_node,
             given_id=place.run_id or "",
             run_id=place.run_id or new_run_id(),
@@ -196,7 +196,7 @@ class SeveralNodes:
 
     def _is_about_to_begin(self, state: JobState, overtime: float) -> bool:
         """Enough nodes that came in time still get their last call, and time to confirm."""
-        has_enough = len(self._meeting.choose_members(state)) >= self._placement.fewest
+        has_enough = len(self._meeting.choose_members(state)) >= self._placement.min_nodes
         is_in_time = overtime < self._meeting.last_call + self._placement.read_timeout
         return has_enough and is_in_time and state.phase is not JobPhase.RUNNING
 

@@ -37,8 +37,8 @@ class Alone(NamedTuple):
 
 
 class Several(NamedTuple):
-    fewest: int
-    most: int
+    min_nodes: int
+    max_nodes: int
     number: int | None  # this node's, unless c10d is to choose
     is_c10d: bool
     can_replace_a_node: bool  # srun and mpirun do not start a task again
@@ -57,14 +57,14 @@ class Several(NamedTuple):
 
     @property
     def is_elastic(self) -> bool:
-        return self.fewest < self.most
+        return self.min_nodes < self.max_nodes
 
     @property
     def where(self) -> str:
         return self.file or f"{self.host}:{self.port}"
 
     @property
-    def time_to_be_lost(self) -> float:
+    def keep_alive(self) -> float:
         """As in torch's rendezvous."""
         settings = self.torch_settings
         return settings.get("keep_alive_interval", 5) * settings.get("keep_alive_max_attempt", 3)
@@ -222,8 +222,8 @@ def _several(
     torchs = {name: settings[name].parse(seconds) for name in _TORCHS_SETTINGS if name in settings}
     is_started_once = starter is not None and not (starter.per_node or starter.launcher.is_plain)
     return Several(
-        fewest=fewest,
-        most=most,
+        min_nodes=fewest,
+        max_nodes=most,
         number=numbers.number,
         is_c10d=numbers.is_c10d,
         can_replace_a_node=fewest < most or not is_started_once,
