@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Sequence
 
 from mlenv import __version__
-from mlenv.launch.flags import BY_NAME, FLAGS, Flags
+from mlenv.launch.flags import BY_NAME, FLAGS, Flag, Flags
 
 _EXAMPLES = """\
 examples:
@@ -59,24 +59,28 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     for flag in BY_NAME.values():
-        names = [f"-{flag.short}"] * bool(flag.short) + [f"--{flag.name}"]
-        add = functools.partial(run.add_argument, *names, dest=flag.name, default=[])
-        text = flag.help or argparse.SUPPRESS
-        if flag.value:
-            add(action="append", metavar=flag.value, help=text)
-        else:
-            add(action="append_const", const="1", help=text)
+        _add_flag(run, flag)
     return parser
 
 
+def _add_flag(parser: argparse.ArgumentParser, flag: Flag) -> None:
+    """Collect the flag's text for each time that it is given. `Flags` parses them."""
+    names = [f"-{flag.short}", f"--{flag.name}"] if flag.short else [f"--{flag.name}"]
+    add = functools.partial(
+        parser.add_argument, *names, dest=flag.name, default=[], help=flag.help or argparse.SUPPRESS
+    )
+    if flag.takes_value:
+        add(action="append", metavar=flag.metavar)
+    else:
+        add(action="append_const", const="1")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    words, command_line = list(sys.argv[1:] if arguments is None else arguments), list[str]()
+    """Run the command, by default with this process's arguments, and return its exit status."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
     if words[:1] == ["run"]:
-        words[1:], command_line = _split(words[1:])
-    options = parser.parse_args(words)
-    if options.command == "show":
-        return _show(options.modules, as_json=options.json)
+        return _run(words[1:])
+    options = _parser().parse_args(words)
     if options.command == "doctor":
         from mlenv.cli import doctor
 
@@ -85,35 +89,60 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from mlenv.cli import status
 
         return status.main(options.job, as_json=options.json)
-    if not command_line:
+    return _show(options.modules, as_json=options.json)
+
+
+def _run(arguments: Sequence[str]) -> int:
+    parser = _parser()
+    ours, command = _split(arguments)
+    options = parser.parse_args(["run", *ours])
+    if not command:
         parser.error("run needs a script, or -m and a module")
     from mlenv.launch import agent
 
-    warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
-    return agent.run(Flags(vars(options)), command_line)
+    warnings.formatwarning = lambda message, *_, **__: f"{message}\n"  # no line of ours is of use
+    return agent.run(Flags(vars(options)), command)
 
 
 def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """Return our flags and the script's command line, in which argparse would find ours too."""
-    ours, rest = [], list(arguments)
-    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            name = name.replace("_", "-")
-            word = f"--{name}{equals}{value}"
-            meant = [flag for flag in BY_NAME.values() if flag.name.startswith(name) and not equals]
-        else:
-            meant = [flag for flag in FLAGS if flag.short and flag.short == word[1:].lstrip("m")]
+    ours = []
+    rest = list(arguments)
+    while rest and rest[0].startswith("-"):
+        word = _with_dashes(rest.pop(0))
+        if word == "--":
+            break
         ours.append(word)
-        if rest and meant and meant[0].value:
+        if rest and _is_followed_by_value(word):
             ours.append(rest.pop(0))
     return ours, rest
+
+
+def _with_dashes(word: str) -> str:
+    """Return `--log-dir=a_b` for `--log_dir=a_b`."""
+    if not word.startswith("--"):
+        return word
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value
+
+
+def _is_followed_by_value(word: str) -> bool:
+    if word.startswith("--"):
+        # Argparse refuses an abbreviation that fits several flags, so the first will do.
+        meant = [flag for flag in BY_NAME.values() if f"--{flag.name}".startswith(word)]
+    else:
+        letter = word[1:].lstrip("m")  # the only short switch, as in `-mn 2`
+        meant = [flag for flag in FLAGS if flag.short and flag.short == letter]
+    return bool(meant) and meant[0].takes_value
 
 
 def _show(modules: Sequence[str], *, as_json: bool) -> int:
     from mlenv.registry.explain import render, report
 
-    problems = list(filter(None, map(_load, modules)))
+    problems = []
+    for module in modules:
+        if problem := _load(module):
+            problems.append(problem)
     result = report()
     result.errors[:0] = problems
     # One write, so that the reports of ranks that share a terminal do not interleave.
@@ -129,7 +158,10 @@ def _load(module: str) -> str | None:
     sys.argv[1:] = []  # they are not the module's
     try:
         with contextlib.redirect_stdout(sys.stderr):  # or its prints would break the JSON
-            runpy.run_path(module) if is_file else importlib.import_module(module)
+            if is_file:
+                runpy.run_path(module)
+            else:
+                importlib.import_module(module)
     except (Exception, SystemExit) as error:
         return f"--import {module} failed: {type(error).__name__}: {error}"
     return None

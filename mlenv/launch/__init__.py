@@ -1,6 +1,8 @@
 """Starts ranks, for `spawn()` and `mlenv run`. See docs/architecture.md.
 
-`caller` -> `zygote`, which has imported torch -> a `supervisor` for each job -> each `rank`
-
-The caller is `spawning`, or for `mlenv run` the `agent`, which follows a `plan` made of `flags`.
+- `spawning.py` is `spawn()`.
+- `agent.py` is `mlenv run`. It follows a `plan.py` made of `flags.py`, and its loop has the
+  `attempts.py` that the nodes agree on. `placement/` says which node this is.
+- `nodes/` is how the agents of several nodes meet. It is loaded only for such a job.
+- `processes/` starts and ends the ranks of one node, for both.
 """

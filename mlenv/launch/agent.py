@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import logging
 import os
 import signal
 import socket
-import sys
 
+from mlenv.core.log import debug
 from mlenv.errors import MlenvError, RendezvousError
 from mlenv.launch.attempts import (
     Cause,
@@ -25,7 +24,7 @@ from mlenv.launch.attempts import (
 from mlenv.launch.flags import BadValue, Flags
 from mlenv.launch.launcher_signals import LauncherSignals
 from mlenv.launch.one_node import OneNode
-from mlenv.launch.placement import Alone
+from mlenv.launch.placement import Alone, Several
 from mlenv.launch.plan import Plan
 from mlenv.launch.processes import system, zygote
 from mlenv.launch.processes.caller import launch
@@ -35,49 +34,48 @@ from mlenv.launch.processes.folder import CANNOT_MEET, FAILING, new_folder
 from mlenv.launch.processes.layout import Layout
 from mlenv.launch.processes.local_job import LocalJob
 
-_log = logging.getLogger(__name__)
+# These end the command with a status of their own, and no traceback.
+_EXPECTED_ERRORS = (MlenvError, BrokenPipeError, KeyboardInterrupt)
 
 
-def run(flags: Flags, command: list[str]) -> int:
+def run(flags: Flags, words: list[str]) -> int:
+    """Run a job's part on this node, and return the command's exit status."""
     system.occupy_standard_descriptors()
     console = Console()
     signals = LauncherSignals(console)
     signals.listen_for_warnings()
     try:
-        plan = Plan(flags, command)
+        plan = Plan(flags, words)
+    except _EXPECTED_ERRORS as error:
+        return _status_after(error, console)
+
+    debug("this node has %d rank(s), started by %s", plan.rank_count, plan.start_method)
+    try:
         if plan.start_method != "spawn":  # it imports torch while the nodes meet
             zygote.warm_up(plan.environ, plan.preload, fork=plan.start_method == "fork")
-        _log_steps_if_asked()
         signals.listen_for_the_rest()
-        nodes = _find_nodes(plan, flags, command, signals)
-        status = _Agent(plan, nodes, console, signals).run()
-    except MlenvError as error:
-        console.say(str(error))
-        status = 2 if isinstance(error, BadValue) else 1
-    except BrokenPipeError:
-        status = 128 + getattr(signal, "SIGPIPE", 13)
-    except KeyboardInterrupt:
-        status = 128 + signal.SIGINT
-    if "mlenv.launch.nodes" in sys.modules:
+        status = _Agent(plan, _find_nodes(plan, signals), console, signals).run()
+    except _EXPECTED_ERRORS as error:
+        status = _status_after(error, console)
+    if isinstance(plan.placement, Several):
         # A thread may still wait for a lost store, and would abort the interpreter's exit.
         zygote.end_all()
         os._exit(status)
     return status
 
 
-def _log_steps_if_asked() -> None:
-    """Follow torchrun's variable. The zygote has started, so no rank inherits the handler."""
-    if os.environ.get("LOGLEVEL", "").upper() == "DEBUG":
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("mlenv run: %(asctime)s: %(message)s"))
-        logger = logging.getLogger("mlenv.launch")
-        logger.addHandler(handler)
-        logger.setLevel(logging.DEBUG)
+def _status_after(error: BaseException, console: Console) -> int:
+    if isinstance(error, BrokenPipeError):
+        return 128 + getattr(signal, "SIGPIPE", 13)  # Windows has none
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    console.say(str(error))
+    return 2 if isinstance(error, BadValue) else 1
 
 
-def _find_nodes(plan: Plan, flags: Flags, command: list[str], signals: LauncherSignals) -> Nodes:
+def _find_nodes(plan: Plan, signals: LauncherSignals) -> Nodes:
     if isinstance(plan.placement, Alone):
-        return OneNode(plan.placement, plan.count, plan.max_restarts)
+        return OneNode(plan.placement, plan.rank_count, plan.max_restarts)
     # For this process only. Torch would print a stack for a connection that is lost.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     from mlenv.launch.nodes.one_job import NodeCommand
@@ -85,11 +83,11 @@ def _find_nodes(plan: Plan, flags: Flags, command: list[str], signals: LauncherS
 
     return SeveralNodes(
         plan.placement,
-        NodeCommand.from_flags(flags, command),
+        NodeCommand.of(plan.given_command, is_count_given=plan.is_node_count_given),
         signals,
-        ranks=plan.count,
+        ranks=plan.rank_count,
         max_restarts=plan.max_restarts,
-        exit_barrier_timeout=flags.exit_barrier_timeout(),
+        exit_barrier_timeout=plan.exit_barrier_timeout,
     )
 
 
@@ -124,7 +122,7 @@ class _Agent:
         stage = _Stage.MEETING
         try:
             while stage is not _Stage.LEAVING:
-                _log.debug("this node %s", stage.value)
+                debug("this node %s", stage.value)
                 if stage is _Stage.MEETING:
                     stage = self._meet()
                 elif stage is _Stage.RUNNING:
@@ -135,7 +133,7 @@ class _Agent:
             self._error = str(error)
             raise
         finally:
-            _log.debug("this node %s", _Stage.LEAVING.value)
+            debug("this node %s", _Stage.LEAVING.value)
             self._signals.ignore_all()
             self._ranks_store.close()
             self._nodes.leave(self._error)
@@ -159,8 +157,9 @@ class _Agent:
         if self._signals.ending:
             return self._leave_with(128 + self._signals.ending[0])
         has_input = self._layout.node_rank == 0 or os.isatty(0)
-        stdout, stderr = (functools.partial(self._console.write, n) for n in (1, 2))
-        self._ranks_store.enter_context(self._plan.store(self._layout))
+        stdout = functools.partial(self._console.write, 1)
+        stderr = functools.partial(self._console.write, 2)
+        self._ranks_store.enter_context(self._plan.serve_store(self._layout))
         with new_folder() as folder:
             job = self._plan.job(self._layout, self._counts, folder, held)
             with launch(folder, job, stdin=0 if has_input else -1) as running:

@@ -62,7 +62,7 @@ def judge(cause: Cause | None, counts: RestartCounts, why_closed: str = "") -> V
     """Decide whether another attempt follows. `why_closed` rules that out."""
     if cause is None:
         return Verdict(None)
-    failures = counts.failures + cause.is_failure
+    failures = counts.failures + 1 if cause.is_failure else counts.failures
     if failures > counts.max_restarts:
         return Verdict(cause)
     if why_closed:

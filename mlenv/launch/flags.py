@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlenv.core.fields import T, parse_seconds, parse_seconds_or_zero
@@ -13,10 +14,18 @@ from mlenv.launch.processes import system
 
 class Flag(NamedTuple):
     name: str
-    value: str = ""  # its name in the help; a switch has none
+    metavar: str = ""  # the name of its value in the help; a switch has none
     help: str = ""  # without one, it is not listed
     short: str = ""
     has_variable: bool = True
+
+    @property
+    def takes_value(self) -> bool:
+        return bool(self.metavar)
+
+    @property
+    def variable(self) -> str:
+        return f"PET_{self.name.upper().replace('-', '_')}"
 
 
 FLAGS = (
@@ -51,12 +60,16 @@ FLAGS = (
     Flag("start-method", "M", "forkserver (Linux's default), spawn (fresh interpreters) or fork"),
     Flag("preload", "MODULE", "import this once, before the ranks are forked", has_variable=False),
     # Taken where they ask for what mlenv does anyway.
-    *(Flag(name, "X") for name in ("monitor-interval", "signals-to-handle", "event-log-handler")),
+    Flag("monitor-interval", "X"),
+    Flag("signals-to-handle", "X"),
+    Flag("event-log-handler", "X"),
     Flag("run-path"),
 )
 TORCHRUN_ONLY = (
-    *(Flag(f"duplicate-{stream}-filters", "X") for stream in ("stdout", "stderr")),
-    *(Flag(name, "X", has_variable=False) for name in ("logs-specs", "numa-binding")),
+    Flag("duplicate-stdout-filters", "X"),
+    Flag("duplicate-stderr-filters", "X"),
+    Flag("logs-specs", "X", has_variable=False),
+    Flag("numa-binding", "X", has_variable=False),
     Flag("print-completion", "X", has_variable=False),
 )
 BY_NAME = {flag.name: flag for flag in (*FLAGS, *TORCHRUN_ONLY)}
@@ -64,55 +77,73 @@ _EXIT_BARRIER_TIMEOUT = 300.0  # as under torchrun
 
 
 class BadValue(ConfigError):
-    """Ends the command with argparse's status."""
+    """A flag's value is malformed. The command then ends with 2, as argparse's errors do."""
 
 
-class Given(NamedTuple):
-    """A flag's text, from the command line or from its variable."""
+@dataclass(frozen=True)
+class Given:
+    """A flag's text, from the command line or from a variable. It prints as the user wrote it."""
 
     text: str
-    name: str
+    name: str  # of the flag, with its dashes, or of the variable
     is_variable: bool
 
     @classmethod
     def of_variable(cls, name: str) -> Given | None:
         text = os.environ.get(name, "").strip()
-        return cls(text, name, True) if text else None
+        return cls(text, name, is_variable=True) if text else None
 
     def __str__(self) -> str:
         if self.is_variable:
             return f"{self.name}={self.text} (from the environment)"
-        return f"{self.name} {self.text}" if BY_NAME[self.name[2:]].value else self.name
+        if BY_NAME[self.name.removeprefix("--")].takes_value:
+            return f"{self.name} {self.text}"
+        return self.name
 
     def parse(self, parse: Callable[[str], T]) -> T:
+        """Return the parsed text, or raise `BadValue` with the parser's advice."""
         try:
             return parse(self.text)
         except ValueError as problem:
-            origin = " (from the environment)" * self.is_variable
-            raise BadValue(f"{self.name}{origin}: {self.text!r} {problem}.") from None
+            origin = f"{self.name} (from the environment)" if self.is_variable else self.name
+            raise BadValue(f"{origin}: {self.text!r} {problem}.") from None
 
     def refuse(self, reason: str) -> None:
-        """A platform may have set a variable, so that only draws a warning."""
+        """Raise for a flag. For a variable only warn, since a platform may have set it."""
         if not self.is_variable:
             raise ConfigError(f"{self}: {reason}. Use torchrun for that.")
         warn(f"ignoring {self}: {reason}. Use torchrun for that.")
 
 
 class Flags:
-    def __init__(self, texts: Mapping[str, list[str]]) -> None:
+    """The flags of one command line, and behind each its variable."""
+
+    def __init__(self, texts: Mapping[str, list[str]], *, reads_variables: bool = True) -> None:
         self._texts = texts  # by flag, for each time that it was given
+        self._reads_variables = reads_variables
+
+    def without_variables(self) -> Flags:
+        """Return only what the user has typed."""
+        return Flags(self._texts, reads_variables=False)
 
     def all(self, name: str) -> list[str]:
         return self._texts[name]
 
     def get(self, name: str, other_variable: str = "") -> Given | None:
-        """Empty means unset, as launch scripts pass empty variables."""
+        """Return the flag, else its `PET_*` variable, else `other_variable`.
+
+        An empty text means unset, since launch scripts pass on variables that may be empty.
+        """
         if texts := self.all(name):
-            return Given(texts[-1].strip(), f"--{name}", False) if texts[-1].strip() else None
-        flag, variable = BY_NAME[name], f"PET_{name.upper().replace('-', '_')}"
-        given = Given.of_variable(variable) if flag.has_variable else None
-        given = given or Given.of_variable(other_variable)
-        return given if given and (flag.value or given.text != "0") else None
+            text = texts[-1].strip()
+            return Given(text, f"--{name}", is_variable=False) if text else None
+        if not self._reads_variables:
+            return None
+        flag = BY_NAME[name]
+        given = Given.of_variable(flag.variable) if flag.has_variable else None
+        if given and not flag.takes_value and given.text == "0":
+            return None  # a switch that is off
+        return given or Given.of_variable(other_variable)
 
     def parse(self, name: str, parse: Callable[[str], T]) -> T | None:
         given = self.get(name)
@@ -124,15 +155,23 @@ class Flags:
         return given.parse(parse_seconds_or_zero) if given else _EXIT_BARRIER_TIMEOUT
 
     def refuse_unsupported(self) -> None:
-        for given in filter(None, (self.get(flag.name) for flag in TORCHRUN_ONLY)):
-            given.refuse("mlenv run does not have this")
-        if (backend := self.get("rdzv-backend")) and backend.text not in ("static", "c10d"):
+        """Refuse each use of torchrun's flags that `mlenv run` cannot honour."""
+        for flag in TORCHRUN_ONLY:
+            if given := self.get(flag.name):
+                given.refuse("mlenv run does not have this")
+
+        backend = self.get("rdzv-backend")
+        if backend and backend.text not in ("static", "c10d"):
             backend.refuse("mlenv run has only static and c10d")
-        if (handler := self.get("event-log-handler")) and handler.text != "null":
+
+        handler = self.get("event-log-handler")
+        if handler and handler.text != "null":
             handler.refuse("mlenv run logs no events")
+
         if signals := self.get("signals-to-handle"):
-            passed_on = list(map(system.signal_name, system.PASSED_ON))
-            if not {name.strip() for name in signals.text.split(",")} <= set(passed_on):
+            wanted = {name.strip() for name in signals.text.split(",")}
+            passed_on = [system.signal_name(number) for number in system.PASSED_ON]
+            if not wanted.issubset(passed_on):
                 signals.refuse(f"mlenv run passes on only {', '.join(passed_on)}")
+
         self.parse("monitor-interval", parse_seconds)  # any is met: a rank's end is seen at once
-        self.exit_barrier_timeout()

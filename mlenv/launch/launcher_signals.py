@@ -23,11 +23,13 @@ class LauncherSignals:
         self.fresh_warnings: set[int] = set()  # since `begin_attempt()`
 
     def listen_for_warnings(self) -> None:
+        """Call this first of all: the default for a warning is to end the process."""
         for number in system.PASSED_ON:
             if number not in system.ENDING:
                 signal.signal(number, self._on_signal)
 
     def listen_for_the_rest(self) -> None:
+        """Call this once there are waits that look at `ending`."""
         for number in system.ENDING:
             if not system.stays_ignored(number):
                 signal.signal(number, self._on_signal)
@@ -70,12 +72,15 @@ class LauncherSignals:
         self._pass_on(number)
 
     def _suspend(self, number: int, _: object) -> None:
+        """Stop the ranks and then this process, for Ctrl-Z. They go on together."""
         self._pass_on(number)
         os.kill(os.getpid(), signal.SIGSTOP)
         self._pass_on(signal.SIGCONT)
 
     def _pass_on(self, *numbers: int) -> None:
+        """Send these signals and any earlier ones, or keep them until there are ranks."""
         self._unsent += numbers
-        with contextlib.suppress(IndexError):  # not asked before, since a handler may cut in
+        # A handler may empty the list between a test and the pop, so the pop is the test.
+        with contextlib.suppress(IndexError):
             while self._send:
                 self._send(self._unsent.pop(0))

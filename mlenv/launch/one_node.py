@@ -11,6 +11,8 @@ from mlenv.launch.processes.layout import Layout, new_run_id
 
 
 class OneNode:
+    """Implements `Nodes`. All attempts have the same port, which is held in between."""
+
     def __init__(self, placement: Alone, ranks: int, max_restarts: int) -> None:
         self._reservation = contextlib.ExitStack()
         port = self._reservation.enter_context(reserve_port(placement.port))

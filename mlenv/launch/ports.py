@@ -12,13 +12,18 @@ from mlenv.errors import warn
 
 @contextlib.contextmanager
 def reserve_port(preferred: int) -> Iterator[int]:
-    """Bind without listening: torch's store may still bind there, but nobody is given the port."""
+    """Hold a port during the block: `preferred` if it is free, or any if that is 0.
+
+    The socket is bound but does not listen. So the ranks' store can still bind there, and the
+    kernel gives the port to nobody else.
+    """
     with socket.socket() as holder, contextlib.ExitStack() as stack:
         try:
             if preferred and sys.platform == "linux":
-                # The option passes over a last job's connections in TIME_WAIT, but also over
-                # another `mlenv run`'s reservation. This name tells of that.
-                stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0mlenv-port-{preferred}")
+                # SO_REUSEADDR passes over a last job's connections in TIME_WAIT, but also over
+                # another `mlenv run`'s reservation. A Unix socket's name serves as a lock for that.
+                lock = stack.enter_context(socket.socket(socket.AF_UNIX))
+                lock.bind(f"\0mlenv-port-{preferred}")
                 holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             holder.bind(("", preferred))
         except OSError:

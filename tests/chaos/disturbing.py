@@ -10,8 +10,8 @@ from pathlib import Path
 
 from chaos.scenario import HOSTS
 from launch.helpers import family
-from launch.journal import CHECKPOINTS, notes
-from support import WARM_PYTHON, WARM_RUN, eventually, is_running
+from launch.journal import CHECKPOINTS, launcher_pid, notes
+from support import WARM_RUN, eventually, is_running
 
 from mlenv.launch.processes.system import has_handler
 
@@ -46,8 +46,7 @@ class Launcher:
         self.host = host
         self.process = process
         self.suffered = set()
-        pid_file = Path(WARM_PYTHON).with_name(f"pid-of-{process.popen.pid}")
-        self.pid = int(eventually(lambda: pid_file.exists() and pid_file.read_text()))
+        self.pid = launcher_pid(process)
         # Before that, a signal would only test Python's start.
         eventually(lambda: has_handler(self.pid, signal.SIGTERM) or not self.is_running())
 
@@ -57,7 +56,7 @@ class Launcher:
     def has_reported(self):
         """Tell whether the other nodes know how its last ranks have ended."""
         since_ranks_began = self.process.output.rpartition("this node runs its ranks")[2]
-        return "Ended(" in since_ranks_began.partition("ranks to end")[2]
+        return "have ended: " in since_ranks_began.partition("ranks to end")[2]
 
     def pids(self, to_all):
         while to_all and is_running(self.pid):
@@ -117,9 +116,10 @@ class Disturber:
             send(pids, numbers[action.name])
 
     def _join(self, host):
-        scenario, name = self._scenario, f"{host}.{len(self.launchers)}"
+        scenario = self._scenario
+        name = f"{host}.{len(self.launchers)}"
         flags = scenario.flags.format(number=HOSTS.index(host))
         words = f"{WARM_RUN} -n{scenario.ranks[host]} {FLAGS} {flags}".split()
-        variables = {"NODE": name, "LOGLEVEL": "DEBUG", "TMPDIR": Path.cwd()}
+        variables = {"NODE": name, "MLENV_DEBUG": 1, "TMPDIR": Path.cwd()}
         process = self._cluster(host, *words, CHECKPOINTS, *scenario.arguments, variables=variables)
         self.launchers.append(Launcher(name, host, process))

@@ -1,11 +1,25 @@
-"""Reads what the ranks of programs/checkpoints.py have noted."""
+"""Reads what `mlenv run` has said, and what the ranks of programs/checkpoints.py have noted."""
 
 import json
+import re
 from pathlib import Path
 
 from launch.helpers import PROGRAMS
+from support import WARM_PYTHON, eventually
 
 CHECKPOINTS = PROGRAMS / "checkpoints.py"
+
+
+def said(*jobs):
+    """Return the launchers' own lines, without their dates."""
+    output = "".join(job.output for job in jobs)
+    return re.findall(r"(?m)^mlenv run: (?:\d{4}-\S+ \S+: )?(.*)", output)
+
+
+def launcher_pid(job):
+    """Return the id of a `WARM_RUN` that the test has started, also on a host of the cluster."""
+    written = Path(WARM_PYTHON).with_name(f"pid-of-{job.popen.pid}")
+    return int(eventually(lambda: written.exists() and written.read_text()))
 
 
 def notes(*events):

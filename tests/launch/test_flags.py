@@ -53,7 +53,7 @@ def test_every_flag_of_torchrun_is_known_with_its_variable_and_short_form():
     for action in theirs:
         flag = ours[action.dest.replace("_", "-")]
         assert flag.has_variable == isinstance(action, from_env | check_env), flag
-        assert bool(flag.value) == (action.nargs != 0), flag
+        assert flag.takes_value == (action.nargs != 0), flag
         assert {name for name in action.option_strings if name[1] != "-"} <= {f"-{flag.short}"}
 
 

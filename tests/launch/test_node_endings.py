@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from launch.helpers import family
-from launch.journal import CHECKPOINTS, notes, whole_attempts
+from launch.journal import CHECKPOINTS, notes, said, whole_attempts
 from support import WARM_RUN, eventually, is_running, script
 
 from mlenv import env
@@ -16,7 +16,7 @@ from mlenv import env
 KEEP_ALIVE = 1.5
 PAIR = "--nnodes=2"
 # Node 0 ends at once, and node 1 once there is a file `go`.
-UNEVEN = "echo pid $$; while [ $RANK = 1 -a ! -e go ]; do sleep 0.05; done"
+UNEVEN = "echo RAN; while [ $RANK = 1 -a ! -e go ]; do sleep 0.05; done"
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def node(processes):
         conf = f"keep_alive_interval={KEEP_ALIVE},keep_alive_max_attempt=1,last_call_timeout=0.1"
         conf += f",is_host={number == 0},{settings}".rstrip(",")
         line = f"{WARM_RUN} -n1 --rdzv-endpoint=127.0.0.1:{port} --rdzv-conf={conf} {flags}"
-        variables = {"LOGLEVEL": "DEBUG", "NODE": number}
+        variables = {"MLENV_DEBUG": 1, "NODE": number}
         return processes.start(*line.split(), "--node-rank", number, *command, variables=variables)
 
     return start
@@ -36,11 +36,6 @@ def node(processes):
 
 def shell(source):
     return "--no-python", "sh", "-c", source
-
-
-def said(job):
-    """Return the launcher's lines, less those of its debug log."""
-    return re.findall(r"(?m)^mlenv run: (?!\d{4}-)(.*)", job.output)
 
 
 def wait_for_step(job, words, count=1):
@@ -53,8 +48,8 @@ def wait_until_training(size):
 
 def at_exit_barrier(node, flags):
     jobs = [node(number, flags, *shell(UNEVEN)) for number in (0, 1)]
-    wait_for_step(jobs[0], "Ended(")
-    wait_for_step(jobs[1], "pid ")
+    wait_for_step(jobs[0], "have ended: ")
+    wait_for_step(jobs[1], "RAN")
     return jobs
 
 
@@ -103,8 +98,8 @@ def test_a_failure_before_the_group_exists_ends_every_node(node, culprit):
 
 @pytest.mark.parametrize("killed", [0, 1])
 def test_a_killed_node_ends_ranks_that_would_not_notice(node, killed):
-    jobs = [node(number, PAIR, *shell("echo pid $$; exec sleep 600")) for number in (0, 1)]
-    eventually(lambda: all("pid " in job.output for job in jobs))
+    jobs = [node(number, PAIR, *shell("echo RAN; exec sleep 600")) for number in (0, 1)]
+    eventually(lambda: all("RAN" in job.output for job in jobs))
     os.kill(jobs[killed].pid, signal.SIGKILL)
     assert jobs[1 - killed].wait(60) == 1
     assert said(jobs[1 - killed])[0].startswith(f"lost node {killed} ")
@@ -137,24 +132,24 @@ def test_a_stopped_node_is_left_out_of_a_restart_and_comes_back(node):
 def test_a_node_that_is_silent_after_another_has_finished_restarts_nothing(node):
     flags = "--nnodes=1:2 --max-restarts=3"
     jobs = [node(n, flags, *shell(UNEVEN), settings="last_call_timeout=60") for n in (0, 1)]
-    wait_for_step(jobs[0], "Ended(")
-    wait_for_step(jobs[1], "pid ")
+    wait_for_step(jobs[0], "have ended: ")
+    wait_for_step(jobs[1], "RAN")
     os.kill(jobs[1].pid, signal.SIGSTOP)
     time.sleep(2 * KEEP_ALIVE)
     os.kill(jobs[1].pid, signal.SIGCONT)
     Path("go").touch()
-    assert [job.succeeds().count("pid ") for job in jobs] == [1, 1]
+    assert [job.succeeds().count("RAN") for job in jobs] == [1, 1]
 
 
 def test_a_node_that_is_killed_after_another_has_finished_costs_a_restart(node):
     flags = "--nnodes=1:2 --max-restarts=1"
     first = node(0, flags, *shell(UNEVEN), settings="last_call_timeout=60")
     second = node(1, flags, *shell(UNEVEN), settings="last_call_timeout=60")
-    wait_for_step(first, "Ended(")
+    wait_for_step(first, "have ended: ")
     os.kill(second.pid, signal.SIGKILL)
     wait_for_step(first, "restart 1 of 1: lost node 1")
     Path("go").touch()
-    assert node(1, flags, *shell(UNEVEN)).succeeds() and first.succeeds().count("pid ") == 2
+    assert node(1, flags, *shell(UNEVEN)).succeeds() and first.succeeds().count("RAN") == 2
 
 
 def test_init_gives_up_when_sigterm_to_every_node_has_killed_a_peer(node):
@@ -217,7 +212,7 @@ def test_the_others_meet_without_a_node_that_goes_during_the_first_meeting(node,
     first, goes = (
         node(n, "--nnodes=3:4", *command, settings="last_call_timeout=0.2") for n in (0, 3)
     )
-    wait_for_step(first, "Joined(", 2)
+    wait_for_step(first, "has joined", 2)
     os.kill(goes.pid, number)
     others = [node(n, "--nnodes=3:4", *command) for n in (1, 2)]
     assert all("ran 3 0\n" in job.succeeds() for job in (first, *others))
@@ -249,7 +244,7 @@ SLOW_TO_START = """
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     if attempt == 0:
         sys.exit(1)
-    print("pid", os.getpid())
+    print("RAN")
     time.sleep(600 if attempt == 1 else 0)
     signal.signal(signal.SIGUSR1, lambda *_: sys.exit(print("saved")))
     time.sleep(600)
@@ -265,7 +260,7 @@ def test_a_warning_is_held_across_two_crashes(run):
 
 def test_a_warning_to_every_process_that_kills_restarted_ranks_is_held_for_the_next(run):
     job = run(script(SLOW_TO_START), "-n1", "--max-restarts=1", method="fork")
-    wait_for_step(job, "pid ")
+    wait_for_step(job, "RAN")
     for pid in filter(is_running, reversed(family(job.pid))):
         os.kill(pid, signal.SIGUSR1)
     assert "saved" in job.succeeds(60)

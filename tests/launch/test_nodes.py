@@ -29,7 +29,8 @@ PLACE = ("--no-python", "sh", "-c", "echo $RANK $WORLD_SIZE $GROUP_RANK $MASTER_
     ids=["variables", "flags"],
 )
 def test_uneven_nodes_form_one_world(processes, flags, variables):
-    port, jobs = env.get_random_port(), []
+    port = env.get_random_port()
+    jobs = []
     for node, count in enumerate((3, 1)):
         line = f"env {variables} {WARM_RUN} -n{count} {flags}".format(node=node, port=port)
         jobs.append(processes.start(*line.split(), *PLACE))
@@ -154,8 +155,8 @@ def test_a_node_may_begin_the_next_job_while_another_still_runs_the_last(process
     flags = ("--exit-barrier-timeout=0", "--node-rank")
     first = [processes.start(*line, *flags, node, *waits) for node in (0, 1)]
     first[1].succeeds()
-    early = processes.start(*line, "--node-rank=1", *PLACE, variables={"LOGLEVEL": "DEBUG"})
-    eventually(lambda: "Closed" in early.output)
+    early = processes.start(*line, "--node-rank=1", *PLACE, variables={"MLENV_DEBUG": 1})
+    eventually(lambda: "the job is closed" in early.output)
     Path("go").touch()
     assert first[0].succeeds() == ""
     assert processes.start(*line, "--node-rank=0", *PLACE).succeeds().startswith("0 2 ")

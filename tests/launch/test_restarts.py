@@ -1,6 +1,7 @@
 """Restarts, on one node and on the cluster. programs/faults.py checks that old ranks are gone."""
 
 import contextlib
+import os
 import re
 import shutil
 import signal
@@ -8,7 +9,8 @@ import time
 from pathlib import Path
 
 import pytest
-from launch.helpers import PROGRAMS, signal_ancestor
+from launch.helpers import PROGRAMS
+from launch.journal import launcher_pid, said
 from support import WARM_RUN, eventually, is_running, script
 
 from mlenv import env
@@ -30,14 +32,6 @@ def rounds(*jobs):
     sizes = {int(number): int(size) for number, _, size in found}
     expected = [(str(n), str(rank), str(size)) for n, size in sizes.items() for rank in range(size)]
     return [sizes[n] for n in sorted(sizes)] if sorted(found) == sorted(expected) else None
-
-
-def signal_launcher(rank, number):
-    signal_ancestor(int(Path(f"launcher-{rank}").read_text()), number)
-
-
-def said(job):
-    return re.findall(r"(?m)^mlenv run: (.*)", job.output)
 
 
 @pytest.mark.life
@@ -146,7 +140,7 @@ def test_a_failure_after_another_node_has_finished(node):
 def test_a_killed_launcher_can_be_replaced(node):
     first, second = (node(number, STATIC, "loop") for number in (0, 1))
     eventually(lambda: rounds(first, second) == [2])
-    signal_launcher(1, signal.SIGKILL)
+    os.kill(launcher_pid(second), signal.SIGKILL)
     third = node(1, STATIC, "loop")
     assert first.succeeds() and third.succeeds() and rounds(first, second, third) == [2, 2]
     assert said(first) == ["restart 1 of 1: lost node 1 (node02)"]
@@ -156,16 +150,16 @@ def test_a_killed_launcher_can_be_replaced(node):
 def test_the_job_ends_if_the_launcher_with_the_store_is_killed(node):
     jobs = [node(number, STATIC, "loop") for number in (0, 1)]
     eventually(lambda: rounds(*jobs) == [2])
-    signal_launcher(0, signal.SIGKILL)
+    os.kill(launcher_pid(jobs[0]), signal.SIGKILL)
     assert "cannot restart. The nodes' store at node01:29400 is gone" in jobs[1].fails()
 
 
 @pytest.mark.cluster
 def test_srun_does_not_wait_for_a_killed_launcher(cluster):
-    line = f"srun -N2 {WARM_RUN} -n1 --max-restarts=1 {QUICK}"
-    job = cluster("login", *line.split(), FAULTS, "loop")
+    line = f"echo $$ > launcher-$SLURM_PROCID; exec mlenv run -n1 --max-restarts=1 {QUICK} $0 loop"
+    job = cluster("login", "srun", "-N2", "sh", "-c", line, FAULTS)
     eventually(lambda: rounds(job) == [2])
-    signal_launcher(1, signal.SIGKILL)
+    os.kill(int(Path("launcher-1").read_text()), signal.SIGKILL)
     assert "nothing will start it again" in job.fails()
     assert said(job)[0] == "lost node 1 (node02)"
 
@@ -188,7 +182,7 @@ def test_a_node_joins_a_range_and_one_leaves_it(node):
     eventually(lambda: rounds(first) == [1])
     second = node(1, RANGE, *faults)
     eventually(lambda: rounds(first, second) == [1, 2])
-    signal_launcher(1, signal.SIGTERM)
+    os.kill(launcher_pid(second), signal.SIGTERM)
     assert second.wait() == 128 + signal.SIGTERM
     eventually(lambda: rounds(first, second) == [1, 2, 1])
     Path("stop").touch()
@@ -203,7 +197,7 @@ def test_a_signal_to_one_node_during_a_restart_ends_all(node, signalled):
     eventually(lambda: rounds(*jobs) == [2])
     eventually(Path("ending").exists)
     # Node 0 has no ranks by now, and node 1 waits for its own.
-    signal_launcher(signalled, signal.SIGTERM)
+    os.kill(launcher_pid(jobs[signalled]), signal.SIGTERM)
     assert all(job.fails() for job in jobs) and rounds(*jobs) == [2]
     assert f"on node0{signalled + 1} got SIGTERM" in jobs[1 - signalled].output
 
@@ -231,9 +225,9 @@ def test_a_job_survives_a_network_that_is_down_for_a_while(cluster, node):
 def test_a_node_that_is_cut_off_after_another_has_finished_may_end_well(cluster):
     work = "echo ran; while [ $RANK = 1 -a ! -e go ]; do sleep 0.05; done"
     line = f"{WARM_RUN} -n1 --rdzv-endpoint=node01:29400 {QUICK} {C10D} --no-python sh -c".split()
-    debug = {"LOGLEVEL": "DEBUG"}
+    debug = {"MLENV_DEBUG": 1}
     jobs = [cluster(host, *line, work, variables=debug) for host in ("node01", "node02")]
-    eventually(lambda: "Ended(" in jobs[0].output)
+    eventually(lambda: "have ended: " in jobs[0].output)
     with cut_off(cluster, "node02"):
         time.sleep(5)  # past the keep-alive time
         Path("go").touch()

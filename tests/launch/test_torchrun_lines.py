@@ -74,6 +74,7 @@ def test_one_node(processes, line):
 
 @pytest.mark.parametrize("line", TWO_NODES)
 def test_two_nodes(processes, line):
-    program, port = script(SHOW), env.get_random_port()
+    program = script(SHOW)
+    port = env.get_random_port()
     lines = [f"{WARM_RUN} {line}".format(port=port, node=n, is_first=n == 0) for n in (0, 1)]
     assert places(*[processes.start(*each.split(), program) for each in lines]) == ["0 2", "1 2"]

@@ -12,8 +12,10 @@ from mlenv.launch.nodes.events import Confirmed, NodeProfile
 
 @dataclass
 class AttemptState:
+    """What the members of one attempt have said so far. Each collection goes by the node's id."""
+
     id: int
-    members: dict[str, NodeProfile]  # by token, in the order of their ranks
+    members: dict[str, NodeProfile]  # in the order of their ranks
     counts: RestartCounts
     confirmed: dict[str, Confirmed] = field(default_factory=dict)
 
@@ -53,6 +55,10 @@ class AttemptState:
 
     def running(self) -> list[str]:
         return list(filter(self.is_running, self.members))
+
+    def running_store_node(self) -> str | None:
+        """Return the node that serves the nodes' store, if its ranks are not accounted for."""
+        return next((node for node in self.running() if self.members[node].serves_store), None)
 
     def must_end(self, node: str) -> bool:
         """Tell whether the ranks of `node` have no hope of finishing.
@@ -101,8 +107,8 @@ class AttemptState:
 
     def name(self, nodes: Collection[str]) -> str:
         """Return `nodes 1-2 (node02, node03)`."""
-        numbers = [number for number, token in enumerate(self.members) if token in nodes]
-        hosts = sorted({self.members[token].host for token in nodes})
+        numbers = [number for number, node_id in enumerate(self.members) if node_id in nodes]
+        hosts = sorted({self.members[node_id].host for node_id in nodes})
         return f"{name_nodes(numbers)} ({listed(hosts)})"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -11,10 +10,10 @@ from mlenv.launch.nodes.events import JobEvent, decode, encode
 if TYPE_CHECKING:
     import torch.distributed as dist
 
-_log = logging.getLogger(__name__)
-
 
 class EventLog:
+    """One node's view of the log, which reads as far as it is asked to."""
+
     def __init__(self, store: dist.Store, apply: Callable[[JobEvent], None]) -> None:
         """`apply` gets every event once, in the log's order, this node's own included."""
         self._store = store
@@ -33,6 +32,7 @@ class EventLog:
         return first == text.encode()
 
     def append(self, event: JobEvent) -> None:
+        """Append `event` after whatever the other nodes have been quicker with."""
         while not self.append_if_current(event):
             pass
 
@@ -41,6 +41,5 @@ class EventLog:
 
     def _take(self, text: bytes) -> None:
         event = decode(text)
-        _log.debug("event %d: %s", self._length, event)
         self._length += 1
         self._apply(event)

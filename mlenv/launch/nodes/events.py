@@ -1,12 +1,14 @@
-"""What the nodes write into their log. A node is named by its token, and an attempt by its id."""
+"""What the nodes write into their log. Nodes and attempts are named by their ids."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from mlenv.core.wording import listed
 from mlenv.launch.attempts import Cause, NodeReport, Reason
 
 
@@ -14,10 +16,10 @@ from mlenv.launch.attempts import Cause, NodeReport, Reason
 class NodeProfile:
     """What a node tells the others of itself."""
 
-    token: str
+    id: str  # random, and new for each start of `mlenv run`
     host: str
     ranks: int
-    number: int | None
+    number: int | None  # None if c10d is to choose
     serves_store: bool
 
     address: str  # its own, on the route to the store
@@ -27,21 +29,29 @@ class NodeProfile:
     trial_address: str  # see `InterfaceTrial`
     trial_port: int
 
+    # From its flags.
     min_nodes: int
     max_nodes: int
     max_restarts: int
     can_be_replaced: bool
-    given_id: str
-    run_id: str
+    given_id: str  # --rdzv-id
+    run_id: str  # the same, or else one that it has made up
 
+    # By these, `one_job.py` tells whether the nodes belong together.
     is_count_given: bool  # by --nnodes
     command_digest: str
     script: str
     script_digest: str
 
+    @property
+    def name(self) -> str:
+        return self.host if self.number is None else f"{self.host} (node {self.number})"
+
 
 @dataclass(frozen=True)
 class Joined:
+    """A node has reached the store, for the first time or after it was taken for lost."""
+
     profile: NodeProfile
 
 
@@ -54,6 +64,8 @@ class Admitted:
 
 @dataclass(frozen=True)
 class Refused:
+    """These nodes do not belong to this job."""
+
     nodes: list[str]
     why: str
 
@@ -85,6 +97,8 @@ class Failing:
 
 @dataclass(frozen=True)
 class Ended:
+    """All ranks of a node have ended."""
+
     node: str
     attempt: int
     report: NodeReport
@@ -100,12 +114,16 @@ class Signalled:
 
 @dataclass(frozen=True)
 class Left:
+    """A node's `mlenv run` ends."""
+
     node: str
-    why: str
+    why: str  # the error that ends it, if any
 
 
 @dataclass(frozen=True)
 class Lost:
+    """Another node has given this one up, since its heartbeats have stopped."""
+
     node: str
     is_dead: bool = False  # otherwise it is only silent, and its ranks may yet end well
 
@@ -131,6 +149,38 @@ JobEvent = (
     | Closed
 )
 _TYPES = {kind.__name__: kind for kind in (*get_args(JobEvent), NodeProfile, NodeReport, Cause)}
+
+
+def describe(event: JobEvent, names: Mapping[str, str]) -> str:
+    """Return words for the debug log. They leave out all free text, which may hold a secret."""
+
+    def name(node: str) -> str:
+        return names.get(node, "a node that has gone")
+
+    match event:
+        case Joined(profile):
+            return f"{profile.name} has joined"
+        case Admitted(node):
+            return f"{name(node)} is admitted"
+        case Refused(nodes):
+            return f"refused: {listed([name(node) for node in nodes])}"
+        case Proposed(members):
+            return f"an attempt is proposed, on {listed([name(node) for node in members])}"
+        case Confirmed(node):
+            return f"{name(node)} has confirmed"
+        case Failing(node):
+            return f"a rank of {name(node)} has failed"
+        case Ended(node, _, report):
+            reason = report.cause.reason.name if report.cause else "no failure"
+            return f"the ranks of {name(node)} have ended: {reason}"
+        case Signalled(node, number):
+            return f"{name(node)} has got signal {number}"
+        case Left(node):
+            return f"{name(node)} has left"
+        case Lost(node, is_dead):
+            return f"{name(node)} is {'dead' if is_dead else 'silent'}, and so lost"
+        case Closed():
+            return "the job is closed"
 
 
 def encode(event: JobEvent) -> str:

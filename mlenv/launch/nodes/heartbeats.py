@@ -1,4 +1,13 @@
-"""Telling whether another node is still there."""
+"""Telling whether another node is still there.
+
+A node that has died sends nothing, but neither does one that is stopped or cut off for a while. A
+timeout on the wall clock cannot tell them apart, and would also fire on every node at once when a
+suspended job goes on, or when the store has been slow.
+
+So there are two tests. Heartbeats find the nodes that are *silent*, and measure time in the
+observer's own beats, which stand still whenever it could not have heard. A probe then asks the
+silent node's kernel whether the process is *dead*.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +16,7 @@ import ipaddress
 import socket
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from mlenv.core.fields import is_loopback
@@ -15,34 +25,36 @@ from mlenv.launch.nodes.events import NodeProfile
 if TYPE_CHECKING:
     import torch.distributed as dist
 
-_BEATS_IN_KEEP_ALIVE = 5  # at least
-_BEATS_TO_DOUBT = 2
+_LONGEST_INTERVAL = 1.0
+_FEWEST_BEATS_IN_KEEP_ALIVE = 5
+_BEATS_TO_DOUBT = 2  # one may be missed only because two nodes' beats are out of step
+
+
+@dataclass
+class _LastHeard:
+    count: bytes  # the other node's
+    own_beats: int  # when that count was first seen
 
 
 class Heartbeats:
-    """Each node counts up a key of its own.
+    """Counts up this node's key in the store, and watches those of the others."""
 
-    Time is measured in this node's own beats. So it stands still while the node is suspended or the
-    store does not answer, and no clocks need to agree.
-    """
-
-    def __init__(self, store: dist.Store, token: str, keep_alive: float) -> None:
+    def __init__(self, store: dist.Store, own_id: str, keep_alive: float) -> None:
         self._store = store
-        self._token = token
-        self.interval = min(1.0, keep_alive / _BEATS_IN_KEEP_ALIVE)
-        self._beats_to_be_silent = keep_alive / self.interval
-        self._beats = 0
+        self._own_id = own_id
+        self._keep_alive = keep_alive
+        self.interval = min(_LONGEST_INTERVAL, keep_alive / _FEWEST_BEATS_IN_KEEP_ALIVE)
+        self._own_beats = 0
         self._next_beat = 0.0
-        self._last_count: dict[str, bytes] = {}
-        self._last_seen: dict[str, int] = {}
+        self._last_heard: dict[str, _LastHeard] = {}
 
-    def beat_if_due(self) -> bool:
-        if time.monotonic() < self._next_beat:
-            return False
-        self._store.add(f"heartbeat/{self._token}", 1)
-        self._beats += 1
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next_beat
+
+    def beat(self) -> None:
+        self._store.add(_key(self._own_id), 1)
+        self._own_beats += 1
         self._next_beat = time.monotonic() + self.interval
-        return True
 
     def find_silent(self, nodes: Iterable[str]) -> list[str]:
         """Return those that have sent no heartbeat for the keep-alive time.
@@ -55,16 +67,22 @@ class Heartbeats:
             missed = self._missed_beats(node)
             if missed < _BEATS_TO_DOUBT:
                 break
-            if missed > self._beats_to_be_silent:
+            if missed * self.interval > self._keep_alive:
                 silent.append(node)
         return silent
 
     def _missed_beats(self, node: str) -> int:
-        count = self._store.get(f"heartbeat/{node}")
-        if count != self._last_count.get(node):
-            self._last_count[node] = count
-            self._last_seen[node] = self._beats
-        return self._beats - self._last_seen[node]
+        """Return how often this node has beaten since the count of `node` last changed."""
+        count = self._store.get(_key(node))
+        last = self._last_heard.get(node)
+        if last is None or last.count != count:
+            self._last_heard[node] = _LastHeard(count, self._own_beats)
+            return 0
+        return self._own_beats - last.own_beats
+
+
+def _key(node: str) -> str:
+    return f"heartbeat/{node}"
 
 
 def listen_for_probes(address: str) -> socket.socket | None:

@@ -24,13 +24,17 @@ class JobPhase(enum.Enum):
 
 @dataclass(eq=False)
 class KnownNode:
+    """A node that has joined, and has neither left nor been lost."""
+
     profile: NodeProfile
-    is_admitted: bool = False
+    is_admitted: bool = False  # it was found to belong to this job
     is_signalled: bool = False
     refusal: str = ""
 
 
 class JobState:
+    """Who is there and what runs. Every node has its own copy, and `apply()` keeps them equal."""
+
     def __init__(self) -> None:
         self.phase = JobPhase.MEETING
         self.nodes: dict[str, KnownNode] = {}  # those that are there, in the order of their coming
@@ -50,23 +54,23 @@ class JobState:
     def apply(self, event: JobEvent) -> None:
         match event:
             case events.Joined(profile):
-                self.nodes[profile.token] = KnownNode(profile)
-            case events.Admitted(token) if token in self.nodes:
-                self._admit(self.nodes[token])
-            case events.Refused(tokens, why):
-                self._refuse(tokens, why)
+                self.nodes[profile.id] = KnownNode(profile)
+            case events.Admitted(node_id) if node_id in self.nodes:
+                self._admit(self.nodes[node_id])
+            case events.Refused(node_ids, why):
+                self._refuse(node_ids, why)
             case events.Proposed(members) if self.phase is JobPhase.MEETING:
                 self._propose(members)
             case events.Confirmed() if self.phase is JobPhase.CONFIRMING:
                 self._confirm(event)
             case events.Failing() | events.Ended():
                 self._note_ending(event)
-            case events.Signalled(token, number) if token in self.nodes:
-                self._note_signal(self.nodes[token], number)
-            case events.Left(token, why) if token in self.nodes:
-                self._note_leaving(self.nodes.pop(token), why)
-            case events.Lost(token, is_dead) if token in self.nodes:
-                self._note_loss(self.nodes.pop(token), is_dead)
+            case events.Signalled(node_id, number) if node_id in self.nodes:
+                self._note_signal(self.nodes[node_id], number)
+            case events.Left(node_id, why) if node_id in self.nodes:
+                self._note_leaving(self.nodes.pop(node_id), why)
+            case events.Lost(node_id, is_dead) if node_id in self.nodes:
+                self._note_loss(self.nodes.pop(node_id), is_dead)
             case events.Closed(why):
                 self._close(why)
         self._conclude_if_ended()
@@ -82,17 +86,17 @@ class JobState:
             text = f"another node has come ({node.profile.host})"
             attempt.change = Cause(Reason.NODE_CAME, 0, 1, text)
 
-    def _refuse(self, tokens: list[str], why: str) -> None:
-        for token in self.nodes.keys() & tokens:
-            self.nodes[token].refusal = why
-            self._withdraw(token)
+    def _refuse(self, node_ids: list[str], why: str) -> None:
+        for node_id in self.nodes.keys() & node_ids:
+            self.nodes[node_id].refusal = why
+            self._withdraw(node_id)
         if not self.candidates():
             self._close(why)
 
-    def _propose(self, tokens: list[str]) -> None:
-        members = {token: self.nodes[token].profile for token in tokens}
-        for token in tokens:
-            self.nodes[token].is_admitted = True
+    def _propose(self, node_ids: list[str]) -> None:
+        members = {node_id: self.nodes[node_id].profile for node_id in node_ids}
+        for node_id in node_ids:
+            self.nodes[node_id].is_admitted = True
         max_restarts = max(profile.max_restarts for profile in members.values())
         number = self.attempt.id + 1 if self.attempt else 0
         self.attempt = AttemptState(
@@ -122,13 +126,14 @@ class JobState:
         node.is_signalled = True
         profile = node.profile
         text = f"mlenv run on {profile.host} got {system.signal_name(number)}"
-        if (attempt := self.running_attempt()) and attempt.is_running(profile.token):
-            attempt.note_signal(profile.token, Cause(Reason.NODE_LEFT, 0, 128 + number, text))
+        attempt = self.running_attempt()
+        if attempt and attempt.is_running(profile.id):
+            attempt.note_signal(profile.id, Cause(Reason.NODE_LEFT, 0, 128 + number, text))
         if profile.serves_store:
             self._close(f"The {text}, and it serves the nodes' store.")
         elif self._is_needed(node) and (self.run_id or not profile.can_be_replaced):
             self._close(f"The {text}, and the job needs all {profile.max_nodes} nodes.")
-        self._withdraw(profile.token)
+        self._withdraw(profile.id)
 
     def _note_leaving(self, node: KnownNode, why: str) -> None:
         profile = node.profile
@@ -136,36 +141,36 @@ class JobState:
         if why:
             self.given_up.add(profile.number)
         if attempt := self.running_attempt():
-            if attempt.is_running(profile.token):
-                attempt.missing[profile.token] = Cause(
-                    Reason.FAILURE, 0, 1, text, f": {why}" * bool(why)
-                )
-            elif profile.token in attempt.leavers and profile.token not in attempt.finished:
+            if attempt.is_running(profile.id):
+                details = f": {why}" if why else ""
+                attempt.missing[profile.id] = Cause(Reason.FAILURE, 0, 1, text, details)
+            elif profile.id in attempt.leavers and profile.id not in attempt.finished:
                 attempt.has_leaver_gone = True
         if profile.serves_store or (self._is_needed(node) and not profile.can_be_replaced):
             self._close(f"The {text}. {why}".strip())
-        self._withdraw(profile.token)
+        self._withdraw(profile.id)
 
     def _note_loss(self, node: KnownNode, is_dead: bool) -> None:
         profile = node.profile
-        if (attempt := self.running_attempt()) and attempt.is_running(profile.token):
-            attempt.missing[profile.token] = attempt.loss_of([profile.token])
+        attempt = self.running_attempt()
+        if attempt and attempt.is_running(profile.id):
+            attempt.missing[profile.id] = attempt.loss_of([profile.id])
             if not is_dead:
-                attempt.in_doubt.add(profile.token)
+                attempt.in_doubt.add(profile.id)
         if self._is_needed(node) and not profile.can_be_replaced:
             self._close(
                 f"The mlenv run on {profile.host} is lost, and nothing will start it again."
             )
-        self._withdraw(profile.token)
+        self._withdraw(profile.id)
 
     def _is_needed(self, node: KnownNode) -> bool:
         """Tell whether the job has a fixed number of nodes, and this is one of them."""
-        is_spare = self.attempt is not None and node.profile.token not in self.attempt.members
+        is_spare = self.attempt is not None and node.profile.id not in self.attempt.members
         return node.profile.min_nodes == node.profile.max_nodes and not (is_spare or node.refusal)
 
-    def _withdraw(self, token: str) -> None:
+    def _withdraw(self, node_id: str) -> None:
         """Call off a proposal that counts on this node. No rank has started, so that is free."""
-        if self.phase is JobPhase.CONFIRMING and self.attempt and token in self.attempt.members:
+        if self.phase is JobPhase.CONFIRMING and self.attempt and node_id in self.attempt.members:
             self.phase = JobPhase.MEETING
 
     def _close(self, why: str) -> None:

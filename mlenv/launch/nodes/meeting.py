@@ -12,14 +12,13 @@ from mlenv.launch.nodes.job_state import JobPhase, JobState, KnownNode
 from mlenv.launch.nodes.one_job import NodeCommand, find_difference
 from mlenv.launch.placement import Several
 
-_LAST_CALL = 30.0  # as in torch's rendezvous
-
 
 class Meeting:
+    """Finds the event that takes the meeting a step further. It appends none itself."""
+
     def __init__(self, placement: Several, command: NodeCommand) -> None:
         self._placement = placement
         self._command = command
-        self.last_call = placement.torch_settings.get("last_call_timeout", _LAST_CALL)
         self._last_call_ends: float | None = None  # while there are enough nodes
 
     def due_event(self, state: JobState, me: KnownNode) -> JobEvent | None:
@@ -28,20 +27,25 @@ class Meeting:
         if state.why_closed or me not in candidates:
             return None
         if twin := self._later_twin(candidates, me):
-            return events.Refused([twin.profile.token], self._why_taken())
+            return events.Refused([twin.profile.id], self._why_taken())
 
-        if me.is_admitted:
-            newcomers = [node for node in candidates if not node.is_admitted]
-            if newcomers:
-                return self._vet(newcomers[0].profile, me.profile)
-        elif any(node.is_admitted for node in candidates):
-            return None  # they will vet this node
-        elif len(candidates) >= min(node.profile.min_nodes for node in candidates):
-            # At the first meeting nobody can tell which side is right.
-            profiles = [node.profile for node in candidates]
-            if why := find_difference(profiles):
-                return events.Refused([profile.token for profile in profiles], why)
+        newcomers = [node for node in candidates if not node.is_admitted]
+        if len(newcomers) == len(candidates):
+            return self._refusal_of_all(candidates) or self._proposal(state)
+        if not me.is_admitted:
+            return None  # the others will vet this node
+        if newcomers:
+            return self._vet(newcomers[0].profile, me.profile)
         return self._proposal(state)
+
+    def _refusal_of_all(self, candidates: list[KnownNode]) -> events.Refused | None:
+        """Vet the nodes of the first meeting. If they differ, nobody can tell which are right."""
+        profiles = [node.profile for node in candidates]
+        if len(profiles) < min(profile.min_nodes for profile in profiles):
+            return None  # those that are still to come should hear the reason too
+        if why := find_difference(profiles):
+            return events.Refused([profile.id for profile in profiles], why)
+        return None
 
     def _later_twin(self, candidates: list[KnownNode], me: KnownNode) -> KnownNode | None:
         """Return a node that came with this one's number. It would have replaced a dead one."""
@@ -61,8 +65,8 @@ class Meeting:
         # The script may have been edited since the job began, and a restart would read it anew.
         own = dataclasses.replace(own, script_digest=self._command.script_digest())
         if why := find_difference([own, newcomer]):
-            return events.Refused([newcomer.token], why)
-        return events.Admitted(newcomer.token)
+            return events.Refused([newcomer.id], why)
+        return events.Admitted(newcomer.id)
 
     def _proposal(self, state: JobState) -> events.Proposed | None:
         members = [] if state.phase is JobPhase.RUNNING else self.choose_members(state)
@@ -70,29 +74,27 @@ class Meeting:
             self._last_call_ends = None
             return None
         if self._last_call_ends is None:
-            self._last_call_ends = time.monotonic() + self.last_call
+            self._last_call_ends = time.monotonic() + self._placement.last_call
         is_due = (
             len(members) == self._placement.max_nodes or time.monotonic() > self._last_call_ends
         )
         if state.phase is JobPhase.MEETING and is_due:
-            return events.Proposed([profile.token for profile in members])
+            return events.Proposed([profile.id for profile in members])
         return None
 
     def choose_members(self, state: JobState) -> list[NodeProfile]:
         """Return the nodes that an attempt would have now, in the order of their ranks."""
         profiles = [node.profile for node in state.candidates()]
         if not self._placement.is_c10d:
-            profiles = list({each.number: each for each in reversed(profiles)}.values())
-        # As a spare, the store's node would give up at some time, and take the store along.
+            profiles = _first_of_each_number(profiles)
+        # The store's node always takes part: the job cannot go on without it anyway.
         profiles.sort(key=lambda each: not each.serves_store)
-        members = profiles[: self._placement.max_nodes]
-        if len({each.number for each in members} - {None}) == len(members):
-            return sorted(members, key=lambda each: each.number or 0)
-        return sorted(members, key=lambda each: each.host)
+        return _in_rank_order(profiles[: self._placement.max_nodes])
 
     def what_is_lacking(self, state: JobState) -> str:
         """Return a sentence on why no attempt with this node has begun."""
-        place, members = self._placement, self.choose_members(state)
+        place = self._placement
+        members = self.choose_members(state)
         if state.phase is JobPhase.RUNNING:
             return "The job runs without this node"
         if len(members) >= place.min_nodes:
@@ -104,3 +106,18 @@ class Meeting:
         absent = [number for number in range(place.max_nodes) if number not in present]
         never_came = [number for number in absent if number not in state.given_up]
         return f"Missing: {name_nodes(never_came or absent)}"
+
+
+def _first_of_each_number(profiles: list[NodeProfile]) -> list[NodeProfile]:
+    by_number: dict[int | None, NodeProfile] = {}
+    for profile in profiles:
+        by_number.setdefault(profile.number, profile)
+    return list(by_number.values())
+
+
+def _in_rank_order(members: list[NodeProfile]) -> list[NodeProfile]:
+    """Sort the nodes by their numbers if each has one of its own, and else by their hosts."""
+    numbers = {each.number for each in members if each.number is not None}
+    if len(numbers) == len(members):
+        return sorted(members, key=lambda each: each.number or 0)
+    return sorted(members, key=lambda each: each.host)

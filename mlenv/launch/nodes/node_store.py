@@ -9,6 +9,7 @@ import socket
 import torch.distributed as dist
 
 from mlenv.core.fields import is_loopback
+from mlenv.core.log import debug
 from mlenv.errors import RendezvousError
 from mlenv.launch.placement import Several
 from mlenv.rendezvous import hosting
@@ -18,6 +19,8 @@ _NO_TIMEOUT = 20 * 24 * 3600.0
 
 
 class NodeStore:
+    """This node's way to the store, and what it has learnt of the route."""
+
     def __init__(self, placement: Several) -> None:
         self._placement = placement
         self._server: dist.Store | None = None
@@ -31,7 +34,7 @@ class NodeStore:
         place = self._placement
         if place.file:
             return dist.FileStore(place.file, -1)
-        if self._server is None and (self._may_be_here() if place.serves is None else place.serves):
+        if self._server is None and self._should_serve():
             self._serve()
         try:
             route = hosting.reach(place.host, place.port)
@@ -44,9 +47,9 @@ class NodeStore:
             key = f"mlenv/host/{os.urandom(6).hex()}"
             client.add(key, 1)
             self.is_host = self._server.check([key])
-        self.is_near = (
-            self.is_host or self.address == route.servers_address or is_loopback(self.address)
-        )
+        is_local_route = self.address == route.servers_address or is_loopback(self.address)
+        self.is_near = self.is_host or is_local_route
+        debug("reached the nodes' store at %s", place.where)
         return client
 
     def is_dead(self) -> bool:
@@ -63,7 +66,10 @@ class NodeStore:
             "mlenv run of that node still runs, and that no other program has the port."
         )
 
-    def _may_be_here(self) -> bool:
+    def _should_serve(self) -> bool:
+        """Follow the placement. Where that leaves it open, serve if the address is ours."""
+        if self._placement.serves is not None:
+            return self._placement.serves
         with contextlib.suppress(OSError, UnicodeError):
             for family, _, _, _, address in socket.getaddrinfo(self._placement.host, 0):
                 with contextlib.suppress(OSError), socket.socket(family) as probe:

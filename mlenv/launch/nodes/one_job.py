@@ -14,7 +14,7 @@ from pathlib import Path
 
 from mlenv.core.wording import grouped, listed
 from mlenv.errors import ConfigError
-from mlenv.launch.flags import Flags
+from mlenv.launch.command import Command, Kind
 from mlenv.launch.nodes.events import NodeProfile
 
 
@@ -28,18 +28,15 @@ class NodeCommand:
     script_path: str
 
     @classmethod
-    def from_flags(cls, flags: Flags, words: list[str]) -> NodeCommand:
-        count = flags.get("nnodes")
-        is_count_given = count is not None and count.text != "1"  # that is a platform's leftover
-        is_script = flags.get("run-path") or not (flags.get("module") or flags.get("no-python"))
-        if is_script:
-            is_folder = os.path.isdir(words[0])
-            script = os.path.join(words[0], "__main__.py") if is_folder else words[0]
-            return cls(words, is_count_given, os.path.normpath(script), script)
-        if flags.get("module"):
-            path = _file_of(words[0])
-            return cls(words, is_count_given, f"{words[0]} ({os.path.basename(path)})", path)
-        return cls(words, is_count_given, "", "")
+    def of(cls, command: Command, *, is_count_given: bool) -> NodeCommand:
+        target = command.words[0]
+        if command.kind is Kind.SCRIPT:
+            path = os.path.join(target, "__main__.py") if os.path.isdir(target) else target
+            return cls(command.words, is_count_given, os.path.normpath(path), path)
+        if command.kind is Kind.MODULE:
+            path = _file_of(target)
+            return cls(command.words, is_count_given, f"{target} ({os.path.basename(path)})", path)
+        return cls(command.words, is_count_given, script="", script_path="")
 
     def digest(self) -> str:
         """Return what stands for the command in the store. Its words may hold a secret."""
@@ -75,21 +72,38 @@ def _file_of(module: str) -> str:
 
 def find_difference(nodes: Sequence[NodeProfile]) -> str:
     """Return why these nodes are not one job, or ""."""
-    if why := _other_id([node.given_id for node in nodes]):
-        return why
-    if len({(node.min_nodes, node.max_nodes) for node in nodes}) > 1:
-        spans = grouped((_span(node), node.host) for node in nodes)
-        found = "; ".join(f"{span} on {listed(hosts)}" for span, hosts in spans.items())
-        return f"the nodes differ in --nnodes: {found}. Give them the same."
-    is_meant = all(node.is_count_given for node in nodes)
-    if not is_meant and (found := _who_differs(nodes, lambda node: node.command_digest)):
-        return (
-            f"the nodes were joined into one job without --nnodes, but their commands differ: "
-            f"{found}. If each is a job of its own, pass --standalone. If they are one job, pass "
-            f"--nnodes {nodes[0].max_nodes}."
-        )
-    readers = grouped((node.script, node) for node in nodes if node.script_digest)
-    for script, group in readers.items():
+    return (
+        _other_id([node.given_id for node in nodes])
+        or _other_range(nodes)
+        or _other_command(nodes)
+        or _other_script(nodes)
+    )
+
+
+def _other_range(nodes: Sequence[NodeProfile]) -> str:
+    hosts_by_range = grouped((_range_of(node), node.host) for node in nodes)
+    if len(hosts_by_range) == 1:
+        return ""
+    found = "; ".join(f"{text} on {listed(hosts)}" for text, hosts in hosts_by_range.items())
+    return f"the nodes differ in --nnodes: {found}. Give them the same."
+
+
+def _other_command(nodes: Sequence[NodeProfile]) -> str:
+    if all(node.is_count_given for node in nodes):
+        return ""
+    found = _who_differs(nodes, lambda node: node.command_digest)
+    if not found:
+        return ""
+    return (
+        f"the nodes were joined into one job without --nnodes, but their commands differ: "
+        f"{found}. If each is a job of its own, pass --standalone. If they are one job, pass "
+        f"--nnodes {nodes[0].max_nodes}."
+    )
+
+
+def _other_script(nodes: Sequence[NodeProfile]) -> str:
+    nodes_by_script = grouped((node.script, node) for node in nodes if node.script_digest)
+    for script, group in nodes_by_script.items():
         if found := _who_differs(group, lambda node: node.script_digest):
             return f"the nodes' copies of {script} differ: {found}. Give them the same file."
     return ""
@@ -101,7 +115,8 @@ def check_ids(ids: Sequence[str]) -> None:
 
 
 def _other_id(ids: Sequence[str]) -> str:
-    if len(names := sorted(set(ids))) == 1:
+    names = sorted(set(ids))
+    if len(names) == 1:
         return ""
     return (
         f"the nodes that met differ in --rdzv-id: {', '.join(map(repr, names))}. Give them "
@@ -109,23 +124,17 @@ def _other_id(ids: Sequence[str]) -> str:
     )
 
 
-def _span(node: NodeProfile) -> str:
-    return (
-        str(node.max_nodes)
-        if node.min_nodes == node.max_nodes
-        else f"{node.min_nodes}:{node.max_nodes}"
-    )
+def _range_of(node: NodeProfile) -> str:
+    if node.min_nodes == node.max_nodes:
+        return str(node.max_nodes)
+    return f"{node.min_nodes}:{node.max_nodes}"
 
 
 def _who_differs(nodes: Sequence[NodeProfile], trait: Callable[[NodeProfile], str]) -> str:
     """Return `one on node01, node02; another on node03`, the most common first, or ""."""
-    groups = grouped((trait(node), _name(node)) for node in nodes)
+    groups = grouped((trait(node), node.name) for node in nodes)
     usual, *others = sorted(groups.values(), key=len, reverse=True)
     if not others:
         return ""
     rest = [f"another on {listed(names)}" for names in others]
     return listed([f"one on {listed(usual)}", *rest], "; ")
-
-
-def _name(node: NodeProfile) -> str:
-    return node.host if node.number is None else f"{node.host} (node {node.number})"

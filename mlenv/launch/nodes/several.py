@@ -47,6 +47,8 @@ _TIME_FOR_LAST_WORDS = 5.0
 
 
 class SeveralNodes:
+    """Implements `Nodes`. It posts this node's events, and waits until the job's state answers."""
+
     _attempt: AttemptState  # the last that this node has begun
 
     def __init__(
@@ -66,34 +68,37 @@ class SeveralNodes:
         self._budget = max_restarts
         self._exit_barrier_timeout = exit_barrier_timeout
 
-        self._token = os.urandom(6).hex()
+        self._id = os.urandom(6).hex()
         self._trial = InterfaceTrial()
         self._is_cut_off_from: dict[str, bool] = {}  # each node is tried once
         self._probe_listener: socket.socket | None = None
         self._master_port = contextlib.ExitStack()
         self._confirmed: AttemptState | None = None
         self._has_run = False
+        self._refusal = ""
         self._has_store_failed = False
 
         self._store = NodeStore(placement)
         self._meeting = Meeting(placement, command)
         self._participant = Participant(
-            self._token, placement, self._store, self._meeting, signals, self._describe_self
+            self._id, placement, self._store, self._meeting, signals, self._describe_self
         )
         self._participant.start()
 
     def _describe_self(self) -> NodeProfile:
-        place, store, host = self._placement, self._store, socket.gethostname()
+        place = self._placement
+        store = self._store
+        host = socket.gethostname()
         probe_address = store.address or self._trial.place[0]  # a file gives no route
         self._probe_listener = self._probe_listener or listen_for_probes(probe_address)
         return NodeProfile(
-            token=self._token,
+            id=self._id,
             host=host,
             ranks=self._ranks,
             number=place.number,
             serves_store=store.is_host,
             address=store.address,
-            master_addr=place.local_addr or ("" if store.is_near else store.address or host),
+            master_addr=self._address_as_master(),
             probe_address=probe_address,
             probe_port=self._probe_listener.getsockname()[1] if self._probe_listener else 0,
             trial_address=self._trial.place[0],
@@ -110,20 +115,31 @@ class SeveralNodes:
             script_digest=self._command.script_digest(),
         )
 
+    def _address_as_master(self) -> str:
+        """Return where the ranks would find this node as node 0; empty for the store's host."""
+        if self._placement.local_addr:
+            return self._placement.local_addr
+        if self._store.is_near:
+            return ""
+        return self._store.address or socket.gethostname()
+
     def _ticks(self) -> Iterator[float]:
         """Yield the seconds waited so far, again and again. Raise once the store has failed.
 
-        The seconds are counted, since the job may be suspended.
+        A `Deadline` would go on while the job is suspended, so the seconds are counted instead.
         """
-        participant, patience = self._participant, self._placement.read_timeout
-        waited = answered = 0.0
+        participant = self._participant
+        patience = self._placement.read_timeout
+        waited = 0.0
+        last_answer = 0.0
         steps = participant.steps
         while True:
             error = participant.error  # read first, so that the caller sees the last events
             yield waited
             if participant.steps != steps:
-                steps, answered = participant.steps, waited
-            if error is None and waited - answered > patience:
+                steps = participant.steps
+                last_answer = waited
+            if error is None and waited - last_answer > patience:
                 error = RendezvousError(self._store.why_gone(f"no answer for {patience:g} s"))
             if error:
                 self._has_store_failed = True
@@ -140,16 +156,19 @@ class SeveralNodes:
         except RendezvousError as error:
             if self._has_run or self._participant.state.why_closed:
                 raise
-            raise RendezvousError(f"{error}\n{self._placement.reading}".strip()) from None
+            raise RendezvousError(f"{error}\n{self._placement.explanation}".strip()) from None
         layout = self._layout()
-        number, place = layout.node_rank, self._placement
+        number = layout.node_rank
+        place = self._placement
         if place.number not in (None, number) and not (place.is_elastic or self._has_run):
             warn(f"this is node {number}, not {place.number}: the numbers given are not unique.")
         self._has_run = True
         return layout, self._attempt.counts
 
     def _wait_for_attempt(self) -> AttemptState:
-        place, ticks, has_said = self._placement, self._ticks(), False
+        place = self._placement
+        ticks = self._ticks()
+        has_said = False
         while True:
             waited = next(ticks)
             if self._signals.ending:
@@ -165,66 +184,71 @@ class SeveralNodes:
                 self._confirm(attempt)
             if waited > _TIME_IN_SILENCE and not has_said:
                 has_said = True
-                notice = f"waiting for the other nodes at {place.where}. {place.reading}"
+                notice = f"waiting for the other nodes at {place.where}. {place.explanation}"
                 say(f"mlenv run: {notice}".strip())
 
     def _is_member_of_live_attempt(self, state: JobState) -> bool:
         is_live = state.phase in (JobPhase.CONFIRMING, JobPhase.RUNNING)
-        return is_live and state.attempt is not None and state.attempt.is_running(self._token)
+        return is_live and state.attempt is not None and state.attempt.is_running(self._id)
 
     def _check_hope(self, state: JobState, waited: float) -> None:
         """Raise if this node is refused, the job is closed, or the time is up."""
         place = self._placement
         if not self._participant.is_connected:
-            if waited > place.timeout:
+            if waited > place.join_timeout:
                 raise RendezvousError(
-                    f"Gave up after {place.timeout:g} s: nothing answers at {place.where} "
+                    f"Gave up after {place.join_timeout:g} s: nothing answers at {place.where} "
                     f"({self._store.problem}). Start mlenv run on that node, and check the address."
                 )
             return
-        if (me := state.nodes.get(self._token)) and me.refusal:
-            own = f" This node runs: {shlex.join(self._command.words)}"
-            raise ConfigError(me.refusal + ("" if self._command.is_count_given else own))
+        me = state.nodes.get(self._id)
+        if me and me.refusal:
+            self._refusal = me.refusal
+            if self._command.is_count_given:
+                raise ConfigError(me.refusal)
+            raise ConfigError(f"{me.refusal} This node runs: {shlex.join(self._command.words)}")
         if state.why_closed:
             raise RendezvousError(state.why_closed)
-        if waited > place.timeout and not self._is_about_to_begin(state, waited - place.timeout):
+        overtime = waited - place.join_timeout
+        if overtime > 0 and not self._is_about_to_begin(state, overtime):
             raise RendezvousError(
-                f"Gave up after {place.timeout:g} s of waiting for the nodes at {place.where}. "
-                f"{self._meeting.what_is_lacking(state)}. Check that mlenv run has started on "
-                "each, with the same flags."
+                f"Gave up after {place.join_timeout:g} s of waiting for the nodes at "
+                f"{place.where}. {self._meeting.what_is_lacking(state)}. Check that mlenv run has "
+                "started on each, with the same flags."
             )
 
     def _is_about_to_begin(self, state: JobState, overtime: float) -> bool:
         """Enough nodes that came in time still get their last call, and time to confirm."""
         has_enough = len(self._meeting.choose_members(state)) >= self._placement.min_nodes
-        is_in_time = overtime < self._meeting.last_call + self._placement.read_timeout
+        is_in_time = overtime < self._placement.last_call + self._placement.read_timeout
         return has_enough and is_in_time and state.phase is not JobPhase.RUNNING
 
     def _confirm(self, attempt: AttemptState) -> None:
         """Each attempt has a new port, so a node that was frozen cannot get into a later one."""
         self._confirmed = attempt
         members = list(attempt.members.values())
-        number = list(attempt.members).index(self._token)
-        earlier, self._master_port = self._master_port, contextlib.ExitStack()
-        with earlier:
-            port = 0 if number else self._master_port.enter_context(reserve_port(0))
+        number = list(attempt.members).index(self._id)
+        earlier = self._master_port
+        self._master_port = contextlib.ExitStack()
+        with earlier:  # held until now, so that the new port is another
+            port = self._master_port.enter_context(reserve_port(0)) if number == 0 else 0
 
         neighbour = members[(number + 1) % len(members)]
-        if _spans_machines(attempt) and neighbour.token not in self._is_cut_off_from:
-            self._is_cut_off_from[neighbour.token] = is_cut_off(
+        if _spans_machines(attempt) and neighbour.id not in self._is_cut_off_from:
+            self._is_cut_off_from[neighbour.id] = is_cut_off(
                 neighbour.trial_address, neighbour.trial_port, TIME_TO_TRY_HOST
             )
-        has_failed = self._is_cut_off_from.get(neighbour.token, False)
-        self._participant.post(events.Confirmed(self._token, attempt.id, port, has_failed))
+        has_failed = self._is_cut_off_from.get(neighbour.id, False)
+        self._participant.post(events.Confirmed(self._id, attempt.id, port, has_failed))
 
     def _layout(self) -> Layout:
         attempt = self._attempt
         members = list(attempt.members.values())
         return Layout(
             sizes=[member.ranks for member in members],
-            node_rank=list(attempt.members).index(self._token),
+            node_rank=list(attempt.members).index(self._id),
             master_addr=members[0].master_addr or self._placement.host,
-            master_port=attempt.confirmed[members[0].token].master_port,
+            master_port=attempt.confirmed[members[0].id].master_port,
             run_id=self._participant.state.run_id,
             interface=self._interface() if _spans_machines(attempt) else None,
         )
@@ -239,17 +263,18 @@ class SeveralNodes:
 
     @contextlib.contextmanager
     def watch(self, ranks: RankControls) -> Iterator[None]:
-        attempt, is_over = self._attempt, threading.Event()
+        attempt = self._attempt
+        is_over = threading.Event()
 
         def run() -> None:
             while not is_over.wait(_WATCH_INTERVAL):
                 if ranks.is_failing():
                     # If a signal to every process has killed the rank, that must be told first.
                     if not is_over.wait(system.SAME_SIGNAL_SECONDS):
-                        self._participant.post(events.Failing(self._token, attempt.id))
+                        self._participant.post(events.Failing(self._id, attempt.id))
                     return
                 with self._participant.lock:
-                    must_end = attempt.must_end(self._token)
+                    must_end = attempt.must_end(self._id)
                     has_lost_ranks = attempt.has_lost_ranks
                 if must_end:
                     ranks.end()
@@ -267,8 +292,9 @@ class SeveralNodes:
     # Concluding
 
     def conclude(self, report: NodeReport) -> Verdict:
-        attempt, earlier_signals = self._attempt, len(self._signals.ending)
-        self._participant.post(events.Ended(self._token, attempt.id, report))
+        attempt = self._attempt
+        earlier_signals = len(self._signals.ending)
+        self._participant.post(events.Ended(self._id, attempt.id, report))
         ticks = self._ticks()
         while True:
             try:
@@ -280,18 +306,19 @@ class SeveralNodes:
                     return attempt.verdict
                 if len(self._signals.ending) > earlier_signals:
                     return Verdict(attempt.cause() or report.cause)
-                if waited > self._patience() and not attempt.is_running(self._token):
+                if waited > self._patience() and not attempt.is_running(self._id):
                     return self._verdict_without_waiting()
 
     def _patience(self) -> float:
         """Return how long to wait for the other nodes' ranks. A restart is worth a longer wait."""
         may_restart = not (self._signals.ending or self._participant.state.why_closed)
         if self._attempt.is_disturbed and may_restart:
-            return max(self._exit_barrier_timeout, self._placement.timeout)
+            return max(self._exit_barrier_timeout, self._placement.join_timeout)
         return self._exit_barrier_timeout
 
     def _verdict_without_waiting(self) -> Verdict:
-        attempt, running = self._attempt, self._attempt.running()
+        attempt = self._attempt
+        running = attempt.running()
         waited = f"waited {self._patience():g} s for {attempt.name(running)}"
         if not self._signals.ending:
             why = f"The mlenv run on {socket.gethostname()} has {waited}, and left."
@@ -305,10 +332,10 @@ class SeveralNodes:
         """Judge by what this node knows. No other can be heard, and nothing can restart."""
         attempt = self._attempt
         with self._participant.lock:
-            hosts = [token for token in attempt.running() if attempt.members[token].serves_store]
+            server = attempt.running_store_node()
             causes = [cause for cause in (attempt.cause(), report.cause) if cause]
-            if hosts and hosts != [self._token]:
-                causes.append(attempt.loss_of(hosts))
+            if server and server != self._id:
+                causes.append(attempt.loss_of([server]))
         if report.was_cut_short and not causes:
             causes.append(Cause(Reason.CONSEQUENCE, 0, 1, "the ranks were ended for another node"))
         return judge(attempt.change or min(causes, default=None), attempt.counts, why)
@@ -319,7 +346,8 @@ class SeveralNodes:
         participant = self._participant
         participant.may_join = False
         if participant.is_connected and not self._has_store_failed:
-            participant.post(events.Left(self._token, why))
+            # The error for a refusal has this node's command in it, which may hold a secret.
+            participant.post(events.Left(self._id, self._refusal or why))
             poll(lambda: participant.has_left or participant.error, _TIME_FOR_LAST_WORDS)
         if not self._store.is_host:
             return

@@ -1,4 +1,4 @@
-"""A job whose Nth argument says what goes wrong in its Nth round, as `crash@1` does for rank 1.
+"""A job whose Nth argument says what goes wrong in its Nth attempt, as `crash@1` does for rank 1.
 
 It uses plain torch, unless it needs the watch for stalls.
 """
@@ -15,20 +15,21 @@ import torch.distributed as dist
 
 from mlenv import env
 
-number, rank = env.get_restart_count(), env.get_rank()
+number = env.get_restart_count()
+rank = env.get_rank()
 fault, _, culprit = "".join(sys.argv[1 + number : 2 + number]).partition("@")
 
 
-def status_of(pid):
-    """Return a process's state and its parent."""
+def is_running(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
-        return "Z", None
+        return False
 
 
 def total(value):
-    dist.all_reduce(tensor := torch.tensor([int(value)]))
+    tensor = torch.tensor([int(value)])
+    dist.all_reduce(tensor)
     return tensor.item()
 
 
@@ -44,10 +45,9 @@ if fault == "slow":  # keeps the restart waiting
     signal.signal(signal.SIGTERM, lambda *_: Path("ending").touch())
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 earlier = " ".join(path.read_text() for path in Path().glob(f"pids-{number - 1}-*")).split()
-assert all(status_of(pid)[0] == "Z" for pid in earlier), "a process of the last round still runs"
+assert not any(map(is_running, earlier)), "a process of the last attempt still runs"
 child = subprocess.Popen(["sleep", "600"])
 Path(f"pids-{number}-{rank}").write_text(f"{os.getpid()} {child.pid}")
-Path(f"launcher-{rank}").write_text(status_of(status_of(os.getppid())[1])[1])
 
 if fault in ("stall", "freeze"):
     env.init(stall_warning=0.5, stall_limit=2)
@@ -73,7 +73,8 @@ elif fault == "slow":
     wait_for("go")
 if fault != "late":
     total(1)
-child.kill(), child.wait()
+child.kill()
+child.wait()
 if torch.__version__ < "2.10":
     time.sleep(0.2)  # there gloo's destructor deadlocks with a thread that still frees a tensor
 dist.destroy_process_group()
