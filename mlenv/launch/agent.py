@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import functools
 import os
@@ -12,14 +13,14 @@ import socket
 from mlenv.core.log import debug
 from mlenv.errors import MlenvError, RendezvousError
 from mlenv.launch.attempts import (
-    Cause,
     Interrupted,
     NodeReport,
     Nodes,
     RankControls,
-    Reason,
     RestartCounts,
     Verdict,
+    exit_status,
+    is_failure,
 )
 from mlenv.launch.flags import BadValue, Flags
 from mlenv.launch.launcher_signals import LauncherSignals
@@ -29,7 +30,7 @@ from mlenv.launch.plan import Plan
 from mlenv.launch.processes import system, zygote
 from mlenv.launch.processes.caller import launch
 from mlenv.launch.processes.console import Console
-from mlenv.launch.processes.failure import Failure
+from mlenv.launch.processes.failure import Failure, Reason
 from mlenv.launch.processes.folder import CANNOT_MEET, FAILING, new_folder
 from mlenv.launch.processes.layout import Layout
 from mlenv.launch.processes.local_job import LocalJob
@@ -114,7 +115,7 @@ class _Agent:
         self._console = console
         self._signals = signals
         self._ranks_store = contextlib.ExitStack()
-        self._restarts_for: Cause | None = None
+        self._restarts_for: Failure | None = None
         self._status = 0
         self._error = ""  # with which this node ends
 
@@ -149,7 +150,7 @@ class _Agent:
                 raise
             self._error = str(error)
             self._console.say(f"cannot restart. {error}")
-            return self._leave_with(self._restarts_for.status)
+            return self._leave_with(exit_status(self._restarts_for))
         return _Stage.RUNNING
 
     def _run_ranks(self) -> _Stage:
@@ -186,9 +187,9 @@ class _Agent:
             return self._leave_after(verdict)
 
         cause = self._restarts_for = verdict.cause
-        if cause.is_failure:
+        if is_failure(cause):
             _, failures, max_restarts = verdict.next_counts
-            self._console.say(f"restart {failures} of {max_restarts}: {cause.text}{cause.details}")
+            self._console.say(f"restart {failures} of {max_restarts}: {_in_full(cause)}")
         else:
             self._console.say(f"restarting the ranks, since {cause.text}.")
         return _Stage.MEETING
@@ -196,27 +197,30 @@ class _Agent:
     def _leave_after(self, verdict: Verdict) -> _Stage:
         cause = verdict.cause
         if cause and cause.text not in verdict.remark:
-            is_spent = cause.is_failure and self._counts.failures >= self._counts.max_restarts > 0
-            self._console.say("no restart is left: " * is_spent + cause.text + cause.details)
+            is_spent = is_failure(cause) and self._counts.failures >= self._counts.max_restarts > 0
+            self._console.say(
+                f"no restart is left: {_in_full(cause)}" if is_spent else _in_full(cause)
+            )
         if verdict.remark:
             self._console.say(verdict.remark)
-        return self._leave_with(cause.status if cause else self._console.status)
+        return self._leave_with(exit_status(cause) if cause else self._console.status)
 
     def _leave_after_signal(self, verdict: Verdict) -> _Stage:
         """Status 0 means that the ranks have stopped as they were asked to."""
-        has_failed = verdict.cause is not None and verdict.cause.is_failure
+        has_failed = verdict.cause is not None and is_failure(verdict.cause)
         cause = verdict.cause if has_failed else self._report.cause
         if cause is None and verdict.cause and self._report.was_cut_short:
             return self._leave_with(128 + self._signals.ending[0])
         if cause:
-            self._console.say(cause.text + cause.details)
-        return self._leave_with(cause.status if cause else self._console.status)
+            self._console.say(_in_full(cause))
+        return self._leave_with(exit_status(cause) if cause else self._console.status)
 
     def _leave_with(self, status: int) -> _Stage:
         self._status = status
         return _Stage.LEAVING
 
-    def _explain(self, failure: Failure, job: LocalJob) -> Cause:
+    def _explain(self, failure: Failure, job: LocalJob) -> Failure:
+        """Return a rank's failure as the other nodes need it: they know no local numbers."""
         assert failure.index is not None
         rank = self._layout.ranks[failure.index]
         place = f" on {socket.gethostname()}" if len(self._layout.sizes) > 1 else ""
@@ -224,10 +228,9 @@ class _Agent:
         reason = self._reason_for(failure)
         if reason is Reason.EARLY_WARNING:
             text += " before it had a handler"
-        status = failure.status if failure.status > 0 else 128 - failure.status
         is_hidden = job.ranks[failure.index].prefixes[1] is None
-        details = f"\n{failure.traceback}".rstrip() if is_hidden else ""
-        return Cause(reason, failure.time, status, text, details)
+        traceback = failure.traceback if is_hidden else ""
+        return dataclasses.replace(failure, reason=reason, text=text, traceback=traceback)
 
     def _reason_for(self, failure: Failure) -> Reason:
         if failure.reason is Reason.STALL:
@@ -241,3 +244,7 @@ class _Agent:
 
     def _has_died_of_warning(self, failure: Failure) -> bool:
         return -failure.status in self._signals.fresh_warnings
+
+
+def _in_full(cause: Failure) -> str:
+    return f"{cause.text}\n{cause.traceback}".rstrip()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from mlenv.launch.processes.failure import Reason as Reason
+from mlenv.launch.processes.failure import Failure, Reason, cause_first
 from mlenv.launch.processes.layout import Layout
 
 
@@ -24,27 +24,32 @@ class RestartCounts(NamedTuple):
 _FREE_OF_CHARGE = (Reason.EARLY_WARNING, Reason.NODE_LEFT, Reason.NODE_CAME)
 
 
-@dataclass(frozen=True, order=True)
-class Cause:
-    """What has ended an attempt. Of several, the least is the one to tell."""
+def is_failure(cause: Failure) -> bool:
+    """Tell whether something has gone wrong. Only then does a restart count against the limit."""
+    return cause.reason not in _FREE_OF_CHARGE
 
-    reason: Reason
-    time: float
-    status: int  # to exit with, if no attempt follows
-    text: str
-    details: str = ""  # the traceback of a rank that the console does not show
 
-    @property
-    def is_failure(self) -> bool:
-        """Tell whether a restart for it counts against --max-restarts."""
-        return self.reason not in _FREE_OF_CHARGE
+def exit_status(cause: Failure) -> int:
+    """Return the status for a job that ends with this, as a shell would give it."""
+    return 128 + cause.killed_by if cause.killed_by else cause.status
+
+
+def node_failure(reason: Reason, text: str, status: int = 1) -> Failure:
+    """Return a cause that is no rank's. It has no time, so it outranks a rank's of that reason."""
+    return Failure(reason, time=0.0, status=status, text=text)
+
+
+def main_cause(causes: Iterable[Failure | None]) -> Failure | None:
+    """Return the one that explains the others."""
+    ordered = cause_first(cause for cause in causes if cause)
+    return ordered[0] if ordered else None
 
 
 @dataclass(frozen=True)
 class NodeReport:
     """How one node's ranks have ended."""
 
-    cause: Cause | None
+    cause: Failure | None
     was_cut_short: bool = False  # they were told to end for another node's sake
     ran_to_end: bool = False  # see `Outcome`
 
@@ -53,16 +58,16 @@ class NodeReport:
 class Verdict:
     """How an attempt has ended for the whole job."""
 
-    cause: Cause | None  # None if the job has finished
+    cause: Failure | None  # None if the job has finished
     next_counts: RestartCounts | None = None  # None if no attempt follows
     remark: str = ""  # for the user, where the cause does not tell why none follows
 
 
-def judge(cause: Cause | None, counts: RestartCounts, why_closed: str = "") -> Verdict:
+def judge(cause: Failure | None, counts: RestartCounts, why_closed: str = "") -> Verdict:
     """Decide whether another attempt follows. `why_closed` rules that out."""
     if cause is None:
         return Verdict(None)
-    failures = counts.failures + 1 if cause.is_failure else counts.failures
+    failures = counts.failures + 1 if is_failure(cause) else counts.failures
     if failures > counts.max_restarts:
         return Verdict(cause)
     if why_closed:

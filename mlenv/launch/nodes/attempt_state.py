@@ -6,8 +6,16 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from mlenv.core.wording import listed, name_ranks
-from mlenv.launch.attempts import Cause, NodeReport, Reason, RestartCounts, Verdict, judge
+from mlenv.launch.attempts import (
+    NodeReport,
+    RestartCounts,
+    Verdict,
+    judge,
+    main_cause,
+    node_failure,
+)
 from mlenv.launch.nodes.events import Confirmed, NodeProfile
+from mlenv.launch.processes.failure import Failure, Reason
 
 
 @dataclass
@@ -21,14 +29,14 @@ class AttemptState:
 
     # A node's coming or leaving, if nothing had gone wrong before. It ends ranks, whose peers then
     # fail in many ways. None of those failures is the cause.
-    change: Cause | None = None
-    leavers: dict[str, Cause] = field(default_factory=dict)  # signalled while their ranks ran
+    change: Failure | None = None
+    leavers: dict[str, Failure] = field(default_factory=dict)  # signalled while their ranks ran
     has_leaver_gone: bool = False
     failing: set[str] = field(default_factory=set)
 
     reports: dict[str, NodeReport] = field(default_factory=dict)
     finished: set[str] = field(default_factory=set)  # their ranks have done all their work
-    missing: dict[str, Cause] = field(default_factory=dict)  # gone without a report
+    missing: dict[str, Failure] = field(default_factory=dict)  # gone without a report
     in_doubt: set[str] = field(default_factory=set)  # of those, the ones that may be alive
     verdict: Verdict | None = None
 
@@ -72,7 +80,7 @@ class AttemptState:
         has_newcomer = self.change is not None and self.change.reason is Reason.NODE_CAME
         return bool(self.missing or self.failing or self.has_leaver_gone or has_newcomer)
 
-    def note_signal(self, node: str, cause: Cause) -> None:
+    def note_signal(self, node: str, cause: Failure) -> None:
         if not self.is_disturbed:
             self.change = cause
         self.leavers[node] = cause
@@ -86,12 +94,12 @@ class AttemptState:
         elif report.ran_to_end or not may_have_stopped:
             self.finished.add(node)
 
-    def cause(self) -> Cause | None:
+    def cause(self) -> Failure | None:
         """Return the best explanation so far of why the attempt does not finish."""
         if self.change:
             return self.change
         causes = [report.cause for report in self.reports.values() if report.cause]
-        return min([*causes, *self.missing.values(), *self.leavers.values()], default=None)
+        return main_cause([*causes, *self.missing.values(), *self.leavers.values()])
 
     def decide(self, why_closed: str) -> Verdict:
         """Return the verdict, once the attempt has ended."""
@@ -102,8 +110,8 @@ class AttemptState:
             return judge(self.loss_of(self.in_doubt), self.counts, why)
         return judge(self.cause(), self.counts, why_closed)
 
-    def loss_of(self, nodes: Collection[str]) -> Cause:
-        return Cause(Reason.LOST_NODE, 0, 1, f"lost {self.name(nodes)}")
+    def loss_of(self, nodes: Collection[str]) -> Failure:
+        return node_failure(Reason.LOST_NODE, f"lost {self.name(nodes)}")
 
     def name(self, nodes: Collection[str]) -> str:
         """Return `nodes 1-2 (node02, node03)`."""

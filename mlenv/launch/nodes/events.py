@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from mlenv.core.wording import listed
-from mlenv.launch.attempts import Cause, NodeReport, Reason
+from mlenv.launch.attempts import (
+    NodeReport,
+)
+from mlenv.launch.processes.failure import Failure, Reason
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,7 @@ JobEvent = (
     | Lost
     | Closed
 )
-_TYPES = {kind.__name__: kind for kind in (*get_args(JobEvent), NodeProfile, NodeReport, Cause)}
+_TYPES = {kind.__name__: kind for kind in (*get_args(JobEvent), NodeProfile, NodeReport, Failure)}
 
 
 def describe(event: JobEvent, names: Mapping[str, str]) -> str:
@@ -195,11 +198,13 @@ def decode(text: bytes) -> JobEvent:
 
 def _to_json(item: Any) -> dict[str, object]:
     fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+    if isinstance(item, Failure):
+        del fields["exception"]  # a pickle, which no script's rank leaves
     return {"type": type(item).__name__, **fields}
 
 
 def _from_json(fields: dict[str, Any]) -> object:
     kind = _TYPES[fields.pop("type")]
-    if kind is Cause:
+    if kind is Failure:
         fields["reason"] = Reason(fields["reason"])
     return kind(**fields)

@@ -8,11 +8,15 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from mlenv.launch.attempts import Cause, Reason, RestartCounts
+from mlenv.launch.attempts import (
+    RestartCounts,
+    node_failure,
+)
 from mlenv.launch.nodes import events
 from mlenv.launch.nodes.attempt_state import AttemptState
 from mlenv.launch.nodes.events import JobEvent, NodeProfile
 from mlenv.launch.processes import system
+from mlenv.launch.processes.failure import Reason
 
 
 class JobPhase(enum.Enum):
@@ -84,7 +88,7 @@ class JobState:
             self.phase = JobPhase.MEETING
         elif self.phase is JobPhase.RUNNING and not (attempt.is_disturbed or attempt.reports):
             text = f"another node has come ({node.profile.host})"
-            attempt.change = Cause(Reason.NODE_CAME, 0, 1, text)
+            attempt.change = node_failure(Reason.NODE_CAME, text)
 
     def _refuse(self, node_ids: list[str], why: str) -> None:
         for node_id in self.nodes.keys() & node_ids:
@@ -128,7 +132,7 @@ class JobState:
         text = f"mlenv run on {profile.host} got {system.signal_name(number)}"
         attempt = self.running_attempt()
         if attempt and attempt.is_running(profile.id):
-            attempt.note_signal(profile.id, Cause(Reason.NODE_LEFT, 0, 128 + number, text))
+            attempt.note_signal(profile.id, node_failure(Reason.NODE_LEFT, text, 128 + number))
         if profile.serves_store:
             self._close(f"The {text}, and it serves the nodes' store.")
         elif self._is_needed(node) and (self.run_id or not profile.can_be_replaced):
@@ -139,15 +143,15 @@ class JobState:
         profile = node.profile
         text = f"mlenv run on {profile.host} has ended"
         if why:
+            text += f": {why.removesuffix('.')}"
             self.given_up.add(profile.number)
         if attempt := self.running_attempt():
             if attempt.is_running(profile.id):
-                details = f": {why}" if why else ""
-                attempt.missing[profile.id] = Cause(Reason.FAILURE, 0, 1, text, details)
+                attempt.missing[profile.id] = node_failure(Reason.FAILURE, text)
             elif profile.id in attempt.leavers and profile.id not in attempt.finished:
                 attempt.has_leaver_gone = True
         if profile.serves_store or (self._is_needed(node) and not profile.can_be_replaced):
-            self._close(f"The {text}. {why}".strip())
+            self._close(f"The {text}.")
         self._withdraw(profile.id)
 
     def _note_loss(self, node: KnownNode, is_dead: bool) -> None:

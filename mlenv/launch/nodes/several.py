@@ -15,14 +15,14 @@ from mlenv.core.threads import say, start_thread
 from mlenv.core.waiting import poll
 from mlenv.errors import ConfigError, MlenvError, RendezvousError, warn
 from mlenv.launch.attempts import (
-    Cause,
     Interrupted,
     NodeReport,
     RankControls,
-    Reason,
     RestartCounts,
     Verdict,
     judge,
+    main_cause,
+    node_failure,
 )
 from mlenv.launch.launcher_signals import LauncherSignals
 from mlenv.launch.nodes import events
@@ -37,6 +37,7 @@ from mlenv.launch.nodes.participant import Participant
 from mlenv.launch.placement import Several
 from mlenv.launch.ports import reserve_port
 from mlenv.launch.processes import system
+from mlenv.launch.processes.failure import Reason
 from mlenv.launch.processes.layout import Layout, new_run_id
 from mlenv.rendezvous.network import TIME_TO_TRY_HOST, InterfaceTrial, is_cut_off
 
@@ -337,8 +338,8 @@ class SeveralNodes:
             if server and server != self._id:
                 causes.append(attempt.loss_of([server]))
         if report.was_cut_short and not causes:
-            causes.append(Cause(Reason.CONSEQUENCE, 0, 1, "the ranks were ended for another node"))
-        return judge(attempt.change or min(causes, default=None), attempt.counts, why)
+            causes.append(node_failure(Reason.CONSEQUENCE, "the ranks were ended for another node"))
+        return judge(attempt.change or main_cause(causes), attempt.counts, why)
 
     # Leaving
 
