@@ -10,26 +10,34 @@ from mlenv import env
 
 
 def run_rank(rank: int, world_size: int, port: int) -> None:
-    env.set_dist(rank, rank, world_size, world_size, "127.0.0.1", port)
+    """Tell this process who it is, and train. All ranks are on this machine."""
+    env.set_dist(
+        rank=rank,
+        local_rank=rank,
+        world_size=world_size,
+        local_world_size=world_size,
+        master_addr="127.0.0.1",
+        master_port=port,
+    )
     train.main()
 
 
 def launch(world_size: int) -> int:
+    """Start the ranks. Return 0 once all have finished, or 1 as soon as one has failed."""
     port = env.get_random_port()
     context = multiprocessing.get_context("spawn")
-    running = [
-        context.Process(target=run_rank, args=(rank, world_size, port), daemon=True)
-        for rank in range(world_size)
-    ]
-    for process in running:
+    running = {}
+    for rank in range(world_size):
+        process = context.Process(target=run_rank, args=(rank, world_size, port), daemon=True)
         process.start()
+        running[process.sentinel] = process
+
     while running:
-        ended = wait([process.sentinel for process in running])
-        for process in [process for process in running if process.sentinel in ended]:
+        for sentinel in wait(list(running)):
+            process = running.pop(sentinel)
             process.join()
-            if process.exitcode:
+            if process.exitcode != 0:
                 return 1  # the others are daemons, and end with this process
-            running.remove(process)
     return 0
 
 

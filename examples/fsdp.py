@@ -24,7 +24,10 @@ CHECKPOINTS = env.declare("CHECKPOINTS", Path, default="checkpoints", same_on_al
 
 
 def make_loader(first_step: int) -> DataLoader:
-    """A batch depends only on its step and rank, so a resumed run sees the same ones."""
+    """Load the batches from `first_step` on.
+
+    A batch depends only on its step and rank, so a resumed run sees the same ones.
+    """
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randn(840, 8, generator=generator)
     indices = torch.randint(840, (STEPS.get(), env.get_world_size(), 20), generator=generator)
@@ -34,7 +37,7 @@ def make_loader(first_step: int) -> DataLoader:
 
 
 def save(model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> None:
-    """A checkpoint gets its name only when it is whole."""
+    """Write a checkpoint. It gets its name only when it is whole."""
     weights, moments = get_state_dict(model, optimizer)
     unfinished = CHECKPOINTS.get() / "unfinished"
     with env.master_first():
@@ -46,8 +49,10 @@ def save(model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> None:
 
 
 def resume(model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
+    """Load the latest checkpoint, and return its step, or 0 if there is none."""
     steps = [int(path.name.removeprefix("step-")) for path in CHECKPOINTS.get().glob("step-*")]
-    if step := env.broadcast(max(steps, default=0)):
+    step = env.broadcast(max(steps, default=0))  # rank 0's, so that all load the same one
+    if step > 0:
         weights, moments = get_state_dict(model, optimizer)
         state = {"model": weights, "optimizer": moments}
         dcp.load(state, checkpoint_id=CHECKPOINTS.get() / f"step-{step}")

@@ -19,7 +19,10 @@ CHECKPOINT = env.declare("CHECKPOINT", Path, default=Path("checkpoint.pt"), same
 
 
 def make_loader(first_step: int) -> DataLoader:
-    """A batch depends only on its step and rank, so a resumed run sees the same ones."""
+    """Load the batches from `first_step` on.
+
+    A batch depends only on its step and rank, so a resumed run sees the same ones.
+    """
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randn(840, 8, generator=generator)
     indices = torch.randint(840, (STEPS.get(), env.get_world_size(), 20), generator=generator)
@@ -30,6 +33,7 @@ def make_loader(first_step: int) -> DataLoader:
 
 @env.master_only
 def save(state: dict) -> None:
+    """Write the checkpoint. It gets its name only when it is whole."""
     unfinished = CHECKPOINT.get().with_suffix(".part")
     torch.save(state, unfinished)
     os.replace(unfinished, CHECKPOINT.get())
@@ -58,9 +62,8 @@ def main() -> None:
             optimizer.step()
             step += 1
             if step % 50 == 1:
-                env.print_master(
-                    f"step {step}: loss {env.all_reduce(loss, 'mean'):.4f}", flush=True
-                )
+                mean = env.all_reduce(loss, "mean")
+                env.print_master(f"step {step}: loss {mean:.4f}", flush=True)
             if env.should_stop(step):
                 break
 
