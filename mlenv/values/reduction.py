@@ -9,24 +9,27 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
 import numbers
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from mlenv.core.wording import listed, who_has
 from mlenv.runtime import torch
 from mlenv.values import dtensors
+from mlenv.values.arithmetic import (
+    EXTREMES,
+    Path,
+    as_result,
+    combine_by_torch,
+    combine_in_python,
+    reduce_tensors,
+)
 from mlenv.values.pickling import PickledObject, unpickle_all
 from mlenv.values.transport import Peers
 
 _OPS = ("sum", "mean", "min", "max")
-_EXTREMES = ("min", "max")
 _EXACT_IN_A_FLOAT = 2**53
-_LOW_HALF, _SIGN = 2**32 - 1, -(2**63)
-Path = tuple[Hashable, ...]  # the keys and indices that lead to a leaf
 
 
 class Leaf(NamedTuple):
@@ -58,15 +61,18 @@ def reduce(value: object, op: str, peers: Peers) -> object:
     dtypes = {path: _result_type(path, column, op, peers) for path, column in leaves.items()}
     try:
         if is_alike:
-            totals = _combine_by_torch([column[0].number for column in singles.values()], op, peers)
+            totals = combine_by_torch([column[0].number for column in singles.values()], op, peers)
         else:
-            totals = [_combine([leaf.number for leaf in column], op) for column in singles.values()]
+            totals = [
+                combine_in_python([leaf.number for leaf in column], op)
+                for column in singles.values()
+            ]
         results: dict[Path, object] = {
-            path: _as_result(total, dtypes[path], tensors.get(path))
+            path: as_result(total, dtypes[path], tensors.get(path))
             for path, total in zip(singles, totals, strict=True)
         }
         larger = {path: dtype for path, dtype in dtypes.items() if dtype and path not in singles}
-        results |= _reduce_tensors(tensors, larger, op, peers)
+        results |= reduce_tensors(tensors, larger, op, peers)
     except OverflowError as error:  # all ranks have the same totals, so all get here
         raise peers.error(
             f"the {op} is too large for its type ({error}). Pass Python ints on all ranks, "
@@ -128,7 +134,7 @@ def _describe(value: object, op: str) -> tuple[Description, dict[Path, torch.Ten
 
 def _form(mine: Description, size: int) -> str:
     """Return what must be equal for torch to combine the values; empty if Python has to."""
-    limit = _EXACT_IN_A_FLOAT // (1 if mine.op in _EXTREMES else size)
+    limit = _EXACT_IN_A_FLOAT // (1 if mine.op in EXTREMES else size)
     is_exact = all(
         type(number) is float or (type(number) in (int, bool) and abs(number) <= limit)
         for number, _, _ in mine.leaves.values()
@@ -185,127 +191,6 @@ def _result_type(path: Path, leaves: Sequence[Leaf], op: str, peers: Peers) -> t
     except RuntimeError:
         kinds = " and ".join(map(str, dtypes))
         raise peers.error(f"{_name(path)} mixes {kinds}. Give every rank one dtype") from None
-    if dtype.is_floating_point or op in _EXTREMES:
+    if dtype.is_floating_point or op in EXTREMES:
         return dtype
     return torch.float64 if op == "mean" else torch.int64
-
-
-# Single numbers
-
-
-def _combine(terms: Sequence[float], op: str) -> float:
-    if nans := [term for term in terms if term != term]:
-        return nans[0]  # Python's own min and max would drop it or not, depending on its rank
-    if op in _EXTREMES:
-        return _as_widest_type(min(terms) if op == "min" else max(terms), terms)
-    total = sum(terms) if op == "sum" else sum(terms) / len(terms)
-    if not isinstance(total, float) or math.isfinite(total):
-        return total
-    scale = _safe_scale(len(terms))
-    scaled = sum(term * scale for term in terms)
-    return scaled / (scale if op == "sum" else scale * len(terms))
-
-
-def _as_widest_type(extreme: float, terms: Sequence[float]) -> float:
-    """Return `extreme` in a type that does not depend on which rank had it."""
-    if any(isinstance(term, float) for term in terms):
-        return float(extreme)
-    if isinstance(extreme, bool) and not all(isinstance(term, bool) for term in terms):
-        return int(extreme)
-    return extreme
-
-
-def _safe_scale(count: int) -> float:
-    """Return a factor after which `count` floats add up without overflow.
-
-    It is a power of two, which rounds only the tiniest numbers. For their sake it is used only
-    where the plain sum is not finite.
-    """
-    return 0.5 ** count.bit_length()
-
-
-def _combine_by_torch(own: Sequence[float], op: str, peers: Peers) -> list[float]:
-    """Every rank has numbers of the same types, whose results a float holds exactly."""
-    flat = torch.tensor(own, dtype=torch.float64, device=peers.device())
-    totals: list[float] = _reduce_floats(flat, op, peers).tolist()
-    if op == "mean":
-        return totals
-    kinds = [int if op == "sum" and type(number) is bool else type(number) for number in own]
-    return [kind(total) for kind, total in zip(kinds, totals, strict=True)]
-
-
-def _as_result(total: float, dtype: torch.dtype | None, own: torch.Tensor | None) -> object:
-    """`dtype` is that of the ranks with a tensor. The others get an equal Python number."""
-    if dtype is None:
-        return total
-    if dtype == torch.int64 and not _SIGN <= total < -_SIGN:
-        raise OverflowError(f"{total} in int64")
-    total = float(total) if dtype.is_floating_point else total
-    return total if own is None else own.new_tensor(total, dtype=dtype)
-
-
-# Tensors with dimensions
-
-
-def _reduce_tensors(
-    tensors: Mapping[Path, torch.Tensor], dtypes: Mapping[Path, torch.dtype], op: str, peers: Peers
-) -> dict[Path, torch.Tensor]:
-    """Take one collective for each of three wide types, in which half precision does not round."""
-    if not dtypes:
-        return {}
-
-    batches = defaultdict(list)
-    for path, dtype in dtypes.items():
-        wide = torch.float64 if dtype == torch.float64 else torch.float32
-        batches[wide if dtype.is_floating_point else torch.int64].append(path)
-    # Ranks may hold theirs on different kinds of device, so where they are cannot decide.
-    device = peers.device(prefer_own=True) if peers.size > 1 else tensors[next(iter(dtypes))].device
-    results = {}
-    for wide, paths in batches.items():
-        own = [tensors[path].detach() for path in paths]
-        flat = torch.cat([tensor.to(device, wide).flatten() for tensor in own])
-        if wide.is_floating_point:
-            flat = _reduce_floats(flat, op, peers)
-        else:
-            is_uint64 = [torch.full([t.numel()], t.dtype == torch.uint64) for t in own]
-            flat = _reduce_integers(flat, torch.cat(is_uint64).to(device), op, peers)
-        parts = torch.split(flat, [tensor.numel() for tensor in own])
-        for path, tensor, part in zip(paths, own, parts, strict=True):
-            results[path] = part.to(tensor.device, dtypes[path]).view(tensor.shape)
-    return results
-
-
-def _reduce_floats(flat: torch.Tensor, op: str, peers: Peers) -> torch.Tensor:
-    if op not in _EXTREMES:
-        return _add_floats(flat, peers.size if op == "mean" else 1, peers)
-    # A backend may drop a NaN, so a second row says where there is one.
-    nans = flat.isnan().to(flat.dtype) * (1 if op == "max" else -1)
-    flat, nans = peers.reduce(torch.stack([flat, nans]), op)
-    return flat.masked_fill(nans != 0, float("nan"))
-
-
-def _add_floats(flat: torch.Tensor, divisor: int, peers: Peers) -> torch.Tensor:
-    """Return the ranks' sum over `divisor`, even where the sum overflows on its way."""
-    total = peers.reduce(flat.clone(), "sum").div_(divisor)
-    is_finite = total.isfinite()
-    if is_finite.all():  # all ranks have the same total, and so decide alike
-        return total
-    scale = _safe_scale(peers.size)
-    scaled = peers.reduce(flat * scale, "sum")
-    return torch.where(is_finite, total, scaled / (scale * divisor))
-
-
-def _reduce_integers(
-    flat: torch.Tensor, is_uint64: torch.Tensor, op: str, peers: Peers
-) -> torch.Tensor:
-    """`flat` is int64, in which the upper half of uint64's range has become negative."""
-    if op in _EXTREMES:
-        flip = is_uint64.long() << 63  # which restores the order
-        return peers.reduce(flat ^ flip, op) ^ flip
-    # In halves, so that an overflow shows.
-    high = torch.where(is_uint64, (flat >> 32) & _LOW_HALF, flat >> 32)
-    high, low = peers.reduce(torch.stack([high, flat & _LOW_HALF]), op)
-    high = high + (low >> 32)
-    if ((high < -(2**31)) | (high >= 2**31)).any():
-        raise OverflowError("an element in int64")
-    return torch.bitwise_or(high << 32, low & _LOW_HALF)
