@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
+from mlenv.core.wording import grouped
 from mlenv.runtime import torch
 from mlenv.values.transport import Peers
 
 EXTREMES = ("min", "max")
-_LOW_HALF, _SIGN = 2**32 - 1, -(2**63)
+_LOW_HALF = 2**32 - 1  # a mask for the bits of an int64
 Path = tuple[Hashable, ...]  # the keys and indices that lead to a leaf
 
 
@@ -18,13 +18,16 @@ Path = tuple[Hashable, ...]  # the keys and indices that lead to a leaf
 
 
 def combine_in_python(terms: Sequence[float], op: str) -> float:
-    if nans := [term for term in terms if term != term]:
-        return nans[0]  # Python's own min and max would drop it or not, depending on its rank
+    """Combine one number of each rank. An int stays exact at any size."""
+    for term in terms:
+        if term != term:  # a NaN, which `min` and `max` would drop or not, depending on its rank
+            return term
     if op in EXTREMES:
         return _as_widest_type(min(terms) if op == "min" else max(terms), terms)
     total = sum(terms) if op == "sum" else sum(terms) / len(terms)
     if not isinstance(total, float) or math.isfinite(total):
         return total
+    # The sum may have overflowed only on its way.
     scale = _safe_scale(len(terms))
     scaled = sum(term * scale for term in terms)
     return scaled / (scale if op == "sum" else scale * len(terms))
@@ -49,7 +52,10 @@ def _safe_scale(count: int) -> float:
 
 
 def combine_by_torch(own: Sequence[float], op: str, peers: Peers) -> list[float]:
-    """Every rank has numbers of the same types, whose results a float holds exactly."""
+    """Combine each of this rank's numbers with the other ranks', in one collective.
+
+    Every rank must have numbers of the same types, whose results a float holds exactly.
+    """
     flat = torch.tensor(own, dtype=torch.float64, device=peers.device())
     totals: list[float] = _reduce_floats(flat, op, peers).tolist()
     if op == "mean":
@@ -59,12 +65,13 @@ def combine_by_torch(own: Sequence[float], op: str, peers: Peers) -> list[float]
 
 
 def as_result(total: float, dtype: torch.dtype | None, own: torch.Tensor | None) -> object:
-    """`dtype` is that of the ranks with a tensor. The others get an equal Python number."""
+    """Return `total` as a tensor of `dtype` beside `own`, or without one as an equal number."""
     if dtype is None:
         return total
-    if dtype == torch.int64 and not _SIGN <= total < -_SIGN:
+    if dtype == torch.int64 and not -(2**63) <= total < 2**63:
         raise OverflowError(f"{total} in int64")
-    total = float(total) if dtype.is_floating_point else total
+    if dtype.is_floating_point:
+        total = float(total)
     return total if own is None else own.new_tensor(total, dtype=dtype)
 
 
@@ -74,16 +81,20 @@ def as_result(total: float, dtype: torch.dtype | None, own: torch.Tensor | None)
 def reduce_tensors(
     tensors: Mapping[Path, torch.Tensor], dtypes: Mapping[Path, torch.dtype], op: str, peers: Peers
 ) -> dict[Path, torch.Tensor]:
-    """Take one collective for each of three wide types, in which half precision does not round."""
+    """Combine the tensors at the paths of `dtypes`, into results of those types.
+
+    They are widened first, so that half precision does not round, and all those of one wide type
+    share a collective.
+    """
     if not dtypes:
         return {}
 
-    batches = defaultdict(list)
-    for path, dtype in dtypes.items():
-        wide = torch.float64 if dtype == torch.float64 else torch.float32
-        batches[wide if dtype.is_floating_point else torch.int64].append(path)
-    # Ranks may hold theirs on different kinds of device, so where they are cannot decide.
-    device = peers.device(prefer_own=True) if peers.size > 1 else tensors[next(iter(dtypes))].device
+    batches = grouped((_wide_type(dtype), path) for path, dtype in dtypes.items())
+    if peers.size > 1:
+        # Ranks may hold theirs on different kinds of device, so where they are cannot decide.
+        device = peers.device(prefer_own=True)
+    else:
+        device = tensors[next(iter(dtypes))].device
     results = {}
     for wide, paths in batches.items():
         own = [tensors[path].detach() for path in paths]
@@ -91,7 +102,7 @@ def reduce_tensors(
         if wide.is_floating_point:
             flat = _reduce_floats(flat, op, peers)
         else:
-            is_uint64 = [torch.full([t.numel()], t.dtype == torch.uint64) for t in own]
+            is_uint64 = [torch.full([each.numel()], each.dtype == torch.uint64) for each in own]
             flat = _reduce_integers(flat, torch.cat(is_uint64).to(device), op, peers)
         parts = torch.split(flat, [tensor.numel() for tensor in own])
         for path, tensor, part in zip(paths, own, parts, strict=True):
@@ -99,17 +110,24 @@ def reduce_tensors(
     return results
 
 
+def _wide_type(dtype: torch.dtype) -> torch.dtype:
+    if not dtype.is_floating_point:
+        return torch.int64
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
 def _reduce_floats(flat: torch.Tensor, op: str, peers: Peers) -> torch.Tensor:
     if op not in EXTREMES:
         return _add_floats(flat, peers.size if op == "mean" else 1, peers)
-    # A backend may drop a NaN, so a second row says where there is one.
-    nans = flat.isnan().to(flat.dtype) * (1 if op == "max" else -1)
-    flat, nans = peers.reduce(torch.stack([flat, nans]), op)
-    return flat.masked_fill(nans != 0, float("nan"))
+    # A backend may drop a NaN. So a second row marks each, with a number that beats 0 under `op`.
+    mark = 1 if op == "max" else -1
+    marks = torch.zeros_like(flat).masked_fill(flat.isnan(), mark)
+    flat, marks = peers.reduce(torch.stack([flat, marks]), op)
+    return flat.masked_fill(marks != 0, float("nan"))
 
 
 def _add_floats(flat: torch.Tensor, divisor: int, peers: Peers) -> torch.Tensor:
-    """Return the ranks' sum over `divisor`, even where the sum overflows on its way."""
+    """Return the ranks' sum divided by `divisor`, even where the sum overflows on its way."""
     total = peers.reduce(flat.clone(), "sum").div_(divisor)
     is_finite = total.isfinite()
     if is_finite.all():  # all ranks have the same total, and so decide alike
@@ -122,14 +140,17 @@ def _add_floats(flat: torch.Tensor, divisor: int, peers: Peers) -> torch.Tensor:
 def _reduce_integers(
     flat: torch.Tensor, is_uint64: torch.Tensor, op: str, peers: Peers
 ) -> torch.Tensor:
-    """`flat` is int64, in which the upper half of uint64's range has become negative."""
+    """Combine int64 elements, or raise `OverflowError`.
+
+    Those marked in `is_uint64` were unsigned: the upper half of their range has become negative.
+    """
     if op in EXTREMES:
         flip = is_uint64.long() << 63  # which restores the order
         return peers.reduce(flat ^ flip, op) ^ flip
-    # In halves, so that an overflow shows.
+    # The upper and the lower 32 bits are added apart, so that an overflow shows.
     high = torch.where(is_uint64, (flat >> 32) & _LOW_HALF, flat >> 32)
     high, low = peers.reduce(torch.stack([high, flat & _LOW_HALF]), op)
-    high = high + (low >> 32)
+    high = high + (low >> 32)  # the carry
     if ((high < -(2**31)) | (high >= 2**31)).any():
         raise OverflowError("an element in int64")
     return torch.bitwise_or(high << 32, low & _LOW_HALF)

@@ -27,7 +27,20 @@ if TYPE_CHECKING:
 
 @eager
 def barrier(*, group: ProcessGroup | DeviceMesh | None = None) -> None:
-    """Wait for every rank of the group. Does nothing in a world of one."""
+    """Wait for every rank of the group. In a world of one, do nothing.
+
+    Args:
+        group: A process group or a one-dimensional mesh. By default, all ranks.
+
+    Raises:
+        ConfigError: This rank is not in `group`, or the mesh has several dimensions.
+        NotSetError: There are several ranks, and no process group yet.
+
+    Example:
+        if env.is_master():
+            torch.save(model.state_dict(), path)
+        env.barrier()
+    """
     peers = Peers("barrier()", group)
     if peers.size > 1:
         # Without an index NCCL takes the calling thread's current GPU, which in a new thread is 0.
@@ -49,7 +62,11 @@ def all_reduce(
         op: How the ranks' numbers are combined.
         group: A process group or a one-dimensional mesh. By default, all ranks.
 
+    Returns:
+        The same on every rank. A tensor comes back detached, on the device where it was.
+
     Raises:
+        NotSetError: There are several ranks, and no process group yet.
         ConfigError: On every rank, if keys, shapes or `op` differ, or a leaf is no real number.
 
     Example:
@@ -67,6 +84,7 @@ def all_gather(obj: T, *, group: ProcessGroup | DeviceMesh | None = None) -> lis
         group: A process group or a one-dimensional mesh. By default, all ranks.
 
     Raises:
+        NotSetError: There are several ranks, and no process group yet.
         ConfigError: On every rank, if one cannot pickle or unpickle an object.
 
     Example:
@@ -90,6 +108,7 @@ def broadcast(obj: T, src: int = 0, *, group: ProcessGroup | DeviceMesh | None =
         group: A process group or a one-dimensional mesh. By default, all ranks.
 
     Raises:
+        NotSetError: There are several ranks, and no process group yet.
         ConfigError: On every rank, if `src` is wrong on one, or one cannot pickle or unpickle
             the object.
 
@@ -113,7 +132,7 @@ def broadcast(obj: T, src: int = 0, *, group: ProcessGroup | DeviceMesh | None =
             "Pass a global rank"
         )
 
-    if dtensor_count and not pickled:
+    if dtensor_count and not pickled:  # the source needs this rank's parts of them
         parts = PickledObject(obj).dtensors
         own_dtensors = [each for each in parts if dtensors.is_in_mesh(each.tensor)]
     full_values = dtensors.full_values(own_dtensors, peers) if dtensor_count else {}
@@ -140,7 +159,21 @@ def wait_long(call: str, awaited: Awaited) -> bool:
 
 @contextlib.contextmanager
 def master_first(local: bool = False) -> Iterator[None]:
-    """Run the block on rank 0, or with `local=True` on each local rank 0, before the others."""
+    """Run a `with` block on rank 0 first, and on the other ranks once that has finished.
+
+    Every rank must enter it. In a watched job, the wait for a living rank 0 is no stall.
+
+    Args:
+        local: Let each node's local rank 0 go first, as for a download to the node's own disk.
+
+    Raises:
+        NotSetError: There are several ranks and no process group yet, or with `local`, nothing
+            supplies the local rank.
+
+    Example:
+        with env.master_first():
+            dataset = load_dataset(name)  # rank 0 fills the cache, and the others read it
+    """
     if not has_peers("master_first()"):
         yield
         return

@@ -38,6 +38,8 @@ def _tensor_at(index: int) -> None:
 
 
 class _TensorPickler(pickle.Pickler):
+    """Appends each tensor to `tensors`, and pickles only its index there."""
+
     def __init__(self, file: io.BytesIO, tensors: list[torch.Tensor]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.tensors = tensors
@@ -53,6 +55,8 @@ class _TensorPickler(pickle.Pickler):
 
 
 class _TensorUnpickler(pickle.Unpickler):
+    """Puts `tensors` back where a `_TensorPickler` has left their indices."""
+
     def __init__(self, file: io.BytesIO, tensors: list[torch.Tensor]) -> None:
         super().__init__(file)
         self.tensors = tensors
@@ -75,7 +79,8 @@ class PickledObject:
         self._error = ""
         try:
             _TensorPickler(self._file, self._tensors).dump(obj)
-            if found := [tensor for tensor in self._tensors if is_dtensor(tensor)]:
+            found = [tensor for tensor in self._tensors if is_dtensor(tensor)]
+            if found:
                 names = _names_in(obj)
                 self.dtensors = [Named(names.get(id(each), "obj"), each) for each in found]
         except Exception as error:
@@ -96,13 +101,13 @@ def _names_in(obj: object) -> dict[int, str]:
     """Return by `id()` the way to each part of `obj`: by key, index and attribute."""
     names: dict[int, str] = {}
     waiting = deque([("obj", obj)])
-    for_ids = []  # a mapping may make its items anew, and an id is unique only while one lives
+    kept_alive = []  # a mapping may make its items anew, and a freed item's id is used again
     while waiting:
         name, item = waiting.popleft()
         if id(item) in names:
             continue
         names[id(item)] = name
-        for_ids.append(item)
+        kept_alive.append(item)
         if isinstance(item, Mapping):
             waiting += ((f"{name}[{key!r}]", part) for key, part in item.items())
         elif isinstance(item, list | tuple | deque):

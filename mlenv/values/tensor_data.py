@@ -28,6 +28,8 @@ class _StorageKey(NamedTuple):
 
 
 class _Ordinary(NamedTuple):
+    """A dense tensor of torch's own class: a view of a storage."""
+
     storage: _StorageKey
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -50,7 +52,7 @@ class SavedTensors(NamedTuple):
 
 def save(tensors: Sequence[torch.Tensor]) -> SavedTensors:
     """Copy the tensors' data. A storage is copied once, and only if its views here fill it."""
-    used = Counter[_StorageKey]()
+    used = Counter[_StorageKey]()  # bytes
     for tensor in filter(_is_ordinary, tensors):
         used[_storage_key(tensor)] += tensor.nbytes
 
@@ -63,7 +65,7 @@ def save(tensors: Sequence[torch.Tensor]) -> SavedTensors:
         source = tensor.detach().resolve_conj().resolve_neg()
         key = _storage_key(source)
         if source.nbytes < key.nbytes and used[key] < key.nbytes:
-            source = source.clone()
+            source = source.clone()  # a small slice travels without the rest of its storage
             key = _storage_key(source)
         sources.append(source)
         if key not in saved.storages:

@@ -15,16 +15,19 @@ from mlenv.runtime import dist, torch
 from mlenv.runtime.device import backends_of
 from mlenv.runtime.session import get_device, has_peers
 
-_MARKS = 2**24  # the low bits of a word, which name the call
+_CALL_IDS = 2**24  # how many there are
 
 
-class Headcount(NamedTuple):
-    is_unanimous: bool
-    total: int
+class Tally(NamedTuple):
+    is_unanimous: bool  # all ranks hold the same text
+    total: int  # of their amounts
 
 
 class Peers:
-    """The ranks that make one call together. A group of one exchanges nothing."""
+    """The ranks that make one call together, such as `all_reduce()`.
+
+    Each method that communicates must be called by all of them. A group of one exchanges nothing.
+    """
 
     def __init__(self, call: str, group: dist.ProcessGroup | dist.DeviceMesh | None) -> None:
         self._call = call
@@ -52,7 +55,9 @@ class Peers:
         )
 
     def error(self, problem: str) -> ConfigError:
-        return ConfigError(f"{self._call} at {call_site()}: {problem}.")
+        """Return an error that names the call and the user's line."""
+        # Its check is not "settings": the fault may depend on the data, so a restart may cure it.
+        return ConfigError(f"{self._call} at {call_site()}: {problem}.", check="all-reduce")
 
     def ranks(self) -> Sequence[int]:
         """Return the global ranks, in the group's order."""
@@ -61,38 +66,43 @@ class Peers:
         return dist.get_process_group_ranks(self.group)
 
     def device(self, *, prefer_own: bool = False) -> torch.device:
-        """Return the CPU if the backend serves it, else this rank's device."""
+        """Return a device that the group's backend serves: the CPU, or else this rank's own.
+
+        With `prefer_own`, those two are tried in the other order.
+        """
         served = backends_of(self.group)
         if "cpu" in served and not prefer_own:
             return torch.device("cpu")
-        if (own := get_device()).type in served:
+        own = get_device()
+        if own.type in served:
             return own
         kind = "cpu" if "cpu" in served else next(iter(served))
         return torch.device(kind)  # that kind's current device
 
-    def tally(self, text: str, amount: int = 0) -> Headcount:
+    def tally(self, text: str, amount: int = 0) -> Tally:
         """Tell whether all ranks hold the same `text`, and add up their `amount`.
 
         Every call begins with this. It has one size for any value and any world, and it shows
         whether all ranks are in the same call, before a length is taken on trust.
         """
         if self.size == 1:
-            return Headcount(True, amount)
+            return Tally(True, amount)
 
-        # Two words, since gloo aborts the process if a peer's message is longer than expected.
+        # Only two words, since gloo aborts the process if a peer's message is longer than
+        # expected. So the second holds both the amount and, in its low bits, an id of the call.
         hashed = hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=5)
         digest = int.from_bytes(hashed.digest(), "little")  # millions of these fit in 64 bits
-        mark = zlib.crc32(self._call.encode()) % _MARKS
-        words = torch.tensor([digest, amount * _MARKS + mark], device=self.device())
-        digests, marked = self.reduce(words, "sum").tolist()
-        total, stray = divmod(marked - mark * self.size, _MARKS)
-        if stray:
+        call_id = zlib.crc32(self._call.encode()) % _CALL_IDS
+        words = torch.tensor([digest, amount * _CALL_IDS + call_id], device=self.device())
+        sum_of_digests, amounts_and_ids = self.reduce(words, "sum").tolist()
+        total, remainder = divmod(amounts_and_ids - call_id * self.size, _CALL_IDS)
+        if remainder:
             raise self.error(
                 f"the ranks are in different collectives: rank {get_rank()} is here, and another "
                 "is not. Make every rank run the same collectives in the same order; a rank that "
                 "skips backward() leaves out those of DDP or FSDP"
             )
-        return Headcount(digests == digest * self.size, total)
+        return Tally(sum_of_digests == digest * self.size, total)
 
     def reduce(self, tensor: torch.Tensor, op: str) -> torch.Tensor:
         """Combine `tensor` in place: by `min`, by `max`, or else as a sum."""
@@ -120,8 +130,9 @@ class Peers:
 
     def raise_if_any(self, problem: str) -> None:
         """Raise on every rank if any has a problem: that of the first. The others pass ""."""
-        if self.tally("", int(bool(problem))).total:
-            raise self.error(next(filter(None, self.gather(problem).values())))
+        if self.tally("", 1 if problem else 0).total:
+            problems = [each for each in self.gather(problem).values() if each]
+            raise self.error(problems[0])
 
 
 def _as_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
