@@ -90,11 +90,9 @@ def reduce_tensors(
         return {}
 
     batches = grouped((_wide_type(dtype), path) for path, dtype in dtypes.items())
-    if peers.size > 1:
-        # Ranks may hold theirs on different kinds of device, so where they are cannot decide.
-        device = peers.device(prefer_own=True)
-    else:
-        device = tensors[next(iter(dtypes))].device
+    first = tensors[next(iter(dtypes))]
+    # Several ranks may hold theirs on different kinds of device, so where they are cannot decide.
+    device = peers.device(prefer_own=True) if peers.size > 1 else first.device
     results = {}
     for wide, paths in batches.items():
         own = [tensors[path].detach() for path in paths]

@@ -394,6 +394,24 @@ def test_in_compiled_code_a_call_is_a_silent_graph_break():
         torch.compile(lambda x: env.all_reduce(x + 1, "avg"), backend="eager")(x)
 
 
+@pytest.mark.distributed(world_size=2)
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_master_first_keeps_its_order_in_compiled_code(tmp_path):
+    made = tmp_path / "made"
+
+    @torch.compiler.disable
+    def was_there():
+        found = made.exists()
+        made.touch()
+        return found
+
+    def step(x):
+        with env.master_first():
+            return x + was_there()
+
+    assert torch.compile(step, backend="eager")(torch.zeros(1)).item() == env.get_rank()
+
+
 @contextlib.contextmanager
 def collectives():
     """Note the bytes that this rank puts into each of torch's collectives."""
