@@ -17,15 +17,16 @@ from mlenv.errors import RendezvousError
 
 
 def is_called_off() -> bool:
+    """Tell whether `mlenv run` has said that the ranks can no longer meet."""
     return os.path.exists(os.environ.get(CALLED_OFF, ""))
 
 
 class MeetingDeadline(Deadline):
-    """Also passes at the moment when the launcher calls the attempt off."""
+    """A deadline that passes early if the launcher calls the meeting off."""
 
     def left(self) -> float:
         if super().left() > 0 and is_called_off():
-            self.seconds = round(self.elapsed(), 1)
+            self.seconds = round(self.elapsed(), 1)  # which errors quote as the time waited
         return super().left()
 
 

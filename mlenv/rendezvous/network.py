@@ -14,31 +14,61 @@ from mlenv.core.process import read_proc
 from mlenv.core.values import Environment, without_other_keys
 from mlenv.errors import ConfigError
 
-GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+GLOO = "GLOO_SOCKET_IFNAME"
+NCCL = "NCCL_SOCKET_IFNAME"
 TIME_TO_TRY_HOST = 4.0  # enough for TCP to repeat a lost request twice
-_SIOCGIFADDR = 0x8915
+_SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address
+
+
+# Interfaces that the user has named
 
 
 def named_for_gloo() -> list[str]:
+    """Return the interfaces in `GLOO_SOCKET_IFNAME`, as torch reads them."""
     text = os.environ.get(GLOO, "")
-    return text.removesuffix(",").split(",") if len(text) > 1 else []  # as torch reads it
+    return text.removesuffix(",").split(",") if len(text) > 1 else []
 
 
 def check_named(*, gloo: bool, nccl: bool, exports: Environment) -> None:
-    """Refuse a named interface that this host lacks, for which torch's error misleads."""
-    prefixes = os.environ.get(NCCL, "") if nccl else ""
-    if sys.platform == "win32" or not (prefixes or (gloo and named_for_gloo())):
+    """Refuse a named interface that this host lacks, for which torch's error misleads.
+
+    `gloo` and `nccl` say which backends' variables matter. `exports` knows where each came from.
+    """
+    for_gloo = named_for_gloo() if gloo else []
+    for_nccl = os.environ.get(NCCL, "") if nccl else ""
+    if sys.platform == "win32" or not (for_gloo or for_nccl):
         return
-    present = sorted(set(_by_address().values()) or {name for _, name in socket.if_nameindex()})
-    if gloo and any(name.partition(":")[0] not in present for name in named_for_gloo()):
-        variable, fix = GLOO, "Give exact names: gloo has none of NCCL's ^, = and prefixes"
-    elif prefixes and not prefixes.startswith("^") and not _matches_nccl(prefixes, present):
-        variable, fix = NCCL, "Name one of them"
-    else:
-        return
+    present = _present_interfaces()
+    if any(_without_suffix(name) not in present for name in for_gloo):
+        fix = "Give exact names: gloo has none of NCCL's ^, = and prefixes"
+        raise _lacking(GLOO, present, fix, exports)
+    if for_nccl and not _may_match_for_nccl(for_nccl, present):
+        raise _lacking(NCCL, present, "Name one of them", exports)
+
+
+def _present_interfaces() -> list[str]:
+    """Return those that have an address; all of them where the system does not tell."""
+    return sorted(set(_by_address().values()) or {name for _, name in socket.if_nameindex()})
+
+
+def _without_suffix(name: str) -> str:
+    return name.partition(":")[0]  # as in eth0:1
+
+
+def _may_match_for_nccl(text: str, present: list[str]) -> bool:
+    """Read NCCL's syntax: a list of prefixes, of exact names after =, or of exclusions after ^."""
+    if text.startswith("^"):
+        return True
+    words = tuple(map(_without_suffix, text.removeprefix("=").split(",")))
+    if text.startswith("="):
+        return any(name in words for name in present)
+    return any(name.startswith(words) for name in present)
+
+
+def _lacking(variable: str, present: list[str], fix: str, exports: Environment) -> ConfigError:
     text = os.environ[variable]
     shown = text[0] + without_other_keys(text[1:])  # NCCL's may begin with =
-    raise ConfigError(
+    return ConfigError(
         f"{variable}={shown} (from {exports.source(variable) or 'the environment'}) "
         f"names an interface that {socket.gethostname()} lacks, or that has no address. It has "
         f"{', '.join(present)}. {fix}, or unset the variable.",
@@ -46,94 +76,78 @@ def check_named(*, gloo: bool, nccl: bool, exports: Environment) -> None:
     )
 
 
-def _matches_nccl(prefixes: str, present: list[str]) -> bool:
-    words = tuple(word.partition(":")[0] for word in prefixes.removeprefix("=").split(","))
-    return any(name in words if prefixes[0] == "=" else name.startswith(words) for name in present)
+# Choosing an interface for gloo
 
 
 class InterfaceTrial:
     """Finds out whether hosts reach each other at the addresses where their gloo would listen.
 
-    On stock Debian a host's name points at loopback, and elsewhere it may be on a second network.
+    Gloo listens at the address of its host's name. On stock Debian that is loopback, and elsewhere
+    it may be on a second network; gloo then hangs. So each host listens there first, and another
+    tries it with `is_cut_off()`. If any fails, all name the interface that has reached the master.
+
+    `place` is this host's address and port for that, or `("", 0)` if it has none to try.
     """
 
     def __init__(self, *, uses_gloo: bool = True, masters_port: int = 0) -> None:
         self._may_choose = uses_gloo and not named_for_gloo()
         self._listener = _listen_as_gloo_would(masters_port) if self._may_choose else None
-        self.place: tuple[str, int] = (
-            self._listener.getsockname()[:2] if self._listener else ("", 0)
-        )
+        self.place: tuple[str, int] = ("", 0)
+        if self._listener:
+            self.place = self._listener.getsockname()[:2]
 
     def close(self) -> None:
         if self._listener:
             self._listener.close()
 
     def interface(self, address: str, peer: str, *, has_failed: bool) -> str | None:
-        """Return the one with `address`, or else that towards `peer`, if gloo needs to be told."""
-        if not (self._may_choose and peer and (has_failed or not self._listener)):
+        """Return the interface that gloo must be told to use; None if its own choice will do.
+
+        Args:
+            address: This host's, on the route to the master. It may be empty.
+            peer: The address of another host; empty if there is none.
+            has_failed: Whether the trial has failed on any host.
+        """
+        if not self._may_choose or not peer:
             return None
-        return _with_address(address) if address and not is_loopback(address) else _towards(peer)
+        if self._listener and not has_failed:
+            return None
+        if address and not is_loopback(address):
+            return _with_address(address)
+        return _towards(peer)
 
 
 def is_cut_off(address: str, port: int, seconds: float) -> bool:
-    """Try another host's `InterfaceTrial`, if it has an address."""
-    if connection := connect(address, port, seconds):
-        connection.close()
-    return bool(address) and connection is None
-
-
-def listen(host: str, port: int) -> socket.socket:
-    """Return a socket that listens at the IP address `host`, or on every interface if that is "".
-
-    Raises:
-        OSError: If it cannot, as when the port is taken.
-    """
-    is_dual = not host and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
-    return socket.create_server(
-        (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual
-    )
-
-
-def listen_on_other_port(
-    address: tuple[object, ...], family: int, masters_port: int, *, dualstack: bool = False
-) -> socket.socket:
-    """The system's choice of a port may be the one that the master has yet to take."""
-
-    def listen() -> socket.socket:
-        return socket.create_server(
-            address, family=family, dualstack_ipv6=dualstack, backlog=socket.SOMAXCONN
-        )
-
-    if (listener := listen()).getsockname()[1] != masters_port:
-        return listener
-    with listener:  # held meanwhile, so that the next is another
-        return listen()
+    """Tell whether another host's `InterfaceTrial` is out of reach. It may have no address."""
+    if not address:
+        return False
+    connection = connect(address, port, seconds)
+    if connection is None:
+        return True
+    connection.close()
+    return False
 
 
 def _listen_as_gloo_would(masters_port: int) -> socket.socket | None:
-    """Listen at the address of this host's name. None if that cannot serve other hosts."""
-    with contextlib.suppress(OSError, UnicodeError):
+    """Listen at the first usable address of this host's name, unless that is loopback."""
+    try:
         found = socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM)
-        for family, _, _, _, address in found:
-            with contextlib.suppress(OSError):
-                listener = listen_on_other_port(address, family, masters_port)  # the first to bind
-                if not is_loopback(str(address[0])):
-                    return listener
-                listener.close()
-                break
+    except (OSError, UnicodeError):
+        return None
+    for family, _, _, _, address in found:
+        try:
+            listener = listen_on_other_port(address, family, masters_port)
+        except OSError:
+            continue
+        if is_loopback(str(address[0])):
+            listener.close()
+            return None
+        return listener
     return None
 
 
-def connect(address: str, port: int, seconds: float) -> socket.socket | None:
-    try:
-        ipaddress.ip_address(address)  # it comes from the store, and is not looked up
-        return socket.create_connection((address, port), seconds) if port else None
-    except (OSError, ValueError, OverflowError):
-        return None
-
-
 def _with_address(address: str) -> str | None:
+    """Return the interface that has this IP address."""
     try:
         return _by_address().get(ipaddress.ip_address(address.partition("%")[0]).packed)
     except (OSError, ValueError):
@@ -141,6 +155,7 @@ def _with_address(address: str) -> str | None:
 
 
 def _towards(peer: str) -> str | None:
+    """Return the interface through which the system would reach this IP address."""
     try:
         family = socket.AF_INET6 if ipaddress.ip_address(peer).version == 6 else socket.AF_INET
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -161,13 +176,64 @@ def _by_address() -> dict[bytes, str]:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):  # it has no IPv4 address
                 reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
-                names[reply[20:24]] = name
+                names[reply[20:24]] = name  # the address within `struct ifreq`
     rows = map(str.split, read_proc("net/if_inet6").splitlines())
     return names | {bytes.fromhex(row[0]): row[-1] for row in rows}
 
 
+# Sockets and ports
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Return a socket that listens at the IP address `host`, or on every interface if that is "".
+
+    Raises:
+        OSError: If it cannot, as when the port is taken.
+    """
+    is_dual = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
+    return socket.create_server(
+        (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual
+    )
+
+
+def listen_on_other_port(
+    address: tuple[object, ...], family: int, masters_port: int, *, dualstack: bool = False
+) -> socket.socket:
+    """Listen on a port of the system's choice, but not the one that the master has yet to take."""
+
+    def listen_on_any_port() -> socket.socket:
+        return socket.create_server(
+            address, family=family, dualstack_ipv6=dualstack, backlog=socket.SOMAXCONN
+        )
+
+    listener = listen_on_any_port()
+    if listener.getsockname()[1] != masters_port:
+        return listener
+    with listener:  # held meanwhile, so that the next is another
+        return listen_on_any_port()
+
+
+def connect(address: str, port: int, seconds: float) -> socket.socket | None:
+    """Connect to an IP address that another process has posted; None if that fails."""
+    if not port:
+        return None
+    try:
+        ipaddress.ip_address(address)  # anybody can write to the store, so no name is looked up
+        return socket.create_connection((address, port), seconds)
+    except (OSError, ValueError, OverflowError):
+        return None
+
+
 def get_random_port(default: int = 1337) -> int:
-    """Return a port that was free just now; `default` only if no socket can be opened."""
+    """Return a TCP port that was free just now. Another program may still take it first.
+
+    Args:
+        default: What to return if no socket can be opened at all.
+
+    Example:
+        port = env.get_random_port()  # in the parent, which hands it to every rank
+    """
     for family in (socket.AF_INET, socket.AF_INET6):
         try:
             with socket.socket(family) as probe:
@@ -179,25 +245,32 @@ def get_random_port(default: int = 1337) -> int:
     return default
 
 
+# The limit on open files
+
 _FEWEST_OTHERS = 10  # the standard streams, and torch's listeners and event loops
 _ROOM_FOR_OTHERS = 512
 
 
 def make_room(connections: int, world_size: int) -> bool:
-    """Raise the soft limit as far as is useful, or say that even the hard one is too low.
+    """Raise the soft limit on open files as far as is useful for `connections`.
 
-    Return whether there is room for one more connection to each rank.
+    Returns:
+        Whether there is also room for the watch's link to each rank.
+
+    Raises:
+        ConfigError: Even the hard limit is too low.
     """
     if sys.platform == "win32":
         return True
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # With a second group, and the links of this round and the last.
+    # With a second group, and the links of this `init()` and the last.
     wanted = 2 * (connections + world_size) + _ROOM_FOR_OTHERS
     if soft == resource.RLIM_INFINITY or soft >= wanted:
         return True
-    wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
     with contextlib.suppress(ValueError, OSError):  # macOS has a cap below its hard limit
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
         soft = wanted

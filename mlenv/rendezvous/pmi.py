@@ -38,7 +38,9 @@ def ask(rank: int) -> list[tuple[AnyField, str]]:
         with socket.create_connection((host, int(port)), timeout=10) as connection:
             connection.settimeout(None)
             _request(connection, f"cmd=initack pmiid={rank}")
-            settings = _reply(connection) | _reply(connection) | _reply(connection)
+            settings: dict[str, str] = {}
+            for _ in range(3):  # Hydra follows its reply with the size, the rank and a debug flag
+                settings |= _reply(connection)
             told = _exchange(connection, rank)
             _request(connection, "cmd=finalize")
         return [*told, (WORLD_SIZE, settings["size"])]
@@ -59,8 +61,9 @@ def _exchange(connection: socket.socket, rank: int) -> list[tuple[AnyField, str]
     _request(connection, "cmd=init pmi_version=1 pmi_subversion=1")
     space = _request(connection, "cmd=get_my_kvsname")["kvsname"]
     if rank == 0:
-        host = os.environ.get("MPIR_CVAR_CH3_INTERFACE_HOSTNAME")
-        host = host if host and not fields.is_loopback(host) else socket.gethostname()
+        host = os.environ.get("MPIR_CVAR_CH3_INTERFACE_HOSTNAME")  # Hydra's name for this one
+        if not host or fields.is_loopback(host):
+            host = socket.gethostname()
         _request(connection, f"cmd=put kvsname={space} key=mlenv-master value={host}")
     _request(connection, "cmd=barrier_in")
     master = _request(connection, f"cmd=get kvsname={space} key=mlenv-master")["value"]
@@ -86,7 +89,7 @@ def _reply(connection: socket.socket) -> dict[str, str]:
 
 
 def _finalize(pid: int) -> None:
-    """Hydra takes an exit without this for a crash. An MPI library sends its own."""
+    """End the exchange, unless an MPI library will. Hydra takes an exit without it for a crash."""
     if pid == os.getpid() and not loaded_library("libmpi"):
         with contextlib.suppress(OSError, KeyError), _inherited_socket() as connection:
             connection.settimeout(2)

@@ -1,4 +1,7 @@
-"""What must be the same on every rank: users' variables, and some of torch's settings."""
+"""What must be the same on every rank: users' variables, and some of torch's settings.
+
+Each rank posts `shared_settings()` in the roll call, and the master looks for a `disagreement()`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import math
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -23,18 +26,25 @@ from mlenv.core.wording import grouped, listed, name_ranks
 from mlenv.registry.current import current
 from mlenv.registry.declaration import AnyDeclaration
 from mlenv.registry.resolution import DEFAULT
-from mlenv.rendezvous.network import named_for_gloo
+from mlenv.rendezvous.network import GLOO, named_for_gloo
+
+_RANKS_PER_ROOT = 128  # torch's default
+_LONGEST_SHOWN = 80
+_MOST_LISTED = 4  # of settings, and of values for each
 
 
 def shared_settings(backends: Collection[str], world_size: int) -> str:
-    """Return this rank's, as `disagreement()` reads them."""
+    """Return this rank's settings, as `disagreement()` reads them."""
     declared = [each for each in current().data.declared.values() if each.same_on_all_ranks]
     settings = [_declared(declaration) for declaration in declared]
     environ = current().inputs.assigned
-    for variable, what, effect in _torch_settings(backends, world_size):
-        text = os.environ.get(variable)
-        source = (environ.source(variable) or "the environment") if text else ""
-        settings.append(Setting.of(what, str(effect), without_other_keys(text or "unset"), source))
+    for variable, effect in _effects_on_torch(backends, world_size).items():
+        name = f"The number of interfaces in {GLOO}" if variable == GLOO else variable
+        if text := os.environ.get(variable):
+            source = environ.source(variable) or "the environment"
+            settings.append(Setting.of(name, str(effect), without_other_keys(text), source))
+        else:
+            settings.append(Setting.of(name, str(effect), "unset", ""))
     return encode(settings)
 
 
@@ -71,31 +81,37 @@ def _is_on(variable: str, default: str = "0") -> bool:
     return os.environ.get(variable, default).lower() in ("1", "y", "yes", "t", "true")
 
 
-def _torch_settings(backends: Collection[str], size: int) -> Iterator[tuple[str, str, object]]:
-    """Yield a variable, the name for what must agree, and its effect on this rank."""
+def _effects_on_torch(backends: Collection[str], world_size: int) -> dict[str, object]:
+    """Return the effect of each variable on which ranks must agree, or else hang or crash.
 
-    def plain(variable: str, effect: object) -> tuple[str, str, object]:
-        return variable, variable, effect
-
-    yield plain("TORCH_DISTRIBUTED_DEBUG", dist.get_debug_level() == dist.DebugLevel.DETAIL)
-    yield plain("TORCH_DIST_INIT_BARRIER", os.environ.get("TORCH_DIST_INIT_BARRIER") == "1")
+    Effects are compared, and not texts, so that `1` equals `true`, and unset equals the default.
+    """
+    environ = os.environ
+    effects: dict[str, object] = {
+        "TORCH_DISTRIBUTED_DEBUG": dist.get_debug_level() == dist.DebugLevel.DETAIL,
+        "TORCH_DIST_INIT_BARRIER": environ.get("TORCH_DIST_INIT_BARRIER") == "1",
+    }
     if "torchcomms" in sys.modules:
-        yield plain("TORCH_DISTRIBUTED_USE_TORCHCOMMS", _is_on("TORCH_DISTRIBUTED_USE_TORCHCOMMS"))
+        effects["TORCH_DISTRIBUTED_USE_TORCHCOMMS"] = _is_on("TORCH_DISTRIBUTED_USE_TORCHCOMMS")
     if "gloo" in backends:
-        interfaces = "GLOO_SOCKET_IFNAME"
-        yield interfaces, f"The number of interfaces in {interfaces}", gloo_interface_count()
-        usual = "TCP" if sys.platform == "linux" else "UV"
-        yield plain("GLOO_DEVICE_TRANSPORT", os.environ.get("GLOO_DEVICE_TRANSPORT") or usual)
-        yield plain("TORCH_GLOO_LAZY_INIT", gloo_connects_lazily())
+        usual_transport = "TCP" if sys.platform == "linux" else "UV"
         numbering = "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER"
-        yield plain(numbering, os.environ.get(numbering) in ("1", "True"))
+        effects[GLOO] = gloo_interface_count()  # the names may differ between hosts
+        effects["GLOO_DEVICE_TRANSPORT"] = environ.get("GLOO_DEVICE_TRANSPORT") or usual_transport
+        effects["TORCH_GLOO_LAZY_INIT"] = gloo_connects_lazily()
+        effects[numbering] = environ.get(numbering) in ("1", "True")
     if "nccl" in backends:
         if torch.__version__ >= "2.15.dev0":
-            yield plain("TORCH_DIST_USE_NCCL2", os.environ.get("TORCH_DIST_USE_NCCL2") != "0")
-        yield plain("TORCH_NCCL_BCAST_UNIQUEID", _is_on("TORCH_NCCL_BCAST_UNIQUEID", "1"))
-        per_root = os.environ.get("TORCH_NCCL_RANKS_PER_ROOT", "")
-        roots = math.ceil(size / (int(per_root) if is_digits(per_root) and int(per_root) else 128))
-        yield plain("TORCH_NCCL_RANKS_PER_ROOT", roots)
+            effects["TORCH_DIST_USE_NCCL2"] = environ.get("TORCH_DIST_USE_NCCL2") != "0"
+        effects["TORCH_NCCL_BCAST_UNIQUEID"] = _is_on("TORCH_NCCL_BCAST_UNIQUEID", "1")
+        effects["TORCH_NCCL_RANKS_PER_ROOT"] = _nccl_root_count(world_size)
+    return effects
+
+
+def _nccl_root_count(world_size: int) -> int:
+    text = os.environ.get("TORCH_NCCL_RANKS_PER_ROOT", "")
+    given = int(text) if is_digits(text) else 0
+    return math.ceil(world_size / (given or _RANKS_PER_ROOT))
 
 
 def gloo_interface_count() -> int:
@@ -106,11 +122,9 @@ def gloo_connects_lazily() -> bool:
     return _is_on("TORCH_GLOO_LAZY_INIT") and torch.__version__ >= "2.8"
 
 
-_LONGEST_SHOWN = 80
-_MOST_LISTED = 4  # of settings, and of values for each
-
-
 class Setting(NamedTuple):
+    """One rank's value of a setting, as it travels to the master."""
+
     name: str
     digest: str  # of what is compared
     shown: str
@@ -135,7 +149,7 @@ def _decode(text: str) -> list[Setting]:
 
 
 def disagreement(texts_by_rank: Mapping[int, str]) -> str | None:
-    """Compare each setting among the ranks that have it."""
+    """Say which settings differ among the ranks that have them; None if none does."""
     ranks_by_text = grouped((text, rank) for rank, text in sorted(texts_by_rank.items()))
     by_name: dict[str, dict[Setting, list[int]]] = defaultdict(lambda: defaultdict(list))
     for text, ranks in ranks_by_text.items():
@@ -152,10 +166,15 @@ def disagreement(texts_by_rank: Mapping[int, str]) -> str | None:
 
 
 def _describe(variants: Mapping[Setting, list[int]]) -> str:
-    # One of each value first, so that a cut list still shows a difference.
-    firsts = {setting.digest: setting for setting in reversed(list(variants))}
-    parts = [
-        f"{each.shown}{each.source and f' (from {each.source})'} on {name_ranks(variants[each])}"
-        for each in sorted(variants, key=lambda setting: firsts[setting.digest] is not setting)
-    ]
+    """Say which ranks have what. A value is listed once for each of its spellings and sources."""
+    # One of each value comes first, so that a list that is cut still shows a difference.
+    firsts: dict[str, Setting] = {}
+    for setting in variants:
+        firsts.setdefault(setting.digest, setting)
+    others = [setting for setting in variants if setting is not firsts[setting.digest]]
+
+    parts = []
+    for setting in (*firsts.values(), *others):
+        source = f" (from {setting.source})" if setting.source else ""
+        parts.append(f"{setting.shown}{source} on {name_ranks(variants[setting])}")
     return listed(parts, "; ", 2 * _MOST_LISTED)
