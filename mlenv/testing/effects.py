@@ -29,6 +29,8 @@ in_force: list[Recording] = []
 
 
 class Patch(NamedTuple):
+    """One change, in the form in which a rank repeats it."""
+
     author: str
     route: Route  # to the owner
     step: Step
@@ -50,6 +52,8 @@ class Patch(NamedTuple):
 
 @dataclass(frozen=True)
 class Effects:
+    """All that a test's fixtures have changed, and that a rank would not inherit."""
+
     patches: list[Patch]
     states: dict[str, Any]  # of the generators that were seeded, by module
     modes: dict[str, object]
@@ -62,12 +66,11 @@ class Effects:
         states = {each.module: each.get_state() for each in GENERATORS if each.module in seeded}
         if is_forked:
             return cls([], states, {}, None)
-        patches = [
-            patch
-            for recording in in_force
-            for change in recording.changes
-            if (patch := _patch_for(change, recording.author, call))
-        ]
+        patches = []
+        for recording in in_force:
+            for change in recording.changes:
+                if patch := _patch_for(change, recording.author, call):
+                    patches.append(patch)
         has_set_threads = any(recording.has_set_threads for recording in in_force)
         threads = sys.modules["torch"].get_num_threads() if has_set_threads else None
         return cls(patches, states, present_modes(), threads)
@@ -94,7 +97,8 @@ def _patch_for(change: SlotChange, author: str, call: object) -> Patch | None:
     slot = change.slot
     if slot.holds(change.before):
         return None
-    step, value = Step(slot.kind, slot.key), slot.read()
+    step = Step(slot.kind, slot.key)
+    value = slot.read()
     route = change.route or slots.route_to(slot.owner)
     name = f"{route or _name_of(slot.owner)}{step}"
     if reason := _why_unsendable(step, value):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import itertools
 import json
@@ -24,18 +25,10 @@ from mlenv.registry.state import held, state
 
 @contextlib.contextmanager
 def isolated(variables: Mapping[str, str | None]) -> Iterator[None]:
-    """Leave only `variables` of all that mlenv reads, and put everything back afterwards."""
+    """For one block, hide all that mlenv would read, and set `variables`. None unsets one."""
     with before_init("A clean registry"):
         before = state.snapshot()
-        data = before.data
-        hidden = {inheritance.VARIABLE, *(field.variable for field in SETTINGS)}
-        hidden |= {name for name in os.environ if name.startswith("MLENV_")}
-        hidden |= {name for launcher in data.launchers for name in launcher.variables()}
-        assigned = held(data.writes, os.environ)
-        changes = {
-            name: write.previous for name, write in assigned.items() if name in data.declared
-        }
-        changes |= {**dict.fromkeys(hidden), DOTENV.variable: "", **variables}
+        changes = {**_to_clean_environment(), **variables}
         state.start_afresh(changes, import_directory=None)
     try:
         yield
@@ -43,6 +36,22 @@ def isolated(variables: Mapping[str, str | None]) -> Iterator[None]:
         env.shutdown()
         env.reset()
         state.restore(before, changes)
+
+
+def _to_clean_environment() -> dict[str, str | None]:
+    """Return the changes that undo assignments, and hide launchers, mlenv's settings and `.env`."""
+    data = state.data
+    changes: dict[str, str | None] = {
+        name: write.previous
+        for name, write in held(data.writes, os.environ).items()
+        if name in data.declared
+    }
+    hidden = {inheritance.VARIABLE, *(field.variable for field in SETTINGS)}
+    hidden |= {name for name in os.environ if name.startswith("MLENV_")}
+    hidden |= {name for launcher in data.launchers for name in launcher.variables()}
+    changes.update(dict.fromkeys(hidden))
+    changes[DOTENV.variable] = ""
+    return changes
 
 
 def launcher_named(name: str) -> Launcher:
@@ -55,8 +64,11 @@ def launcher_named(name: str) -> Launcher:
 
 
 def variables_of(name: str, rank: FakeRank) -> dict[str, str]:
+    """Return the variables that the named launcher would give to `rank`."""
     launcher = launcher_named(name)
-    table = {variable: getattr(rank, f.name, None) for f, variable in launcher.table.items()}
+    table = {
+        variable: getattr(rank, field.name, None) for field, variable in launcher.table.items()
+    }
     variables = {**table, **_beyond_table(launcher, rank)}
     return {
         variable: json.dumps(value) if isinstance(value, list | dict) else str(value)
@@ -69,29 +81,54 @@ def variables_of(name: str, rank: FakeRank) -> dict[str, str]:
 def fake_launcher(
     name: str, *, rank: int = 0, world_size: int = 1, num_nodes: int | None = None
 ) -> Iterator[dict[str, str]]:
-    """For one block, be `rank` of a job that the named launcher started. Yields its variables.
+    """For one block, be `rank` of a job that the named launcher started.
 
-    The hosts are `node01` and so on. No other rank exists, so this is not for `init()`.
+    The real launcher, `.env` and earlier assignments are hidden meanwhile. The hosts are `node01`
+    and so on, and ranks fill them in order. No other rank exists, so this is not for `init()`.
+
+    Args:
+        name: A launcher's, such as "slurm" or "torchrun".
+        rank: The global rank.
+        world_size: The number of ranks.
+        num_nodes: By default 1, or `world_size` where the launcher starts a process per node.
+
+    Yields:
+        The variables that it has set.
+
+    Raises:
+        ConfigError: The launcher is unknown, or cannot start such a job.
+
+    Example:
+        with fake_launcher("slurm", rank=5, world_size=8, num_nodes=2):
+            assert env.get_local_rank() == 1
     """
     launcher = launcher_named(name)
     check_ranges(Values(number(RANK, rank), number(WORLD_SIZE, world_size)))
-    fewest = 1 if launcher.table.keys() & {RANK, LOCAL_RANK} else world_size
-    most = 1 if launcher.is_single_node else world_size
-    nodes = fewest if num_nodes is None else num_nodes
-    if type(nodes) is not int or not fewest <= nodes <= most:
-        raise ConfigError(
-            f"{name} cannot start world_size={world_size} on num_nodes={num_nodes} (from "
-            f"{call_site()}). Give each node a rank, or exactly one where the launcher starts a "
-            "process per node."
-        )
-    counts = [world_size // nodes + (node < world_size % nodes) for node in range(nodes)]
+    counts = _ranks_by_node(launcher, world_size, num_nodes)
     with tempfile.TemporaryDirectory(prefix="mlenv-") as directory:
-        variables = variables_of(name, FakeRank(rank, counts, _numbered_hosts(nodes), directory))
-        # Also what mlenv does not read, since the code under test may.
+        fake = FakeRank(rank, counts, _numbered_hosts(len(counts)), directory)
+        variables = variables_of(name, fake)
+        # Also hide those of a real job that mlenv does not read, since the code under test may.
         prefixes = tuple(prefix for each in state.data.launchers for prefix in each.prefixes)
         real = dict.fromkeys(variable for variable in os.environ if variable.startswith(prefixes))
         with isolated(real | variables):
             yield variables
+
+
+def _ranks_by_node(launcher: Launcher, world_size: int, num_nodes: int | None) -> list[int]:
+    """Share the ranks out as evenly as can be, with the larger shares first."""
+    can_share_a_node = RANK in launcher.table or LOCAL_RANK in launcher.table
+    fewest = 1 if can_share_a_node else world_size
+    most = 1 if launcher.is_single_node else world_size
+    nodes = fewest if num_nodes is None else num_nodes
+    if type(nodes) is not int or not fewest <= nodes <= most:
+        raise ConfigError(
+            f"{launcher.name} cannot start world_size={world_size} on num_nodes={num_nodes} (from "
+            f"{call_site()}). Give each node a rank, or exactly one where the launcher starts a "
+            "process per node."
+        )
+    share, left_over = divmod(world_size, nodes)
+    return [share + 1 if node < left_over else share for node in range(nodes)]
 
 
 @dataclass(frozen=True)
@@ -116,7 +153,7 @@ class FakeRank:
 
     @property
     def node_rank(self) -> int:
-        return sum(end <= self.rank for end in itertools.accumulate(self.counts))
+        return bisect.bisect_right(list(itertools.accumulate(self.counts)), self.rank)
 
     @property
     def local_rank(self) -> int:
@@ -131,10 +168,13 @@ class FakeRank:
         return self.hosts[0]
 
     def host_file(self, *first: str) -> str:
+        """Write a file with the lines `first` and then each rank's host, and return its path."""
+        lines = list(first)
+        for host, count in zip(self.hosts, self.counts, strict=True):
+            lines += [host] * count
         path = os.path.join(self.directory, "-".join(("hosts", *first)))
-        slots = [h for h, count in zip(self.hosts, self.counts, strict=True) for _ in range(count)]
         with open(path, "w") as file:
-            file.writelines(f"{host}\n" for host in (*first, *slots))
+            file.writelines(f"{line}\n" for line in lines)
         return path
 
 
@@ -143,7 +183,10 @@ def _numbered_hosts(count: int) -> list[str]:
 
 
 def _beyond_table(launcher: Launcher, rank: FakeRank) -> Mapping[str, object]:
-    """Return what else it would set. None takes a variable out; a list or a dict becomes JSON."""
+    """Return what the launcher sets besides its table of one variable for each field.
+
+    None takes a variable out, and a list or a dict becomes JSON.
+    """
     match launcher.name:
         case "mlenv":
             return {"MLENV_RUN_ID": rank.job_id}
@@ -163,10 +206,7 @@ def _beyond_table(launcher: Launcher, rank: FakeRank) -> Mapping[str, object]:
             hosts = {"SM_HOSTS": list(rank.hosts), "SM_CURRENT_HOST": rank.hosts[rank.node_rank]}
             return {**hosts, **dict.fromkeys(launcher.table.values())}
         case "vertex":
-            first, *others = (f"{host}:{rank.master_port}" for host in rank.hosts)
-            task = {"type": f"workerpool{min(rank.rank, 1)}", "index": max(rank.rank - 1, 0)}
-            cluster = {"workerpool0": [first], "workerpool1": others}
-            return {"CLUSTER_SPEC": {"cluster": cluster, "task": task}}
+            return _of_vertex(rank)
         case "awsbatch":
             return {
                 "AWS_BATCH_JOB_ID": f"{rank.job_id}#{rank.rank}",
@@ -177,10 +217,21 @@ def _beyond_table(launcher: Launcher, rank: FakeRank) -> Mapping[str, object]:
     return {}
 
 
+def _of_vertex(rank: FakeRank) -> Mapping[str, object]:
+    first, *others = (f"{host}:{rank.master_port}" for host in rank.hosts)
+    cluster = {"workerpool0": [first], "workerpool1": others}
+    if rank.rank == 0:
+        task = {"type": "workerpool0", "index": 0}
+    else:
+        task = {"type": "workerpool1", "index": rank.rank - 1}
+    return {"CLUSTER_SPEC": {"cluster": cluster, "task": task}}
+
+
 def _of_slurm(rank: FakeRank) -> Mapping[str, object]:
     runs = [(count, len(list(nodes))) for count, nodes in itertools.groupby(rank.counts)]
     counts = ",".join(f"{count}(x{nodes})" if nodes > 1 else str(count) for count, nodes in runs)
-    nodelist, first = ",".join(rank.hosts), rank.rank - rank.local_rank
+    first = rank.rank - rank.local_rank  # on its node
+    nodelist = ",".join(rank.hosts)
     if rank.num_nodes > 1 and rank.hosts == _numbered_hosts(rank.num_nodes):
         nodelist = f"node[01-{rank.num_nodes:02}]"
     return {

@@ -16,6 +16,8 @@ Wrapper = Generator[None, Any, None]
 
 
 class FixtureWatch:
+    """A pytest plugin that records what the fixtures of `tests` change, for `effects.py`."""
+
     def __init__(self, tests: Collection[pytest.Item]) -> None:
         self._tests = set(tests)
         self._recordings: dict[Any, Recording] = {}  # by the definition of each living fixture

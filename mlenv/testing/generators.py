@@ -42,9 +42,10 @@ class _NumpysGenerator(GlobalGenerator):
     def visible_seed(self) -> object:
         """`seed()` drops the seed sequence with which the generator began."""
         try:
-            return sys.modules[self.module].get_bit_generator().seed_seq is None or None
+            sequence = sys.modules[self.module].get_bit_generator().seed_seq
         except (KeyError, AttributeError):
             return None
+        return "seeded" if sequence is None else None
 
     def get_state(self) -> Any:
         return sys.modules[self.module].get_state(legacy=False)
@@ -63,15 +64,17 @@ class _TorchsGenerator(GlobalGenerator):
 
     def visible_seed(self) -> object:
         torch = sys.modules.get("torch")
-        is_chosen = torch and torch.initial_seed() < _LARGEST_CHOSEN_SEED
-        return torch.initial_seed() if torch and is_chosen else None
+        if torch and torch.initial_seed() < _LARGEST_CHOSEN_SEED:
+            return torch.initial_seed()
+        return None
 
     def get_state(self) -> Any:
         torch = sys.modules["torch"]
         return torch.initial_seed(), torch.get_rng_state()
 
     def set_state(self, state: Any) -> None:
-        torch, (seed, on_cpu) = sys.modules["torch"], state
+        torch = sys.modules["torch"]
+        seed, on_cpu = state
         torch.manual_seed(seed)  # for the GPUs
         torch.set_rng_state(on_cpu)
 

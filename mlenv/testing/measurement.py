@@ -1,4 +1,4 @@
-"""The coverage of a test's ranks."""
+"""The coverage of a test's ranks: each measures into a file, which the test's process merges."""
 
 from __future__ import annotations
 
@@ -15,20 +15,22 @@ _COVERAGE_OPTIONS = ("branch", "source", "source_pkgs", "include", "omit")
 
 
 def _current_coverage() -> Any:
+    """Return the `Coverage` that is measuring this process, or None."""
     coverage = sys.modules.get("coverage")
-    return coverage and coverage.Coverage.current()
+    return coverage.Coverage.current() if coverage else None
 
 
 @dataclass(frozen=True)
 class Measurement:
     """Adds the lines that ranks run to the coverage that the test's process is measuring."""
 
-    directory: str
+    directory: str  # for the ranks' files
     options: dict[str, Any]
     relative_files: bool
 
     @classmethod
     def of_this_process(cls, directory: str) -> Measurement | None:
+        """Return one with this process's options; None if it measures nothing."""
         current = _current_coverage()
         if not current:
             return None
@@ -37,6 +39,7 @@ class Measurement:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Measure a rank's part of the test."""
         import coverage
 
         data_file = Path(self.directory, str(os.getpid()))
@@ -55,13 +58,14 @@ class Measurement:
             data_file.with_suffix(".saved").touch()  # a rank can be ended while it saves
 
     def merge(self) -> None:
+        """Add what the ranks have saved to this process's data."""
         import coverage
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of modules that later tests will import
             ours = _current_coverage().get_data()
-        for mark in Path(self.directory).glob("*.saved"):
-            theirs = coverage.CoverageData(str(mark.with_suffix("")))
+        for marker in Path(self.directory).glob("*.saved"):
+            theirs = coverage.CoverageData(str(marker.with_suffix("")))
             theirs.read()
             # Not `update()`: it leaves the file's hash as it was, and coverage then drops
             # one xdist worker's file as a duplicate of another's.

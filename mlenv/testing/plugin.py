@@ -73,13 +73,17 @@ def _options(marker: pytest.Mark) -> dict[str, Any]:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker = _our_marker(metafunc.definition)
-    if marker and isinstance(sizes := _options(marker)["world_size"], list | tuple | range):
+    if marker is None:
+        return
+    sizes = _options(marker)["world_size"]
+    if isinstance(sizes, list | tuple | range):
         metafunc.fixturenames.append(_SIZE)
         metafunc.parametrize(_SIZE, sizes, ids=lambda size: f"world{size}")
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    if tests := [item for item in session.items if _our_marker(item) or _starts_ranks(item)]:
+    tests = [item for item in session.items if _our_marker(item) or _starts_ranks(item)]
+    if tests:
         from mlenv.testing.fixture_watch import FixtureWatch
 
         session.config.pluginmanager.register(FixtureWatch(tests))
@@ -96,7 +100,8 @@ def _starts_ranks(item: pytest.Item) -> bool:
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     marker = _our_marker(item)
-    if problem := _problem_with_ours(item, marker) if marker else _problem_with_projects(item):
+    problem = _problem_with_ours(item, marker) if marker else _problem_with_projects(item)
+    if problem:
         pytest.fail(problem, pytrace=False)
 
 
@@ -108,11 +113,13 @@ def _problem_with_ours(item: pytest.Item, marker: pytest.Mark) -> str | None:
             "Call run_distributed_test() inside the test."
         )
     if len(marker.args) > 1 or marker.kwargs.keys() - set(_OPTIONS):
-        advice = " If it is the project's own marker, register it under `markers`."
-        return (
+        problem = (
             f"mlenv's {marker.name} marker got {(*marker.args, dict(marker.kwargs))}. It takes "
             f"{', '.join(_OPTIONS)}; put several world sizes in a list."
-        ) + (advice if marker.name == _SHORT_MARKER else "")
+        )
+        if marker.name == _SHORT_MARKER:
+            problem += " If it is the project's own marker, register it under `markers`."
+        return problem
     return None
 
 
@@ -132,8 +139,11 @@ def _problem_with_projects(item: pytest.Item) -> str | None:
 
 
 def _uses_mlenv(item: pytest.Item) -> bool:
+    """Tell whether the test's module has imported anything of mlenv's."""
     module = getattr(item, "module", None)
-    sources = map(inspect.getmodule, vars(module).values() if module else ())
+    if module is None:
+        return False
+    sources = map(inspect.getmodule, vars(module).values())
     return any(source.__name__.partition(".")[0] == "mlenv" for source in sources if source)
 
 
@@ -142,8 +152,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     marker = _our_marker(pyfuncitem)
     if marker is None:
         return None
-    options, available = _options(marker), pyfuncitem.funcargs
+    options = _options(marker)
     options["world_size"] = _parameters(pyfuncitem).get(_SIZE, options["world_size"])
+    available = pyfuncitem.funcargs
     wanted = inspect.signature(pyfuncitem.obj).parameters
     arguments = {name: available[name] for name in wanted if name in available}
     try:
@@ -151,7 +162,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         results = run_distributed_test(pyfuncitem.obj, func_kwargs=arguments, **options)
     except (ConfigError, SpawnError) as error:
         if error.__cause__ and any("raises" in m.kwargs for m in pyfuncitem.iter_markers("xfail")):
-            raise error.__cause__ from None
+            raise error.__cause__ from None  # the rank's own, whose type that marker checks
         message = str(error)
     else:
         _warn_of_results(pyfuncitem, results)
@@ -162,7 +173,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 def _warn_of_results(item: pytest.Item, results: list[object]) -> None:
     """Warn as pytest does of any other test, since `return a == b` checks nothing."""
     __tracebackhide__ = True
-    if returned := [result for result in results if result is not None]:
+    returned = [result for result in results if result is not None]
+    if returned:
         category = getattr(pytest, "PytestReturnNotNoneWarning", pytest.PytestWarning)
         message = f"{item.nodeid} returned {type(returned[0])}, not None. Did you mean `assert`?"
         warnings.warn(category(message), stacklevel=1)

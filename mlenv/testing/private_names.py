@@ -10,7 +10,9 @@ from typing import Any
 
 def warning_filters() -> list[Any]:
     """Return those in force. A free-threaded Python keeps them in a context variable."""
-    return list(getattr(warnings, "_get_filters", lambda: warnings.filters)())
+    if hasattr(warnings, "_get_filters"):  # from Python 3.14
+        return list(warnings._get_filters())
+    return list(warnings.filters)
 
 
 def attribute_patcher(mock: ModuleType) -> Any:

@@ -30,6 +30,8 @@ _LIBRARIES_HOOKS = ("hook", "showwarning")  # the ends of names that are there t
 
 @dataclass(frozen=True)
 class SlotChange:
+    """A slot that may have changed, with what it held before."""
+
     slot: Slot
     before: object
     route: Route | None = None  # to the slot's owner, if it is known already
@@ -103,7 +105,8 @@ class Recording:
 
     def _on_mock_dict(self, patcher: Any) -> None:
         mapping = private_names.target_of_dict_patcher(patcher)
-        for key in (*patcher.values, *(mapping if patcher.clear else ())):
+        cleared = list(mapping) if patcher.clear else []
+        for key in (*patcher.values, *cleared):
             self._note(Slot(mapping, "item", key))
 
     @contextlib.contextmanager
@@ -127,9 +130,10 @@ class Recording:
     @contextlib.contextmanager
     def _of_threads(self) -> Iterator[None]:
         torch = sys.modules.get("torch")
-        before = torch and torch.get_num_threads()
+        before = torch.get_num_threads() if torch else None
         yield
-        self.has_set_threads = before != (torch and torch.get_num_threads())
+        if torch:
+            self.has_set_threads = torch.get_num_threads() != before
 
 
 @contextlib.contextmanager
@@ -214,6 +218,7 @@ def _differences(before: dict[Any, Any], after: dict[Any, Any]) -> Iterator[tupl
     if len(before) == len(after) and all(map(operator.is_, before.values(), after.values())):
         return
     for key in before | after:
-        old, new = before.get(key, ABSENT), after.get(key, ABSENT)
+        old = before.get(key, ABSENT)
+        new = after.get(key, ABSENT)
         if old is not new:
             yield key, old, new

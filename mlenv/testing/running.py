@@ -33,12 +33,15 @@ def run_on_ranks(
     port: int | None,
     time_limit: float | timedelta | None,
 ) -> list[object]:
+    """Do the work of `run_distributed_test()`, which describes the arguments."""
     __tracebackhide__ = True
     number(WORLD_SIZE, world_size, "the test")
     spawning.check(call)
-    if "nccl" in str(call.backend).lower() and (gpus := spawning.visible_gpus()) < world_size:
-        reason = f"NCCL needs a GPU for each of {world_size} ranks; there are {gpus}"
-        Skip(0, "skip", reason).conclude()
+    if "nccl" in str(call.backend).lower():
+        gpus = spawning.visible_gpus()
+        if gpus < world_size:
+            reason = f"NCCL needs a GPU for each of {world_size} ranks; there are {gpus}"
+            Skip(0, "skip", reason).conclude()
     effects = Effects.of_this_test(call, is_forked=start_method == "fork")
 
     with tempfile.TemporaryDirectory(prefix="mlenv-test-") as directory:

@@ -64,7 +64,8 @@ class Skip(NamedTuple):
 
 
 def _kind_of_skip(error: BaseException) -> Kind | None:
-    pytest, unittest = sys.modules.get("pytest"), sys.modules.get("unittest")
+    pytest = sys.modules.get("pytest")
+    unittest = sys.modules.get("unittest")
     if unittest and isinstance(error, unittest.SkipTest):
         return "unittest"
     if pytest and isinstance(error, pytest.skip.Exception):
@@ -83,14 +84,17 @@ class SkipNotes:
 
     def first_skip(self) -> Skip | None:
         """Return that of the lowest rank which has skipped."""
-        for rank in sorted(self._ranks_that_are("skipped")):
-            return Skip(rank, *json.loads((self.directory / f"reason.{rank}").read_text()))
-        return None
+        rank = min(self._ranks_that_are("skipped"), default=None)
+        if rank is None:
+            return None
+        kind, reason = json.loads((self.directory / f"reason.{rank}").read_text())
+        return Skip(rank, kind, reason)
 
     @contextlib.contextmanager
     def running(self, rank: int) -> Iterator[None]:
         """Run a rank's part of the test. A skip in it is held back until no rank can fail."""
-        has_ended, thread = threading.Event(), threading.get_ident()
+        has_ended = threading.Event()
+        thread = threading.get_ident()
         start_thread(
             "skips",
             lambda: self._note_waits(rank, thread, has_ended),
@@ -126,7 +130,8 @@ class SkipNotes:
             sleep(_TICK)
 
     def _note_waits(self, rank: int, thread: int, has_ended: threading.Event) -> None:
-        note, sampler = self.directory / f"waiting.{rank}", _WaitSampler(thread)
+        note = self.directory / f"waiting.{rank}"
+        sampler = _WaitSampler(thread)
         while not has_ended.wait(_TICK):
             if not self._ranks_that_are("skipped"):
                 continue
@@ -147,7 +152,8 @@ class _WaitSampler:
         self._cpu_time = process_time()
 
     def ticks_in_one_wait(self) -> int:
-        earlier, self._cpu_time = self._cpu_time, process_time()
+        earlier = self._cpu_time
+        self._cpu_time = process_time()
         is_idle = self._cpu_time - earlier < _IDLE_SECONDS_IN_TICK
         frame = _waiting_frame(innermost_frames()[self._thread], is_idle=is_idle)
         call = (frame, frame.f_lasti) if frame else None

@@ -1,4 +1,7 @@
-"""The attributes and items that a fixture can change, and how a rank finds its own of each."""
+"""The attributes and items that a fixture can change, and how a rank finds its own of each.
+
+`issubclass(type(x), ...)` stands for `isinstance` here, which would wake a proxy or a lazy module.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +38,8 @@ ABSENT = Absent.ABSENT
 
 @dataclass(frozen=True, eq=False)
 class Slot:
+    """A place that holds a value: an attribute or an item of `owner`, or all that it contains."""
+
     owner: Any
     kind: SlotKind
     key: Any = None
@@ -50,12 +55,28 @@ class Slot:
 
     def write(self, value: Any) -> None:
         if self.kind == "content":
-            self.owner.clear()
-            (self.owner.extend if isinstance(self.owner, list) else self.owner.update)(value)
-        elif value is not ABSENT:
-            (operator.setitem if self.kind == "item" else setattr)(self.owner, self.key, value)
-        elif self.read() is not ABSENT:
-            (operator.delitem if self.kind == "item" else delattr)(self.owner, self.key)
+            self._refill(value)
+        elif value is ABSENT:
+            self._delete()
+        elif self.kind == "item":
+            self.owner[self.key] = value
+        else:
+            setattr(self.owner, self.key, value)
+
+    def _refill(self, content: list[Any]) -> None:
+        self.owner.clear()
+        if isinstance(self.owner, list):
+            self.owner.extend(content)
+        else:
+            self.owner.update(content)
+
+    def _delete(self) -> None:
+        if self.read() is ABSENT:
+            return
+        if self.kind == "item":
+            del self.owner[self.key]
+        else:
+            delattr(self.owner, self.key)
 
     def holds(self, value: Any) -> bool:
         present = self.read()
@@ -161,7 +182,8 @@ def is_projects_code(item: object) -> bool:
 
 def module_name_of(item: Any) -> str:
     has_own = issubclass(type(item), type) or "function" in type(item).__name__
-    return str((item if has_own else type(item)).__module__)
+    definition = item if has_own else type(item)
+    return str(definition.__module__)
 
 
 def namespace_of(item: object) -> Any:

@@ -50,10 +50,12 @@ def _switches(torch: Any) -> dict[str, Switch]:
 def present_modes() -> dict[str, object]:
     """Return the value of each switch; none if this process has not imported torch."""
     torch = sys.modules.get("torch")
+    if torch is None:
+        return {}
     modes = {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that some torch prefers another name for a switch
-        for name, switch in _switches(torch).items() if torch else ():
+        for name, switch in _switches(torch).items():
             with contextlib.suppress(RuntimeError):  # a precision that was set by that other name
                 modes[name] = switch.read()
     return modes
@@ -62,9 +64,12 @@ def present_modes() -> dict[str, object]:
 @contextlib.contextmanager
 def in_modes(modes: dict[str, object]) -> Iterator[None]:
     """Set only the switches that differ, since to set some takes a slow import."""
-    switches, present = _switches(sys.modules["torch"]), present_modes() if modes else {}
+    switches = _switches(sys.modules["torch"])
+    present = present_modes() if modes else {}
     with contextlib.ExitStack() as entered:
         for name, value in modes.items():
-            if value != present.get(name) and (context := switches[name].write(value)):
+            if value == present.get(name):
+                continue
+            if context := switches[name].write(value):
                 entered.enter_context(context)
         yield

@@ -55,15 +55,20 @@ def _pattern(matcher: re.Pattern[str] | str | None) -> str:
 
 
 def _present_filters() -> list[WarningFilter]:
-    return [
-        WarningFilter(action, _pattern(message), _name_of(category), _pattern(module), line)
-        for action, message, categories, module, line in private_names.warning_filters()
-        for category in (categories if isinstance(categories, tuple) else [categories])
-    ]
+    filters = []
+    for action, message, matched, module, line in private_names.warning_filters():
+        categories = matched if isinstance(matched, tuple) else (matched,)
+        filters += [
+            WarningFilter(action, _pattern(message), _name_of(category), _pattern(module), line)
+            for category in categories
+        ]
+    return filters
 
 
 @dataclass(frozen=True)
 class WarningRelay:
+    """Is made in the test's process, is `running()` on each rank, and can then `show()`."""
+
     file: Path  # has a line of JSON for each warning, at once, since a rank may be killed
     filters: list[WarningFilter]
     is_under_pytest: bool
