@@ -1,4 +1,8 @@
-"""Which device and backend a rank uses."""
+"""Which device and backend a rank uses.
+
+`choose()` settles the type of device and the backend. The index may have to wait for the roll call,
+which can supply the local rank; `DeviceChoice.device()` then gives the device.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +28,21 @@ def choose_index(
     *,
     is_compared: bool = True,
 ) -> int:
-    """Return the index of this rank's GPU among `visible` ones. Pure.
+    """Return the index of this rank's GPU. It asks torch nothing.
 
-    `place_on_gpus` counts the node's earlier ranks that are bound to the same ones. With
-    `is_compared`, a roll call will refuse two ranks that turn out to have the same.
+    Args:
+        values: The topology, for the local rank and the local world size.
+        visible: How many GPUs this rank sees.
+        launcher: It may have bound each rank to some of the node's GPUs.
+        environ: The variables that show such a binding.
+        place_on_gpus: How many of the node's earlier ranks are bound to the same GPUs.
+        is_compared: A roll call will refuse two ranks that turn out to have the same GPU.
+
+    Raises:
+        ConfigError: The local rank is unknown, or ranks would have to share a GPU.
     """
-    local_rank, local_size = values.get(LOCAL_RANK), values.get(LOCAL_WORLD_SIZE)
+    local_rank = values.get(LOCAL_RANK)
+    local_size = values.get(LOCAL_WORLD_SIZE)
     if local_rank is None:
         raise ConfigError(
             f"{visible} GPU(s) are visible, but nothing supplies the local rank that would choose "
@@ -41,23 +54,36 @@ def choose_index(
         # Local rank 0 cannot tell one GPU each from one for all; the other ranks object.
         if index == 0 or launcher.gives_own_gpu(environ, local_size):
             return 0
-        # A wrapper may have set the variable for each rank.
-        named = visible_gpus_named(environ) if launcher.shows_all_the_same_gpus else ""
-        if named and (is_compared or named.endswith(f"={index}")):
+        if _is_chosen_by_wrapper(launcher, environ, index, is_compared=is_compared):
             return 0
-    elif (binding := launcher.gpu_binding(environ, visible)) == "own":
-        return 0
-    elif index < visible and (local_size is None or local_size.get() <= visible):
-        return index
-    elif binding == "some" and place_on_gpus < visible:
-        return place_on_gpus
-    needs = f"{local_rank}" if index >= visible else f"{local_size}"
+    else:
+        binding = launcher.gpu_binding(environ, visible)
+        if binding == "own":
+            return 0
+        if index < visible and (local_size is None or local_size.get() <= visible):
+            return index
+        if binding == "some" and place_on_gpus < visible:
+            return place_on_gpus
+    too_large = local_rank if index >= visible else local_size
     raise ConfigError(
-        f"{needs} needs more than the {visible} visible GPU(s), and ranks never share one "
+        f"{too_large} needs more than the {visible} visible GPU(s), and ranks never share one "
         f"silently. Start at most {visible} rank(s) on this node, make more GPUs visible, or "
         "pass init(device='cpu').",
         check="gpu",
     )
+
+
+def _is_chosen_by_wrapper(
+    launcher: Launcher, environ: Environment, local_rank: int, *, is_compared: bool
+) -> bool:
+    """Tell whether a script between the launcher and the rank may have given each rank one GPU.
+
+    Unless a roll call will check that, the GPU's number must be the local rank.
+    """
+    if not launcher.shows_all_the_same_gpus:
+        return False
+    named = visible_gpus_named(environ)  # such as CUDA_VISIBLE_DEVICES=3
+    return named != "" and (is_compared or named.endswith(f"={local_rank}"))
 
 
 def parse_backends(backend: str) -> dict[str, str]:
@@ -67,6 +93,7 @@ def parse_backends(backend: str) -> dict[str, str]:
 
 
 def backends_of(group: dist.ProcessGroup | None = None) -> dict[str, str]:
+    """Return a group's backends by device type. By default, the default group's."""
     return parse_backends(dist.get_backend_config(group))
 
 
@@ -112,6 +139,7 @@ def _module(device_type: str) -> Any:
 
 
 def to_device(device: Any) -> torch.device:
+    """Convert the argument of `init()`, or raise `ConfigError`."""
     try:
         if isinstance(device, int) and not isinstance(device, bool):
             return torch.device(accelerator() or "cuda", device)
@@ -124,10 +152,10 @@ def to_device(device: Any) -> torch.device:
 
 @dataclass(frozen=True)
 class DeviceChoice:
-    """All that can be settled before the local rank is known."""
+    """The type of device and the backend: all that is settled before the local rank is known."""
 
     device_type: str
-    index: int | None
+    index: int | None  # if the user gave one
     backend: str  # the one that serves the device, or gloo if none does
     torch_backend: str  # what init_process_group is given
     lacks_backend: bool = False
@@ -173,12 +201,15 @@ class DeviceChoice:
 
     def unshared_gpu(self, device: torch.device, launcher: Launcher) -> str:
         """Name this rank's GPU for the roll call, if no other rank of the host may have it."""
+        # `choose_index()` has then trusted that each rank's only GPU is another.
         is_on_trust = (
             self.index is None and launcher.shows_all_the_same_gpus and self.visible() == 1
         )
         if self.backend == "gloo" and not is_on_trust:
-            return ""
-        name = physical_id(device) or visible_gpus_named(Environment(os.environ)) * is_on_trust
+            return ""  # gloo lets ranks share one on purpose
+        name = physical_id(device)
+        if not name and is_on_trust:
+            name = visible_gpus_named(Environment(os.environ))
         host = os.environ.get("NCCL_HOSTID")  # NCCL lets ranks that differ in it share one
         return f"{name} of {host}" if name and host else name
 
@@ -190,11 +221,13 @@ class DeviceChoice:
         *,
         is_compared: bool = True,
     ) -> torch.device:
+        """Return this rank's device. The arguments and errors are those of `choose_index()`."""
         module = _module(self.device_type)
         if self.device_type == "cpu" or not hasattr(module, "set_device"):
             return torch.device(self.device_type)
-        visible, environ = self.visible(), Environment(os.environ)
+        visible = self.visible()
         if self.index is None:
+            environ = Environment(os.environ)
             index = choose_index(
                 values, visible, launcher, environ, place_on_gpus, is_compared=is_compared
             )
@@ -240,6 +273,7 @@ def choose(backend: str | None, device: object) -> DeviceChoice:
 
 
 def _checked_backends(backend: object) -> dict[str, str]:
+    """Parse the argument of `init()`, and refuse a backend that this torch lacks."""
     backends = parse_backends(backend) if isinstance(backend, str) else {"": ""}
     for name in backends.values():
         if not (name and dist.is_backend_available(name)):
@@ -252,14 +286,16 @@ def _checked_backends(backend: object) -> dict[str, str]:
 
 
 def _device_type_for(backends: dict[str, str]) -> str:
+    """Return the type of device that these backends imply: the accelerator, if they serve it."""
     if not backends:
         return accelerator() or "cpu"
     if backends in ({"": "gloo"}, {"cpu": "gloo"}):
         return "cpu"  # without asking CUDA anything, which would rule out a later fork
     present = accelerator()
-    if "" not in backends:
-        return present if present in backends else min(backends, key=lambda kind: kind != "cpu")
-    served = dist.Backend.backend_capability.get(backends[""], ["cpu"])
+    if "" in backends:
+        served = dist.Backend.backend_capability.get(backends[""], ["cpu"])
+    else:
+        served = list(backends)
     if present in served:
         return present
     return "cpu" if "cpu" in served else served[0]
@@ -286,7 +322,8 @@ def _physical_ids(device_type: str) -> list[str]:
         return [""] * count
     describe = _module(device_type).get_device_properties
     ids = [_physical_id(describe(index)) for index in range(count)]
-    return [each if ids.count(each) == 1 else "" for each in ids]  # as on partitions of one GPU
+    # An id that repeats, as on partitions of one GPU, tells nothing.
+    return [each if ids.count(each) == 1 else "" for each in ids]
 
 
 def _physical_id(properties: object) -> str:
@@ -294,7 +331,10 @@ def _physical_id(properties: object) -> str:
     if uuid.replace("-", "").count("0") > 24:
         uuid = ""  # a placeholder, such as the 58580000-0000-... of some AMD GPUs
     slot = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
-    return uuid if None in slot else f"{uuid} at PCI {slot[0]:x}:{slot[1]:x}:{slot[2]:x}".strip()
+    if None in slot:
+        return uuid
+    domain, bus, device = slot
+    return f"{uuid} at PCI {domain:x}:{bus:x}:{device:x}".strip()
 
 
 def of_existing_group(local_rank: int | None = None) -> tuple[torch.device, dict[str, str]]:
@@ -309,7 +349,11 @@ def of_existing_group(local_rank: int | None = None) -> tuple[torch.device, dict
 
 
 def _index_in_use(device_type: str, local_rank: int) -> int:
-    """The current device is 0 also where the group's maker has set none, or in another thread."""
+    """Return the index of the GPU that this rank works on, in a group that someone else made.
+
+    That is the current device. But it is 0 also where the maker has set none, or has set it in
+    another thread. Then the local rank counts, if no GPU is in use yet, or only that one is.
+    """
     module = _module(device_type)
     if not 0 < local_rank < module.device_count():
         return int(module.current_device())

@@ -26,7 +26,22 @@ def master_only(
 def master_only(
     function: Callable[..., object] | None = None, *, local: bool = False
 ) -> Callable[..., object]:
-    """Make `function` run only on rank 0, or each local rank 0, and return None elsewhere."""
+    """Decorate a function so that it runs only on rank 0, and returns None on the others.
+
+    The others do not wait for it, so it must call no collective. The rank is read at each call.
+
+    Args:
+        function: What to decorate. Leave it out to pass `local`.
+        local: Run it on each node's local rank 0.
+
+    Raises:
+        ConfigError: `function` cannot be called, as in `@master_only(True)`.
+
+    Example:
+        @env.master_only
+        def save(model):
+            torch.save(model.state_dict(), "model.pt")
+    """
     if function is None:
         return functools.partial(master_only, local=local)
     if not callable(function):
@@ -37,13 +52,22 @@ def master_only(
 
     @functools.wraps(function)
     def on_rank_0(*args: object, **kwargs: object) -> object:
-        return function(*args, **kwargs) if (is_local_master if local else is_master)() else None
+        is_chosen = is_local_master() if local else is_master()
+        return function(*args, **kwargs) if is_chosen else None
 
     return on_rank_0
 
 
 def print_master(*args: object, **kwargs: Any) -> None:
-    """`print` on rank 0, and in a process that cannot tell whether it is that rank."""
+    """Print on rank 0, and in a process that cannot tell whether it is that rank.
+
+    Args:
+        *args: As for `print()`.
+        **kwargs: As for `print()`.
+
+    Example:
+        env.print_master(f"step {step}: loss {loss:.3f}")
+    """
     try:
         may_be_master = is_master()
     except (ConfigError, NotSetError):
@@ -53,8 +77,7 @@ def print_master(*args: object, **kwargs: Any) -> None:
 
 
 def _rank() -> int | None:
-    # Asked for each record, since the rank may be set after logging is. It must not raise:
-    # that is when the log is needed most.
+    """Return the rank, or None if it is in doubt, which is when the log is needed most."""
     try:
         return get_rank()
     except (ConfigError, NotSetError):
@@ -62,9 +85,16 @@ def _rank() -> int | None:
 
 
 class RankFilter(logging.Filter):
-    """Passes every record on one rank, and only warnings and above on the others.
+    """A logging filter that passes all records on one rank, and warnings and above on the others.
 
-    With `rank=None` it passes all. It sets `record.rank`, for `%(rank)s` in a format.
+    It sets `record.rank`, for `%(rank)s` in a format. A process that cannot tell its rank passes
+    all records, as rank `?`.
+
+    Args:
+        rank: The rank that passes all. With None, every rank does.
+
+    Example:
+        handler.addFilter(env.RankFilter())
     """
 
     def __init__(self, rank: int | None = 0) -> None:
@@ -72,9 +102,10 @@ class RankFilter(logging.Filter):
         self.__rank = rank
 
     def filter(self, record: logging.LogRecord) -> bool:
-        rank = _rank()
+        rank = _rank()  # for each record, since the rank may be set after logging is
         record.rank = "?" if rank is None else rank
-        return self.__rank in (None, rank) or rank is None or record.levelno >= logging.WARNING
+        passes_all = rank is None or self.__rank in (None, rank)
+        return passes_all or record.levelno >= logging.WARNING
 
 
 class _RankHandler(logging.StreamHandler):  # type: ignore[type-arg]
@@ -82,7 +113,7 @@ class _RankHandler(logging.StreamHandler):  # type: ignore[type-arg]
 
 
 def _writes_to_console(handler: logging.Handler) -> bool:
-    """As those of Hydra and of `logging.basicConfig()` do, beside which each line shows twice."""
+    """Tell whether each line would show twice beside it, as beside that of `basicConfig()`."""
     if not isinstance(handler, logging.StreamHandler) or isinstance(handler, logging.FileHandler):
         return False
     consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
@@ -92,7 +123,19 @@ def _writes_to_console(handler: logging.Handler) -> bool:
 def configure_logging(level: int | str = logging.INFO, *, all_ranks: bool = False) -> None:
     """Give the root logger one rank-prefixed console handler, in place of any that it has.
 
-    Other ranks than 0 show only warnings. Handlers that write elsewhere, as to a file, stay.
+    Handlers that write elsewhere, as to a file, stay.
+
+    Args:
+        level: The root logger's level, such as `logging.DEBUG` or `"DEBUG"`.
+        all_ranks: Show that level on every rank. By default, others than rank 0 show only
+            warnings and above.
+
+    Raises:
+        ConfigError: `level` is no log level.
+
+    Example:
+        env.configure_logging()
+        logging.info("loaded")  # [rank 0] 2026-03-02 04:11:52,120 INFO root: loaded
     """
     root = logging.getLogger()
     try:

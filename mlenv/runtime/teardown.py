@@ -1,4 +1,22 @@
-"""Destroying the process groups, also when the other ranks may never answer again."""
+"""Destroying the process groups, also when the other ranks may never answer again.
+
+The problem: a group's destruction waits for each collective that is pending, with no timeout. So a
+rank that has failed would never exit, and its launcher would never learn of the failure.
+
+What does not work: to abort always, since a rank that ends early in good order may owe the others
+its part of a collective. Nor to leave the group to Python's exit, where its destructor waits just
+as long.
+
+The solution: destroy it in a thread, and let the way in which the rank ends decide how long to wait
+for that. A group that is given up is *abandoned*: it is leaked, so that its destructor never runs.
+
+| the rank                 | its groups                                              |
+|--------------------------|---------------------------------------------------------|
+| is alone                 | are destroyed; nothing can be pending                   |
+| has failed               | are aborted at once                                     |
+| exits                    | are destroyed, or aborted once no other rank works      |
+| calls `shutdown()`       | are destroyed, however long it takes; a message says so |
+"""
 
 from __future__ import annotations
 
@@ -15,6 +33,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
+from mlenv.core.log import debug
 from mlenv.core.threads import say, start_thread
 from mlenv.core.waiting import Deadline
 from mlenv.runtime import torch_private
@@ -24,6 +43,7 @@ _TIME_BETWEEN_QUESTIONS = 0.5
 _TIME_TO_FREE_TENSORS = 0.1
 _TIME_TO_CLOSE = 0.3
 _TIME_TO_ABORT = 5.0
+_THREADS = 2  # one to abort while the other is stuck
 
 # Seen on 2.4 and 2.7. The destructor also waits for gloo's threads, which need the GIL to free the
 # last collective's tensors.
@@ -34,13 +54,18 @@ _DESTROYING_ABORTS = torch.__version__ < "2.6"
 _abandoned: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 # Destroyed groups that a model still holds. By process, since a forked child must not free them.
 _kept: dict[int, Sequence[dist.ProcessGroup | None]] = {}
-_undestroyed: dict[int, Sequence[dist.ProcessGroup]] = {}  # that may have a collective pending
+# Groups whose destructor could block with the GIL, held so that it does not run. By process too.
+_undestroyed: dict[int, Sequence[dist.ProcessGroup]] = {}
 
 
 class Teardown:
     """Destroys the groups of one session. Its threads start early: Python 3.12 starts none at exit.
 
-    While `may_others_work()`, a destruction that waits is left alone, for up to `timeout` seconds.
+    Args:
+        has_peers: There are other ranks, for which a destruction may wait.
+        nccl_device: This rank's GPU, if NCCL serves it.
+        timeout: For how long at most `may_others_work` can prolong the wait.
+        may_others_work: Tells whether other ranks may still come to a pending collective.
     """
 
     def __init__(
@@ -49,37 +74,41 @@ class Teardown:
         has_peers: bool,
         nccl_device: torch.device | None = None,
         timeout: float = 0.0,
-        may_others_work: Callable[[], bool] = bool,
+        may_others_work: Callable[[], bool] = lambda: False,
     ) -> None:
+        self._has_peers = has_peers
         self._nccl_device = nccl_device
         self._timeout = timeout
         self._may_others_work = may_others_work
         self._began = time.time()
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._spare = 2 * has_peers  # one to abort while the other is stuck
-        with contextlib.suppress(RuntimeError):  # it is made at exit
-            for _ in range(self._spare):
-                start_thread("teardown", self._serve, "the process group may be left standing")
+        if has_peers:
+            with contextlib.suppress(RuntimeError):  # this object is itself made at exit
+                for _ in range(_THREADS):
+                    start_thread("teardown", self._serve, "the process group may be left standing")
 
     def _serve(self) -> None:
+        """Run one task, or none if `close()` comes first."""
         if task := self._tasks.get():
             task()
 
     def close(self) -> None:
-        for _ in range(self._spare):
+        """End the threads that have had nothing to do."""
+        for _ in range(_THREADS):
             self._tasks.put(None)
 
     def run(self, *, failed: bool, is_at_exit: bool) -> None:
+        """Destroy every group, in the way that the table above gives."""
         if _DESTRUCTOR_KEEPS_GIL:
             time.sleep(_TIME_TO_FREE_TENSORS)
-            if self._spare and (failed or is_at_exit):  # no deadline could end its wait
+            if self._has_peers and (failed or is_at_exit):  # no deadline could end its wait
                 _undestroyed[os.getpid()] = torch_private.all_groups()
                 _abandoned.update(_undestroyed[os.getpid()])
-        if failed and self._spare:
+        if failed and self._has_peers:
             self._abort()
         elif failed:
             _destroy()
-        elif not self._spare:
+        elif not self._has_peers:
             self._finish_and_destroy()
         elif is_at_exit:
             self._leave_or_abort()
@@ -89,14 +118,21 @@ class Teardown:
             _skip_destructors()
 
     def _leave_or_abort(self) -> None:
-        """Give up in the end: an exit handler cannot tell `sys.exit(1)` from success."""
+        """Destroy the groups, and abort them if that takes too long.
+
+        An exit handler cannot tell `sys.exit(1)` from success, so this rank may have failed.
+        """
         if not self._ends_in_time(self._in_thread(self._leave)):
             say(f"mlenv: exiting, although a collective has not ended in {TIME_TO_LEAVE:g} s.")
             self._abort()
 
     def _leave_or_say_why_not(self) -> None:
-        """Never give up: the program goes on, and an abort would break what it still holds."""
-        rank, destroyed = dist.get_rank(), threading.Event()
+        """Destroy the groups, and print a line if that takes too long.
+
+        It never aborts: the program goes on, and that would break what it still holds.
+        """
+        rank = dist.get_rank()
+        destroyed = threading.Event()
 
         def watch() -> None:
             if not self._ends_in_time(destroyed):
@@ -114,7 +150,9 @@ class Teardown:
             watched.wait(_TIME_TO_CLOSE)  # since it reads the links, which are closed next
 
     def _ends_in_time(self, done: threading.Event) -> bool:
-        timeout, patience = Deadline(self._timeout), Deadline(TIME_TO_LEAVE)
+        """Wait for `done`, until the other ranks have not worked for `TIME_TO_LEAVE`."""
+        timeout = Deadline(self._timeout)
+        patience = Deadline(TIME_TO_LEAVE)
         while not done.wait(_TIME_BETWEEN_QUESTIONS):
             if timeout.left() > 0 and self._may_others_work():
                 patience = Deadline(TIME_TO_LEAVE)
@@ -128,6 +166,7 @@ class Teardown:
         _destroy()
 
     def _in_thread(self, task: Callable[[], None]) -> threading.Event:
+        """Hand `task` to a waiting thread. Return an event that is set when it has ended."""
         done = threading.Event()
 
         def run() -> None:
@@ -141,14 +180,17 @@ class Teardown:
 
     def _leave(self) -> None:
         self._finish_and_destroy()
-        # The destructor of a group that a model holds would wait for these with no deadline.
-        while any(_kept[os.getpid()]) and any(
-            each.backend == "gloo" and not each.is_finished
-            for each in torch_private.recorded_collectives(self._began)
-        ):
-            time.sleep(0.2)
+        # Later, the destructor of a group that a model holds would wait with no deadline, whereas
+        # this thread's caller has one.
+        while any(_kept[os.getpid()]) and not self._is_gloo_idle():
+            time.sleep(0.2)  # longer than `poll()` would, since each look holds the GIL
+
+    def _is_gloo_idle(self) -> bool:
+        collectives = torch_private.recorded_collectives(self._began)
+        return all(each.is_finished for each in collectives if each.backend == "gloo")
 
     def _abort(self) -> None:
+        debug("aborting the process groups")
         forgotten = threading.Event()
         _abandoned.update(filter(None, _kept.get(os.getpid(), ())))
 
@@ -168,7 +210,7 @@ class Teardown:
 
 
 def free_earlier_groups() -> None:
-    """Before another `init()`, so that the other ranks see the old connections close."""
+    """Let go of abandoned groups before another `init()`, so that their connections close."""
     _undestroyed.pop(os.getpid(), None)
 
 
@@ -182,7 +224,7 @@ def _destroy() -> None:
 
 @atexit.register
 def _skip_destructors() -> None:
-    """At exit a model may still hold an abandoned group, whose destructor would never return."""
+    """Leak the abandoned groups. A model may still hold one, whose destructor would never end."""
     for group in _abandoned:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
     _kept.pop(os.getpid(), None)
