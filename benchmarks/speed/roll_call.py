@@ -6,7 +6,7 @@ import time
 import torch.distributed as dist
 
 from mlenv import env
-from mlenv.core import RELEASE
+from mlenv.core import RELEASE, wire
 from mlenv.core.waiting import Deadline
 from mlenv.rendezvous import hosting, protocol
 from mlenv.rendezvous.collector import Collector
@@ -29,9 +29,9 @@ for me in ranks:
     protocol.peek(store, protocol.NOTICE, protocol.Notice)
     tickets.append(CHECK_INS.post(store, me))
 for me, ticket in zip(ranks, tickets, strict=True):
-    nonce = protocol.decode(store.get(CHECK_INS.answer(ticket)), Admission).round
+    nonce = wire.decode(store.get(CHECK_INS.answer(ticket)), Admission).round
     Queue(protocol.round_prefix(nonce)).post(store, Readiness(me.rank, "gloo", "cpu", "", ""))
 for _ in ranks:
-    assert protocol.decode(store.get(protocol.verdict_key(nonce)), Go)
+    assert wire.decode(store.get(protocol.verdict_key(nonce)), Go)
 print(time.perf_counter() - start)
 collector.thread.join(10)

@@ -11,6 +11,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 
+from mlenv.core import wire
 from mlenv.core.fields import is_digits
 from mlenv.core.wording import format_table, name_ranks
 from mlenv.errors import MlenvError
@@ -19,7 +20,6 @@ from mlenv.job.messages import Status
 from mlenv.job.stall_report import absence, alike, ranks_of
 from mlenv.job.status_socket import Address, Answers
 from mlenv.registry.slurm_job import NOT_STARTED, SQUEUE_TIME_LIMIT, run_command
-from mlenv.rendezvous import protocol
 
 _MOST_ROWS = 12
 _STANDS_OUT = 0.3  # by this much less of its time spent waiting
@@ -83,7 +83,7 @@ def _ask_through_slurm(job: str) -> list[Answers]:
     answer = run_command(command, _TIME_FOR_SRUN, environ)
     worlds: dict[str, Answers] = defaultdict(Answers)
     for words in (line.split(" ", 2) for line in answer.stdout.splitlines()):
-        if len(words) == 3 and (status := protocol.decode(words[2].encode(), Status)):
+        if len(words) == 3 and (status := wire.decode(words[2].encode(), Status)):
             worlds[words[0]].size = int(words[1])
             worlds[words[0]].add(status)
     if not worlds:
@@ -98,7 +98,7 @@ def _print_own_ranks(job: str) -> None:
     own = [address for address in _of_job(job) if address.user == os.geteuid()]
     for name, world in status_socket.ask(own, whole=False).items():
         for status in world.statuses.values():
-            print(name, world.size, protocol.encode(status), flush=True)
+            print(name, world.size, wire.encode(status), flush=True)
 
 
 def _completed(world: Answers) -> list[Status]:

@@ -1,178 +1,239 @@
-"""What a roll call leaves to the running job: a TCP link from each rank to each coordinator.
+"""How the ranks of a group find each other: a TCP link from each rank to each coordinator.
 
-The master coordinates, and the last rank stands in when the master has left or does not answer.
+The master coordinates, and the last rank is its backup for when it has left or does not answer.
+Each of the two posts an `Offer` in the group's store, and every rank dials both.
 
-The store would do for that only in part. Waiting on it takes a thread that cannot be stopped, and
-torch prints a stack trace for each such thread when rank 0 ends first, as it may in a healthy job.
+The store itself would carry the job's messages only in part. Waiting on it takes a thread that
+cannot be stopped, and torch prints a stack trace for each such thread when rank 0 ends first.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ipaddress
+import os
 import socket
 import threading
-import time
-import weakref
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from mlenv.core.process import after_fork
-from mlenv.core.wording import name_ranks
-from mlenv.errors import RendezvousError
-from mlenv.rendezvous import network, protocol
-from mlenv.rendezvous.protocol import Hello, Message
+from mlenv.core import RELEASE, wire
+from mlenv.core.fields import is_loopback
+from mlenv.core.log import debug
+from mlenv.core.process import read_proc
+from mlenv.core.wire import Message
+from mlenv.job.directory import Directory, StoreUnavailable
+from mlenv.job.link import Link, is_open, keep_from_children
+from mlenv.job.listener import WELCOME, Hello, Listener, Peer
+from mlenv.runtime import dist
 
-_TIME_TO_SEND = 1.0
-_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-
-_Sent = TypeVar("_Sent", bound=Message)
-_Received = TypeVar("_Received", bound=Message)
-
-
-def keep_from_children(connection: socket.socket) -> socket.socket:
-    """A DataLoader worker that kept a socket open would hide its rank's death."""
-    _sockets.add(connection)
-    return connection
+TIME_TO_DIAL = 4.0  # enough for TCP to repeat a lost request twice
+_TIME_FOR_WELCOME = 30.0  # from a coordinator that thousands dial at once
+_FIRST_PAUSE = 0.001
+_LONGEST_PAUSE = 5.0
 
 
-class Link(Generic[_Sent, _Received]):
-    """Carries messages as the roll call does, one a line."""
+@dataclass(frozen=True)
+class Offer(Message):
+    """Where a coordinator listens."""
 
-    def __init__(self, connection: socket.socket, kinds: Sequence[type[_Received]]) -> None:
-        self.socket, self._kinds = keep_from_children(connection), kinds
-        connection.settimeout(_TIME_TO_SEND)
-        self._unfinished, self._sending = b"", threading.Lock()
-        with contextlib.suppress(OSError):
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-    def send(self, message: _Sent) -> None:
-        """Send a message, or else break the link, which `receive()` then reports at both ends.
-
-        A link that went on without the message would leave the other side waiting for it.
-        """
-        with self._sending:
-            try:
-                self.socket.sendall(protocol.encode(message).encode() + b"\n")
-            except OSError:
-                with contextlib.suppress(OSError):
-                    self.socket.shutdown(socket.SHUT_RDWR)
-
-    def receive(self) -> list[_Received] | None:
-        """Return what has arrived, or None once the other side has gone."""
-        try:
-            data = self.socket.recv(1 << 16)
-        except (BlockingIOError, TimeoutError):
-            return []
-        except OSError:
-            return None
-        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
-        if not data or len(self._unfinished) > protocol.SIZE_LIMIT:
-            return None
-        return [message for line in lines if (message := protocol.decode(line, *self._kinds))]
+    address: str  # empty for that of the store's server, which each rank knows by its own route
+    port: int  # 0 if it cannot coordinate
+    token: str
+    machine: str
+    pid: int
 
 
-def _is_open(connection: socket.socket) -> bool:
-    """Tell whether the process at the other end lives. What it has sent is dropped."""
-    try:
-        connection.setblocking(False)
-        while connection.recv(1 << 16):
-            pass
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+@dataclass(frozen=True)
+class Member:
+    """A rank, as far as linking it takes."""
+
+    world: str  # tells this group from the others that have ranks on the host
+    rank: int
+    size: int
+    master: int = 0
+    is_local_master: bool = False
+    is_on_one_host: bool = False  # as are all ranks of the group, for certain
+    has_room: bool = True  # for a connection to each rank, under the limit on open files
+
+    @property
+    def coordinators(self) -> list[int]:
+        """The master, and then its backup."""
+        last = self.size - 1
+        return [last] if self.master == last else [self.master, last]
 
 
-class Peer(NamedTuple):
-    hello: Hello
-    socket: socket.socket
+def _key(coordinator: int) -> str:
+    """Ranks of another release, whose messages may differ, never find each other."""
+    return f"{RELEASE}/{coordinator}"
 
 
-class Listener:
-    """A coordinator's end. Its port is open only during the roll call."""
-
-    def __init__(self, host: str, masters_port: int) -> None:
-        both = not host and socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        self._socket = network.listen_on_other_port((host, 0), family, masters_port, dualstack=both)
-        self._socket.setblocking(False)
-        self.port: int = self._socket.getsockname()[1]
-        self._unnamed: list[Link[Hello, Hello]] = []
-
-    def accept_waiting(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                self._unnamed.append(Link(self._socket.accept()[0], [Hello]))
-                self._unnamed[-1].socket.setblocking(False)
-
-    def peers(self, nonce: str, size: int, seconds: float) -> dict[int, Peer]:
-        """Close the port, and return the links of this round's ranks that have come in time."""
-        peers, end = dict[int, Peer](), time.monotonic() + seconds
-        while len(peers) < size and time.monotonic() < end:
-            self.accept_waiting()
-            for link in self._unnamed:
-                for hello in link.receive() or ():
-                    if hello.nonce == nonce and hello.rank < size:
-                        peers.setdefault(hello.rank, Peer(hello, link.socket))
-            named = {peer.socket for peer in peers.values()}
-            self._unnamed = [link for link in self._unnamed if link.socket not in named]
-            time.sleep(0 if len(peers) == size else 0.001)
-        self.close()
-        return peers
-
-    def close(self) -> None:
-        self._socket.close()
-        for link in self._unnamed:
-            link.socket.close()
+def _machine() -> str:
+    """Return a name for this machine. Cloned images share a host name, and containers a boot id."""
+    return f"{socket.gethostname()} {read_proc('sys/kernel/random/boot_id').strip()}"
 
 
 class Links:
-    """One rank's. After their round they stay open, to show which of its processes still live."""
+    """One rank's connections: to the coordinators, and if it is one, from all ranks.
 
-    hello: Hello
+    They may come at any time after `connect()` has begun, and some may never come.
+    """
 
-    def __init__(self) -> None:
-        self.coordinators: dict[int, socket.socket] = {}  # by rank, the master first
-        self.peers: dict[int, Peer] = {}  # only a coordinator has these, and one is itself
-        self.listener: Listener | None = None
+    def __init__(self, member: Member) -> None:
+        self.member = member
+        self.coordinators: dict[int, socket.socket] = {}  # by rank
         self.masters_pid = 0  # if it is rank 0 and on this host
+        self.is_complete = False  # every rank is linked, and every rank knows it
+        self._listener: Listener | None = None
+        self._is_cancelled = threading.Event()
+        self._tried: set[str] = set()  # the tokens of offers that have led nowhere
 
-    def connect(self, hello: Hello, places: Sequence[tuple[int, str, int]], seconds: float) -> None:
-        """Reach each coordinator: a rank, address and port. That fails behind a port forwarding."""
-        self.hello = hello
-        for rank, address, port in places:
-            if not (connection := network.connect(address, port, seconds)):
-                break
-            self.coordinators[rank] = connection
-            Link[Hello, Hello](connection, ()).send(hello)
+    @property
+    def peers(self) -> Sequence[Peer]:
+        """The ranks that have dialled this one, in that order. One of them is itself."""
+        return self._listener.peers if self._listener else ()
 
-    def settle(self, count: int, size: int, seconds: float) -> None:
-        """Keep the `count` coordinators that all of `size` ranks have reached."""
-        for rank in list(self.coordinators)[count:]:
-            self.coordinators.pop(rank).close()
-        if self.listener:
-            size = size if self.hello.rank in self.coordinators else 0
-            self.peers = self.listener.peers(self.hello.nonce, size, seconds)
-            if missing := set(range(size)) - self.peers.keys():
-                raise RendezvousError(
-                    f"The link of {name_ranks(missing)} has broken. See the output there."
-                )
+    def connect(
+        self,
+        get_store: Callable[[], dist.Store | None],
+        *,
+        is_store_fresh: bool,
+        time_to_dial: float = TIME_TO_DIAL,
+    ) -> None:
+        """Link this rank. Return once it is, or it cannot be, or after `cancel()`.
 
-    def live_round(self) -> str:
-        """Return the nonce, if the master still lives."""
-        master = next(iter(self.coordinators.values()), None)
-        return self.hello.nonce if master and _is_open(master) else ""
+        Args:
+            get_store: Returns the group's store, and None once the group has ended.
+            is_store_fresh: Whether no earlier group has used these keys. Otherwise an offer that
+                leads nowhere may be such a group's, and a better one is awaited.
+            time_to_dial: How long a coordinator's host may take to answer.
+        """
+        with contextlib.closing(Directory(get_store)) as directory:
+            try:
+                own_address = directory.open()
+                if self.member.rank in self.member.coordinators:
+                    offer = self._listen(own_address, directory, lambda: get_store() is not None)
+                    directory.post(_key(self.member.rank), wire.encode(offer))
+                self._dial_all(directory, is_store_fresh, time_to_dial)
+            except StoreUnavailable as error:
+                debug("rank %d stops looking for coordinators: %s", self.member.rank, error)
+
+    def _listen(self, address: str, directory: Directory, is_wanted: Callable[[], bool]) -> Offer:
+        is_private = directory.host.startswith("127.") or self.member.is_on_one_host
+        is_beside_store = bool(directory.host) and (
+            is_loopback(address) or address == directory.servers_address
+        )
+        if not directory.host:
+            host = address
+        elif is_private and is_loopback(address):
+            host = directory.servers_address  # nobody else has a use for the port
+        else:
+            host = ""
+        if self.member.has_room and not self._is_cancelled.is_set():
+            with contextlib.suppress(OSError):
+                self._listener = Listener(host, self.member.size, is_wanted)
+        return Offer(
+            address="" if is_beside_store else address,
+            port=self._listener.port if self._listener else 0,
+            token=self._listener.token if self._listener else "",
+            machine=_machine(),
+            pid=os.getpid(),
+        )
+
+    def _dial_all(self, directory: Directory, is_store_fresh: bool, seconds: float) -> None:
+        awaited = self.member.coordinators
+        pause = _FIRST_PAUSE
+        while not self._is_cancelled.is_set():
+            for rank in list(awaited):
+                offer = wire.decode(directory.look_up(_key(rank)) or b"", Offer)
+                if offer is None or offer.token in self._tried:
+                    continue
+                self._dial(rank, offer, directory.servers_address, seconds)
+                if rank in self.coordinators or is_store_fresh:
+                    awaited.remove(rank)
+            if not awaited:
+                return
+            self._is_cancelled.wait(pause)
+            pause = min(1.5 * pause, _LONGEST_PAUSE)
+
+    def _dial(self, rank: int, offer: Offer, servers_address: str, seconds: float) -> None:
+        """Try one coordinator. That fails behind a port forwarding, for one."""
+        member = self.member
+        is_on_this_host = offer.machine == _machine()
+        if not offer.port or (is_loopback(offer.address) and not is_on_this_host):
+            return
+        hello = Hello(
+            offer.token, member.rank, socket.gethostname(), os.getpid(), member.is_local_master
+        )
+        try:
+            self.coordinators[rank] = _greet(
+                offer.address or servers_address, offer, hello, seconds
+            )
+        except TimeoutError:
+            debug("rank %d has no answer from coordinator %d", member.rank, rank)
+        except (OSError, ValueError, OverflowError) as error:
+            debug("rank %d cannot link to coordinator %d: %s", member.rank, rank, error)
+            self._tried.add(offer.token)
+        else:
+            debug("rank %d is linked to coordinator %d", member.rank, rank)
+            if rank == member.master == 0 and is_on_this_host:
+                self.masters_pid = offer.pid
+
+    def cancel(self) -> None:
+        """Make no further link."""
+        self._is_cancelled.set()
+        if self._listener:
+            self._listener.close()
+
+    # For ranks that link at the same time, and can then add up what each has found
+
+    def missing(self) -> list[int]:
+        """Return for each coordinator 1 if this rank has no link to it, and else 0."""
+        return [int(rank not in self.coordinators) for rank in self.member.coordinators]
+
+    def settle(self, missing_anywhere: Sequence[float]) -> None:
+        """Take the sum of `missing()` over all ranks. Ranks can only agree through whole links."""
+        self.cancel()
+        self.is_complete = not missing_anywhere[0]
+        if not self.is_complete or not missing_anywhere[-1]:
+            return
+        backup = self.member.coordinators[-1]
+        if connection := self.coordinators.pop(backup, None):
+            connection.close()
+        if self.member.rank == backup:
+            self._close_peers()
+            self._listener = None
+
+    # After their group has ended, links show which of its processes still live
+
+    def is_master_alive(self) -> bool:
+        master = self.coordinators.get(self.member.master)
+        return self.is_complete and master is not None and is_open(master)
 
     def is_alive(self, rank: int) -> bool:
-        return rank in self.peers and _is_open(self.peers[rank].socket)
+        """Tell whether that rank's process lives. Only a coordinator knows."""
+        return any(peer.hello.rank == rank and is_open(peer.socket) for peer in self.peers)
 
     def close(self) -> None:
-        for each in (*self.coordinators.values(), *(p.socket for p in self.peers.values())):
-            each.close()
-        if self.listener:
-            self.listener.close()
+        self.cancel()
+        for connection in list(self.coordinators.values()):
+            connection.close()
+        self._close_peers()
+
+    def _close_peers(self) -> None:
+        for peer in self.peers:
+            peer.socket.close()
 
 
-@after_fork
-def _close_in_child() -> None:
-    for inherited in list(_sockets):
-        inherited.close()
+def _greet(address: str, offer: Offer, hello: Hello, seconds: float) -> socket.socket:
+    """Return a connection on which the coordinator has accepted `hello`."""
+    ipaddress.ip_address(address)  # it comes from the store, and is not looked up
+    connection = keep_from_children(socket.create_connection((address, offer.port), seconds))
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(connection.close)
+        Link[Hello, Hello](connection, ()).send(hello)
+        connection.settimeout(_TIME_FOR_WELCOME)
+        if connection.recv(len(WELCOME)) != WELCOME:
+            raise ConnectionRefusedError("the offer is another group's")
+        on_failure.pop_all()
+    return connection

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
+import socket
 from dataclasses import dataclass
 from time import monotonic  # by name, so that a test that mocks `time.monotonic` leaves it alone
 from typing import Literal, get_args
 
-from mlenv.job.links import Link, Links
-from mlenv.rendezvous.protocol import Message
+from mlenv.core.wire import Message
+from mlenv.job.link import Link
+from mlenv.job.links import Links
+from mlenv.job.listener import Hello
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class Status(Message):
     rank: int
     host: str
     pid: int
-    state: Literal["runs", "waits", "silent", "left", "failed"] = "silent"
+    state: str = "silent"
     where: str = ""  # in the user's code
     detail: str = ""  # what a rank that runs waits for, or what made it fail
     share: float = 0.0  # of about the last minute, in which it waited; NaN if unknown
@@ -129,7 +133,7 @@ Awaited = Literal["rank 0", "local masters", "all"]
 @dataclass(frozen=True)
 class Arrived(Message):
     turn: int
-    awaited: Awaited
+    awaited: str
     patience: float  # how long it may go without hearing that those are alive
 
 
@@ -188,10 +192,13 @@ class RunningClock:
 
 class Uplink:
     def __init__(self, links: Links) -> None:
-        self.hello, self.clock = links.hello, RunningClock()
+        self.rank = links.member.rank
+        self.hello = Hello("", self.rank, socket.gethostname(), os.getpid(), False)
+        self.clock = RunningClock()
         self.links: dict[int, Link[FromRank, ToRank]] = {
-            rank: Link(connection, get_args(ToRank))
-            for rank, connection in links.coordinators.items()
+            rank: Link(links.coordinators[rank], get_args(ToRank))
+            for rank in links.member.coordinators
+            if links.is_complete and rank in links.coordinators
         }
         self.gone: dict[int, Status] = {}
 
@@ -207,12 +214,13 @@ class Uplink:
 
 class Downlinks:
     def __init__(self, links: Links) -> None:
-        self.rank, self.size, self.clock = links.hello.rank, len(links.peers), RunningClock()
-        self.hellos = {rank: peer.hello for rank, peer in links.peers.items()}
+        self.rank, self.size, self.clock = links.member.rank, links.member.size, RunningClock()
+        peers = {peer.hello.rank: peer for peer in links.peers}
+        self.hellos = {rank: peer.hello for rank, peer in peers.items()}
         self.links: dict[int, Link[ToRank, FromRank]] = {
             rank: Link(peer.socket, get_args(FromRank))
             # Its own comes last, since that rank may end the process on a message.
-            for rank, peer in sorted(links.peers.items(), key=lambda item: item[0] == self.rank)
+            for rank, peer in sorted(peers.items(), key=lambda item: item[0] == self.rank)
         }
         self.gone: dict[int, Status] = {}
 

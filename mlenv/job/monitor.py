@@ -18,7 +18,8 @@ from mlenv.core.threads import start_thread
 from mlenv.errors import is_failed_collective
 from mlenv.job import messages, status_socket
 from mlenv.job.lingering import Activities, Lingerer
-from mlenv.job.links import Link, Links, keep_from_children
+from mlenv.job.link import Link, keep_from_children
+from mlenv.job.links import Links
 from mlenv.job.long_waits import Releases, Waiter
 from mlenv.job.messages import TICK, Downlinks, FromRank, Status, Survey, ToRank, Uplink
 from mlenv.job.parts import Part
@@ -32,7 +33,7 @@ _TIME_TO_END = 2.0
 
 class Monitor:
     def __init__(self, watched: Watched, links: Links, times: StallTimes, timeout: float) -> None:
-        self.is_linked = bool(links.coordinators)
+        self.is_linked = links.is_complete
         self._size = watched.world_size
         self._uplink = uplink = Uplink(links)
         self.waiter = Waiter(uplink, links.masters_pid, timeout)
@@ -42,8 +43,10 @@ class Monitor:
         self._serving = Part("status socket", "mlenv status no longer reaches this rank")
         self._waiting = Part("check on rank 0", "a rank 0 that holds the GIL is taken for stopped")
         self._polling = Part("check for requests", "time_left and workers no longer ask to stop")
-        self._coordinator = Coordinator(links, self._own_status) if links.peers else None
-        self._listener = status_socket.listen(links.hello, watched.world_size, watched.job)
+        self._coordinator = (
+            Coordinator(links, self._own_status) if links.peers and self.is_linked else None
+        )
+        self._listener = status_socket.listen(links.member, watched.job)
         self._askers: list[Link[Status, Survey]] = []
         self._bell, self._ringer = map(keep_from_children, socket.socketpair())
         self._selector = selectors.DefaultSelector()

@@ -17,9 +17,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlenv.core.process import peer_of, read_proc
-from mlenv.job.links import Link, keep_from_children
+from mlenv.job.link import Link, keep_from_children
+from mlenv.job.links import Member
 from mlenv.job.messages import Status, Survey
-from mlenv.rendezvous.protocol import Hello
 
 _PREFIX = "mlenv-status"
 _TIME_FOR_MASTER = 0.7  # after which its deputy is asked too
@@ -44,10 +44,12 @@ def shortened(job: str) -> str:
     return urllib.parse.quote(job, safe="", errors="replace")[-40:]
 
 
-def listen(hello: Hello, size: int, job: str) -> socket.socket | None:
+def listen(member: Member, job: str) -> socket.socket | None:
     if sys.platform != "linux":
         return None
-    address = Address(os.geteuid(), hello.nonce, hello.rank, size, hello.pid, shortened(job))
+    address = Address(
+        os.geteuid(), member.world, member.rank, member.size, os.getpid(), shortened(job)
+    )
     with contextlib.suppress(OSError):
         listener = socket.create_server(str(address), family=socket.AF_UNIX)
         listener.setblocking(False)

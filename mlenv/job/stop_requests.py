@@ -19,6 +19,7 @@ from mlenv.errors import RendezvousError
 from mlenv.job import shielding, worker_requests
 from mlenv.job.messages import Downlinks, Pause, Reached, Resume, StopAfter, StopRequest, Uplink
 from mlenv.registry.slurm_job import get_time_left
+from mlenv.runtime import hooks
 
 _Handler = Callable[[int, FrameType | None], object] | int | None
 
@@ -115,6 +116,9 @@ class Requests:
 
 requests = Requests()
 after_fork(requests.after_fork)
+hooks.before_init.add(requests.begin_session)
+hooks.on_shutdown.add(requests.stop_listening)
+hooks.on_reset.add(requests.forget)
 
 
 _TIME_TO_COUNT = 2.0
@@ -152,7 +156,7 @@ class Agreement:
             )
         if requests.requested is None or self._uplink.coordinators:
             return None
-        return f"{requests.requested} on rank {self._uplink.hello.rank}"  # nobody is left to ask
+        return f"{requests.requested} on rank {self._uplink.rank}"  # nobody is left to ask
 
     def _must_wait(self) -> bool:
         coordinators = self._uplink.coordinators

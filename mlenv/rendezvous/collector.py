@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from mlenv.core import RELEASE
+from mlenv.core import RELEASE, wire
 from mlenv.core.fields import is_loopback
 from mlenv.core.threads import start_thread
 from mlenv.core.waiting import Deadline
@@ -95,9 +95,6 @@ class Roster:
         is_on_several_hosts = len({node[:2] for node in nodes}) > 1
         # Each node's first rank tries the next node, so that a split network shows at some seam.
         firsts = [self.present[ranks[0]] for ranks in nodes.values()]
-        master, last = self._master, self.present[self.size - 1]
-        has_links = master.link_port > 0
-        has_deputy = has_links and last.rank != master.rank
         admissions = {}
         for node_rank, (node, ranks) in enumerate(nodes.items()):
             peer = next((address for host, address in addresses.items() if host != node[:2]), "")
@@ -105,7 +102,6 @@ class Roster:
                 peer = addresses.get(node[:2], "")  # the only other host is the master's
             tried = firsts[(node_rank + 1) % len(firsts)]
             is_elsewhere = (tried.host, tried.machine) != node[:2]
-            sees_master = master.rank == 0 and node[:2] == (master.host, master.machine)
             on_gpus: Counter[str] = Counter()
             for local_rank, rank in enumerate(ranks):
                 gpus = self.present[rank].gpus
@@ -120,11 +116,7 @@ class Roster:
                     trial_port=tried.trial_port,
                     place_on_gpus=on_gpus[gpus] if gpus else 0,
                     release=RELEASE,
-                    master=master.rank,
-                    masters_pid=master.pid if sees_master else 0,
-                    masters_link_port=master.link_port if has_links else 0,
-                    deputys_address="" if is_loopback(last.address) else last.address,
-                    deputys_link_port=last.link_port if has_deputy else 0,
+                    master=self._master.rank,
                 )
                 on_gpus[gpus] += 1
         return admissions
@@ -141,12 +133,7 @@ class Roster:
         return len(self.ready) == self.size
 
     def go(self) -> Go:
-        ready = self.ready.values()
-        return Go(
-            use_routes=any(each.is_cut_off for each in ready),
-            are_linked=all(each.is_linked for each in ready),
-            has_deputy=all(each.is_linked_to_deputy for each in ready),
-        )
+        return Go(use_routes=any(each.is_cut_off for each in self.ready.values()))
 
     def _settings_fault(self) -> Fault | None:
         message = disagreement({rank: entry.settings for rank, entry in self.ready.items()})
@@ -268,7 +255,7 @@ class Collector:
             self.fault = find_fault()
             self._post_notice(is_open=self.fault is not None)
             self._store.set(
-                protocol.verdict_key(self._nonce), protocol.encode(self.fault or self.roster.go())
+                protocol.verdict_key(self._nonce), wire.encode(self.fault or self.roster.go())
             )
             if self.fault:
                 self._spread(self.fault)
@@ -298,7 +285,7 @@ class Collector:
                 pause = min(pause * 1.2, 0.02)
 
     def _arrivals(self) -> Iterator[tuple[int, CheckIn]]:
-        news = {ticket: protocol.decode(data, CheckIn) for ticket, data in self._check_ins.news()}
+        news = {ticket: wire.decode(data, CheckIn) for ticket, data in self._check_ins.news()}
         waiting, self._newcomers = self._newcomers, {}
         for ticket, arrival in (news | waiting).items():
             if arrival is None or arrival.rank >= arrival.world_size:
@@ -349,7 +336,7 @@ class Collector:
 
     def _read_confirmations(self) -> Fault | None:
         for _, data in self._confirmations.news() if self._admitted else ():
-            readiness = protocol.decode(data, Readiness)
+            readiness = wire.decode(data, Readiness)
             if readiness is None or readiness.rank not in self.roster.present:
                 continue
             if fault := self.roster.add_ready(readiness):
@@ -409,12 +396,12 @@ class Collector:
         )
         self._set({protocol.NOTICE: notice})
 
-    def _answer(self, answers: Mapping[int, protocol.Message]) -> None:
+    def _answer(self, answers: Mapping[int, wire.Message]) -> None:
         self._set({CHECK_INS.answer(ticket): answer for ticket, answer in answers.items()})
 
-    def _set(self, messages: Mapping[str, protocol.Message]) -> None:
+    def _set(self, messages: Mapping[str, wire.Message]) -> None:
         keys = list(messages)
         for start in range(0, len(keys), _BATCH):
             batch = keys[start : start + _BATCH]
-            texts = [protocol.encode(messages[key]) for key in batch]
+            texts = [wire.encode(messages[key]) for key in batch]
             self._store.multi_set(batch, texts)  # type: ignore[attr-defined]  # not in the stubs

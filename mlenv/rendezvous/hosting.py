@@ -171,13 +171,6 @@ def _plain_connection(host: str, port: int) -> socket.socket:
     return connection
 
 
-def private_store() -> dist.Store:
-    """Return a store for a world of one."""
-    if hasattr(dist, "HashStore"):
-        return dist.HashStore()
-    return dist.TCPStore(LOOPBACK, 0, 1, True, use_libuv=_HAS_ONLY_LIBUV)  # Windows
-
-
 class Connections:
     """The connections that this process opens to a port from now on, so that they can be cut.
 

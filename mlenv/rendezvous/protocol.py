@@ -5,15 +5,13 @@ Whoever can reach the port can write to the store, so everything read from it is
 
 from __future__ import annotations
 
-import json
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
+
+from mlenv.core.wire import UNCUT, Message, decode, encode
 
 if TYPE_CHECKING:
     from torch.distributed import Store
-
-SIZE_LIMIT = 1 << 20
-TEXT_LIMIT = 2000
 
 # Ranks of different releases refuse each other by name. For that they must get as far as the
 # admission, so these keys stay, and `CheckIn` and `Admission` gain only fields with a default.
@@ -21,11 +19,6 @@ UNNAMED_RELEASE = "0.3.1 or earlier"
 _ROOT = "mlenv/1"
 NOTICE = f"{_ROOT}/notice"
 FIRST_TICKET = f"{_ROOT}/first-seat"
-
-
-@dataclass(frozen=True)
-class Message:
-    """Its fields are `str`, `int`, `float` or `bool`."""
 
 
 _Message = TypeVar("_Message", bound=Message)
@@ -60,7 +53,6 @@ class CheckIn(LaunchIdentity):
     trial_address: str = ""
     trial_port: int = 0
     gpus: str = ""  # the same for ranks that are bound to the same GPUs
-    link_port: int = 0  # if it can coordinate; see `links`
     last_round: str = ""  # its last at this endpoint, if that round's master still lives
 
     @property
@@ -90,21 +82,6 @@ class Admission(Message):
     place_on_gpus: int  # among the node's ranks with the same `gpus`
     release: str = UNNAMED_RELEASE  # the master's
     master: int = 0  # its rank
-    masters_pid: int = 0  # see `Links`
-    masters_link_port: int = 0
-    deputys_address: str = ""  # empty if it is the master's
-    deputys_link_port: int = 0
-
-
-@dataclass(frozen=True)
-class Hello(Message):
-    """The first message on a link."""
-
-    nonce: str
-    rank: int
-    host: str
-    pid: int
-    is_local_master: bool
 
 
 @dataclass(frozen=True)
@@ -115,10 +92,8 @@ class Readiness(Message):
     gpu: str
     problem: str
     check: str = "gpu"  # the one that `problem` fails
-    settings: str = ""  # see `settings.Setting`
+    settings: str = field(default="", metadata=UNCUT)  # see `settings.Setting`
     is_cut_off: bool = False  # its trial failed
-    is_linked: bool = False
-    is_linked_to_deputy: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,39 +113,6 @@ class Go(Message):
     """Every rank is ready."""
 
     use_routes: bool = False  # some hosts cannot reach each other by their names' addresses
-    are_linked: bool = False
-    has_deputy: bool = False
-
-
-def encode(message: Message) -> str:
-    content = {
-        name: item[:TEXT_LIMIT] if isinstance(item, str) and name != "settings" else item
-        for name, item in vars(message).items()
-    }
-    return json.dumps([type(message).__name__, content])
-
-
-def decode(data: bytes, *kinds: type[_Message]) -> _Message | None:
-    """Return the message in `data` if it is a well-formed one of `kinds`."""
-    if len(data) > SIZE_LIMIT:
-        return None
-    try:
-        name, content = json.loads(data)
-        kind = next(kind for kind in kinds if kind.__name__ == name)
-        defaults = {f.name: f.default for f in fields(kind) if f.default is not MISSING}
-        arguments = {field.name: (defaults | content)[field.name] for field in fields(kind)}
-    except (ValueError, TypeError, KeyError, StopIteration, RecursionError):
-        return None
-    is_well_formed = all(_fits(arguments[field.name], field.type) for field in fields(kind))
-    return kind(**arguments) if is_well_formed else None
-
-
-def _fits(value: object, annotation: object) -> bool:
-    if annotation == "float":
-        return type(value) in (int, float)
-    if annotation == "int":
-        return type(value) is int and 0 <= value < 2**63
-    return type(value) is (bool if annotation == "bool" else str)
 
 
 class Queue:

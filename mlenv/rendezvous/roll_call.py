@@ -16,14 +16,14 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from mlenv.core import RELEASE
+from mlenv.core import RELEASE, wire
 from mlenv.core.fields import LOCAL_RANK, MASTER_PORT, NODE_RANK, RANK, WORLD_SIZE, T, is_loopback
 from mlenv.core.process import read_proc
 from mlenv.core.values import Values
 from mlenv.core.waiting import Deadline, Overdue, wait_for
 from mlenv.detection.base import Launcher
 from mlenv.errors import MlenvError, PresentRank, RendezvousError
-from mlenv.job.links import Links, Listener
+from mlenv.job.links import Links, Member
 from mlenv.registry.resolution import Resolution
 from mlenv.registry.state import startup_environment
 from mlenv.rendezvous import hosting, network, protocol
@@ -50,7 +50,7 @@ class _Earlier:
 
     visited: set[tuple[str, int]] = field(default_factory=set)
     store: dist.Store | None = None  # keeps serving the ranks that await the next `init()`
-    links: Links = field(default_factory=Links)  # of the last that ended well
+    links: Links | None = None  # of the last that ended well
     endpoint: tuple[str, int] | None = None
 
 
@@ -61,8 +61,9 @@ _earlier: dict[int, _Earlier] = defaultdict(_Earlier)
 @atexit.register
 def _close_kept_links() -> None:
     earlier = _earlier[os.getpid()]
-    earlier.links.close()
-    earlier.links = Links()
+    if earlier.links:
+        earlier.links.close()
+    earlier.links = None
 
 
 def _error(
@@ -78,6 +79,8 @@ def _error(
 
 
 class RollCall:
+    links: Links  # from `confirm()` on
+
     def __init__(
         self,
         resolution: Resolution,
@@ -92,9 +95,8 @@ class RollCall:
         self._deadline = MeetingDeadline(timeout)
         self._server: dist.Store | None = None
         self._collector: Collector | None = None
-        self.links = Links()
         self._earlier, self._place = _earlier[os.getpid()], (endpoint.host, endpoint.port)
-        self._last = self._earlier.links if self._earlier.endpoint == self._place else Links()
+        self._last = self._earlier.links if self._earlier.endpoint == self._place else None
         size = str(values[WORLD_SIZE].get())
         launch = next((source for source in resolution.launchers if source.launch_id), None)
         launch_size = launch.values.get(WORLD_SIZE) if launch else None
@@ -121,9 +123,13 @@ class RollCall:
             trial_address=self._trial.place[0],
             trial_port=self._trial.place[1],
             gpus=gpus,
-            last_round=self._last.live_round(),
+            last_round=self._last_round(),
         )
         self._attendee = Attendee(self._me, endpoint, self._deadline)
+
+    def _last_round(self) -> str:
+        """Return the nonce of this process's last roll call here, if its master still lives."""
+        return self._last.member.world if self._last and self._last.is_master_alive() else ""
 
     def _is_master(self) -> bool:
         serves = self._launcher.serves_store(self._environ, self._endpoint.host)
@@ -132,14 +138,8 @@ class RollCall:
     def hosts_store(self) -> bool:
         return self._is_master() and not self._is_launchers_store()
 
-    def check_in(self, *, has_room_for_links: bool) -> Admission:
+    def check_in(self) -> Admission:
         is_master = self._is_master()
-        if has_room_for_links and (is_master or self._me.rank == self._me.world_size - 1):
-            host, port = self._place
-            with contextlib.suppress(OSError):
-                self.links.listener = Listener(host if hosting.binds_loopback(host) else "", port)
-                self._me = replace(self._me, link_port=self.links.listener.port)
-                self._attendee.me = self._me
         port_is_taken = is_master and not self._start_collector()
         self.connections = hosting.Connections(self._endpoint.port)  # so not the collector's
         returning = self._place in self._earlier.visited
@@ -166,30 +166,38 @@ class RollCall:
             self.withdraw(error)
             raise error
 
-    def confirm(self, readiness: Readiness, *, is_local_master: bool) -> Go:
-        """Try the links and the next node. Wait until every rank has its device, and they agree."""
-        me, admission, address = self._me, self._admission, self._attendee.masters_address
-        seconds = min(network.TIME_TO_TRY_HOST, self._deadline.seconds / 3)
-        master = admission.master, address, admission.masters_link_port
-        deputy = (
-            me.world_size - 1,
-            admission.deputys_address or address,
-            admission.deputys_link_port,
+    def confirm(
+        self, readiness: Readiness, *, is_local_master: bool, has_room_for_links: bool
+    ) -> Go:
+        """Try the next node. Wait until every rank has its device, and they agree."""
+        admission = self._admission
+        is_cut_off = network.is_cut_off(
+            admission.trial_address, admission.trial_port, self._time_to_try_host()
         )
-        hello = protocol.Hello(admission.round, me.rank, me.host, me.pid, is_local_master)
-        self.links.masters_pid = admission.masters_pid
-        self.links.connect(hello, (master, deputy), seconds)
-        readiness = replace(
-            readiness,
-            is_cut_off=network.is_cut_off(admission.trial_address, admission.trial_port, seconds),
-            is_linked=len(self.links.coordinators) > 0,
-            is_linked_to_deputy=len(self.links.coordinators) > 1,
-        )
-        go = self._post(readiness)
+        go = self._post(replace(readiness, is_cut_off=is_cut_off))
         self._trial.close()
-        self.links.settle(go.are_linked + go.has_deputy, me.world_size, self._deadline.seconds)
         _close_kept_links()
+        member = Member(
+            world=admission.round,
+            rank=self._me.rank,
+            size=self._me.world_size,
+            master=admission.master,
+            is_local_master=is_local_master,
+            has_room=has_room_for_links,
+        )
+        self.links = Links(member)
         return go
+
+    def link(self) -> None:
+        """Make the running job's links. They also tell the next roll call who still lives."""
+        self.links.connect(
+            lambda: self.store_for_torch() if hasattr(self._attendee, "store") else None,
+            is_store_fresh=True,
+            time_to_dial=self._time_to_try_host(),
+        )
+
+    def _time_to_try_host(self) -> float:
+        return min(network.TIME_TO_TRY_HOST, self._deadline.seconds / 3)
 
     def _post(self, readiness: Readiness) -> Go:
         admission, seconds = self._admission, self._deadline.seconds
@@ -216,7 +224,7 @@ class RollCall:
         self._trial.close()
         if keep_links:
             self._earlier.links, self._earlier.endpoint = self.links, self._place
-        else:
+        elif hasattr(self, "links"):
             self.links.close()
         collector, server = self._collector, self._server
         self._collector = self._server = None
@@ -252,7 +260,7 @@ class RollCall:
             str(self._endpoint),
             hosts,
             self._loopback_hint(),
-            self._last.is_alive if self._me.last_round else lambda _: False,
+            self._last.is_alive if self._last and self._me.last_round else lambda _: False,
         )
         self._collector.start()
         return True
@@ -283,7 +291,6 @@ class RollCall:
                 self._describe,
                 grace=_GRACE,
                 interrupt=attendee.give_up,
-                meanwhile=self.links.listener.accept_waiting if self.links.listener else bool,
             )
         except Overdue:
             result = attendee.obstacle
@@ -318,7 +325,7 @@ class RollCall:
         return f"{who} is still waiting at {self._endpoint} for {missing}.{hint}"
 
 
-_Answer = TypeVar("_Answer", bound=protocol.Message)
+_Answer = TypeVar("_Answer", bound=wire.Message)
 
 
 class Attendee:
@@ -477,11 +484,11 @@ class Attendee:
             return self.obstacle
         data = self.store.get(key)
         self._awaited_key = None
-        if fault := protocol.decode(data, Fault):
+        if fault := wire.decode(data, Fault):
             with contextlib.suppress(RuntimeError):
                 self.store.add(protocol.HEARD, 1)
             return fault
-        if answer := protocol.decode(data, *kinds):
+        if answer := wire.decode(data, *kinds):
             return answer
         if data.startswith(b'["Admission"'):
             master = f"The master at {self._endpoint}"
@@ -506,7 +513,7 @@ class Attendee:
             fault = Fault("roll call", f"Rank {self.me.rank} on {self.me.place} has given up.")
 
             def answer() -> None:
-                self._reach().connect(1).compare_set(key, "", protocol.encode(fault))
+                self._reach().connect(1).compare_set(key, "", wire.encode(fault))
 
             with contextlib.suppress(Overdue, RuntimeError, OSError):
                 wait_for(answer, Deadline(0.3))

@@ -24,6 +24,7 @@ from mlenv.registry.state import usable_group
 from mlenv.rendezvous import hosting
 from mlenv.rendezvous.deadline import MeetingDeadline
 from mlenv.rendezvous.endpoint import Endpoint
+from mlenv.runtime import hooks
 from mlenv.runtime.teardown import Teardown
 from mlenv.runtime.torch_private import forget_failed_groups
 
@@ -138,6 +139,7 @@ def take_suspended(settings: object = None) -> Attempt | None:
 
 # A thread that comes back from torch while the interpreter exits aborts the process.
 atexit.register(take_suspended)
+hooks.before_private_group.add(take_suspended)
 
 
 _GRACE = 2.0  # torch's store checks its own timeout once a second

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from mlenv.core.values import Values
 from mlenv.errors import NotSetError, call_site
-from mlenv.job.stop_requests import requests
 from mlenv.registry import setters
 from mlenv.registry.current import current
 from mlenv.registry.getters import get_local_rank_optional, get_world_size
@@ -19,6 +18,7 @@ from mlenv.registry.state import state, usable_group
 from mlenv.registry.topology import Topology, current_values, to_topology
 from mlenv.registry.torch_bridge import BaseSession, default_group, traceable
 from mlenv.runtime import device as devices
+from mlenv.runtime import hooks
 
 if TYPE_CHECKING:
     import torch  # not the lazy one, which the dataclass would load on Python 3.15
@@ -106,7 +106,7 @@ class Session(BaseSession):
             parts.callback(state.take_back_exports)
             if self._roll_call:
                 parts.callback(self._roll_call.close, keep_links=not (failure or is_at_exit))
-            parts.callback(requests.stop_listening)
+            parts.callback(hooks.on_shutdown.run)
             if self._teardown:
                 parts.callback(self._teardown.close)
             if self._teardown and self.is_live():
@@ -161,15 +161,15 @@ def shutdown() -> None:
     """Destroy the group if `init()` made it, and take back what `init()` exported."""
     if session := open_session():
         session.close(sys.exc_info()[1])
-    requests.stop_listening()
+    hooks.on_shutdown.run()
 
 
 def reset() -> None:
     """Forget assignments, requests to stop and `.env`; restore variables that mlenv wrote."""
     with setters.before_init("reset()"):
         state.reset()
-        requests.stop_listening()
-        requests.forget()
+        hooks.on_shutdown.run()
+        hooks.on_reset.run()
 
 
 @atexit.register

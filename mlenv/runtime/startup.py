@@ -5,26 +5,35 @@ from __future__ import annotations
 import math
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mlenv.core.fields import LOCAL_RANK, RANK, WORLD_SIZE, is_digits
+from mlenv.core.fields import JOB_ID, LOCAL_RANK, RANK, WORLD_SIZE, is_digits
 from mlenv.core.values import Values
 from mlenv.errors import ConfigError, call_site
-from mlenv.job.stop_requests import requests
 from mlenv.registry.children import is_child_of_rank
 from mlenv.registry.current import current
 from mlenv.registry.exports import export_dotenv, export_topology
 from mlenv.registry.misspellings import misspelt_names
-from mlenv.registry.resolution import Resolution, check_complete, check_group, check_launcher
+from mlenv.registry.resolution import (
+    Resolution,
+    check_complete,
+    check_group,
+    check_launcher,
+    check_ranges,
+)
 from mlenv.registry.state import state, usable_group
 from mlenv.registry.topology import current_values
 from mlenv.registry.warnings import about_being_alone, about_dotenv
-from mlenv.rendezvous.endpoint import find_endpoint
 from mlenv.runtime import device as devices
+from mlenv.runtime import hooks, torch
 from mlenv.runtime import options as checked
-from mlenv.runtime import torch
 from mlenv.runtime.options import Options
 from mlenv.runtime.session import Context, Session, new_context, open_session
+
+if TYPE_CHECKING:
+    from mlenv.job.monitor import Monitor
+    from mlenv.rendezvous.roll_call import RollCall
+    from mlenv.runtime.creation import Creation
 
 NEEDS_LINKS = "it needs a roll call, and a connection from every rank to the master's other ports"
 
@@ -64,7 +73,7 @@ def init(
         with ExitStack() as on_failure:
             on_failure.callback(state.take_back_exports)
             export_dotenv()
-            requests.begin_session()
+            hooks.before_init.run()
             session = (_create if usable_group() is None else _adopt)(resolution, values, options)
             on_failure.pop_all()
         state.session = session
@@ -135,9 +144,7 @@ def _matches(wanted: torch.device, actual: torch.device) -> bool:
 
 
 def _adopt(resolution: Resolution, values: Values, options: Options) -> Session:
-    from mlenv.runtime.attempt import take_suspended
-
-    take_suspended()
+    hooks.before_private_group.run()
     device, backends = devices.of_existing_group(resolution.get(LOCAL_RANK))
     if options.device is not None and not _matches(
         asked := devices.to_device(options.device), device
@@ -166,14 +173,59 @@ def _warn_of_idle_gpus(resolution: Resolution, choice: devices.DeviceChoice) -> 
 def _create(resolution: Resolution, values: Values, options: Options) -> Session:
     _refuse_in_child(values)
     timeout = options.rendezvous_timeout or checked.rendezvous_seconds()
-    roll_call = checked.roll_call_enabled()
+    takes_roll = checked.roll_call_enabled()
     for message in about_being_alone(resolution):
         state.warn_once(message)
-    values, endpoint = find_endpoint(resolution, values, timeout)
+    endpoint = None
+    if resolution.is_alone():
+        check_ranges(values)
+    else:
+        from mlenv.rendezvous.endpoint import find_endpoint
 
-    from mlenv.runtime.creation import Creation
+        values, endpoint = find_endpoint(resolution, values, timeout)
+
+    from mlenv.runtime.creation import Creation  # which loads torch
 
     choice = devices.choose(options.backend, options.device)
     _warn_of_idle_gpus(resolution, choice)
     creation = Creation(resolution, values, choice, options)
-    return creation.run(endpoint, timeout, roll_call=roll_call)
+    if creation.size == 1:
+        creation.make_alone()
+        return _new_session(creation, None)
+
+    from mlenv.rendezvous.joining import join
+
+    return _new_session(creation, join(creation, endpoint, timeout, takes_roll=takes_roll))
+
+
+def _new_session(creation: Creation, roll_call: RollCall | None) -> Session:
+    """Return the owner of the group that has just been made."""
+    from mlenv.runtime.teardown import Teardown
+
+    options = creation.options
+    backend = creation.choice.backend
+    launcher = creation.resolution.launcher()[0]
+    context = new_context(creation.values, launcher, creation.device, backend)
+    monitor = _watch(creation, context, roll_call) if roll_call else None
+    teardown = Teardown(
+        has_peers=creation.size > 1,
+        nccl_device=creation.device if backend == "nccl" else None,
+        timeout=options.timeout or checked.TORCHS_TIMEOUT,
+        may_others_work=monitor.may_others_work if monitor else lambda: True,
+    )
+    return Session(
+        context, timeout=options.timeout, roll_call=roll_call, teardown=teardown, monitor=monitor
+    )
+
+
+def _watch(creation: Creation, context: Context, roll_call: RollCall) -> Monitor:
+    """Start the running job. This is the one place that loads it."""
+    from mlenv.job.monitor import Monitor
+    from mlenv.job.watch import Watched
+
+    options = creation.options
+    job = creation.resolution.get(JOB_ID) or ""
+    local_rank = context.local_rank or 0
+    watched = Watched(context.world_size, local_rank, context.device, context.backend, job)
+    timeout = options.timeout or checked.TORCHS_TIMEOUT
+    return Monitor(watched, roll_call.links, options.stall_times(), timeout)

@@ -4,9 +4,8 @@ import random
 
 import pytest
 
-from mlenv.core import RELEASE
+from mlenv.core import RELEASE, wire
 from mlenv.core.wording import name_ranks
-from mlenv.rendezvous import protocol
 from mlenv.rendezvous.collector import Roster
 from mlenv.rendezvous.protocol import CheckIn, Readiness
 
@@ -70,15 +69,15 @@ def test_devices(host, second, message):
 
 
 def test_only_well_formed_messages_are_decoded():
-    good = protocol.encode(arrival(1)).encode()
-    assert protocol.decode(good, CheckIn) == arrival(1)
+    good = wire.encode(arrival(1)).encode()
+    assert wire.decode(good, CheckIn) == arrival(1)
     for bad in (
         pickle.dumps(arrival(1)),
-        good + b" " * protocol.SIZE_LIMIT,
+        good + b" " * wire.SIZE_LIMIT,
         good.replace(b'"rank": 1', b'"rank": true'),
         good.replace(b'"rank": 1', b'"rank": -1'),
         good.replace(b'"rank"', b'"rang"'),
         good.replace(b"CheckIn", b"Fault"),
         *(b"", b"\xff", b"7", b'["CheckIn", 7]', b"[" * 10_000),
     ):
-        assert protocol.decode(bad, CheckIn) is None
+        assert wire.decode(bad, CheckIn) is None

@@ -1,25 +1,13 @@
-"""Who may use a link, and how ranks know each other from their last round."""
+"""How ranks know each other from their last round."""
 
-import socket
 import time
 from pathlib import Path
 
 from support import eventually
 
 from mlenv import env
-from mlenv.job.links import Link, Listener
-from mlenv.rendezvous.protocol import Hello
 
 TWO_ROUNDS = Path(__file__).with_name("programs") / "two_rounds.py"
-
-
-def test_a_link_with_another_nonce_or_rank_is_not_taken():
-    listener, connections = Listener("127.0.0.1", 0), []
-    for nonce, rank in [("other", 1), ("ours", 2), ("ours", 0)]:
-        connections.append(socket.create_connection(("127.0.0.1", listener.port), 10))
-        Link(connections[-1], ()).send(Hello(nonce, rank, "host", 1, False))
-    assert list(listener.peers("ours", 2, 0.3)) == [0]
-    assert connections[0].recv(1) == b""
 
 
 def start_job(processes, port, rounds):
@@ -54,12 +42,3 @@ def test_a_new_process_takes_the_place_of_one_that_has_ended(processes):
     Path("go-1-0").touch()
     processes.rank(TWO_ROUNDS, 1, 2, port, JOB="new", ROUNDS=1).succeeds()
     assert staying.succeeds() == "met A A\nmet A new\n"
-
-
-def test_a_send_that_times_out_breaks_the_link_at_both_ends():
-    ours, theirs = (Link(end, [Hello]) for end in socket.socketpair())
-    ours.socket.settimeout(0.01)
-    for _ in range(500):  # more than the buffers hold, and nobody reads
-        ours.send(Hello("x" * 1000, 0, "host", 1, False))
-    assert ours.receive() is None
-    eventually(lambda: theirs.receive() is None, 10)

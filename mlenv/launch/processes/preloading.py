@@ -20,7 +20,7 @@ from mlenv.launch.processes.internals import TorchConfig
 
 COMPILER = "torch._dynamo"  # optimizers and DDP import it, which takes as long as torch itself
 _WITHOUT_TORCH = ("encodings.idna", "mlenv.launch.processes.work", "mlenv.runtime.startup")
-_WITH_TORCH = ("torch", "torch.distributed", "mlenv.runtime.creation")
+_WITH_TORCH = ("torch", "torch.distributed", "mlenv.rendezvous.joining", "mlenv.job.monitor")
 _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd")  # open once CUDA or ROCm has started
 
 

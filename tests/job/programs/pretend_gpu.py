@@ -9,11 +9,12 @@ import types
 import torch
 
 from mlenv import env
-from mlenv.runtime import creation, torch_private
+from mlenv.job import watch
+from mlenv.runtime import torch_private
 
 case, rank, entries = sys.argv[1], env.get_rank(), []
-real = creation.Watched
-creation.Watched = lambda size, local_rank, _, __, job: real(
+real = watch.Watched
+watch.Watched = lambda size, local_rank, _, __, job: real(
     size, local_rank, torch.device("cuda", 0), "nccl", job
 )
 loss = types.SimpleNamespace(item=time.sleep, isnan=time.sleep)  # native calls, as GPU waits are

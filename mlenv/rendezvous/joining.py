@@ -1,0 +1,197 @@
+"""Makes the default group of several ranks: after a roll call, or through torch's own rendezvous.
+
+This is the seam between `init()` and the rest of this package.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+from mlenv.core.fields import LOCAL, LOCAL_RANK, NODE
+from mlenv.core.values import Values, known
+from mlenv.core.waiting import Deadline, Overdue, poll, wait_for
+from mlenv.core.wording import name_ranks
+from mlenv.errors import ConfigError, call_site
+from mlenv.registry.exports import export_topology
+from mlenv.registry.resolution import check_ranges
+from mlenv.registry.state import state
+from mlenv.rendezvous import network
+from mlenv.rendezvous.deadline import MeetingDeadline, explaining_a_call_off
+from mlenv.rendezvous.endpoint import Endpoint
+from mlenv.rendezvous.protocol import Admission, Readiness
+from mlenv.rendezvous.roll_call import RollCall
+from mlenv.rendezvous.settings import gloo_connects_lazily, gloo_interface_count, shared_settings
+from mlenv.runtime import device as devices
+from mlenv.runtime import torch_private
+from mlenv.runtime.attempt import Attempt, TorchRendezvous, explained, take_suspended
+from mlenv.runtime.creation import Creation
+
+
+def join(
+    creation: Creation, endpoint: Endpoint | None, timeout: float, *, takes_roll: bool
+) -> RollCall | None:
+    """Meet the other ranks, and make the group. Return the roll call, if there was one."""
+    creation.choice.check_serves_several_ranks()
+    _refuse_gevent()
+    creation.clear_earlier_groups()
+    if endpoint and takes_roll:
+        take_suspended()
+        with explaining_a_call_off():
+            return _after_roll_call(creation, endpoint, timeout)
+    creation.select_device(is_compared=False)
+    with explaining_a_call_off():
+        _without_roll_call(creation, endpoint, timeout)
+    creation.take_groups_numbers()
+    return None
+
+
+def _without_roll_call(creation: Creation, endpoint: Endpoint | None, timeout: float) -> None:
+    _make_room(creation, hosts_store=False)
+    export_topology(creation.values, creation.resolution)
+    if creation.choice.backend == "mpi":
+        endpoint = None  # torch then opens no store
+    options = creation.options
+    settings = (creation.choice, creation.device, options.timeout, options.for_torch)
+    TorchRendezvous(creation.values, endpoint, timeout, creation.make_group, settings).run()
+
+
+def _after_roll_call(creation: Creation, endpoint: Endpoint, timeout: float) -> RollCall:
+    choice = creation.choice
+    if LOCAL_RANK in creation.values:
+        choice.device(creation.values, creation.launcher)  # too few GPUs need no waiting
+    call = RollCall(
+        creation.resolution,
+        creation.values,
+        endpoint,
+        timeout,
+        uses_gloo="gloo" in choice.backends,
+        gpus=choice.bound_gpus(creation.launcher),
+    )
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(call.close, keep_links=False)
+        _take_part(creation, call)
+        export_topology(creation.values, creation.resolution)
+        _turn_recorder_on()
+        _connect(creation, call, MeetingDeadline(timeout))
+        on_failure.pop_all()
+    return call
+
+
+def _take_part(creation: Creation, call: RollCall) -> None:
+    has_room = _make_room(creation, hosts_store=call.hosts_store())
+    admission = call.check_in()
+    try:
+        _fill_in(creation, admission)
+        creation.select_device(admission.place_on_gpus, is_compared=True)
+        readiness = _readiness(creation)
+    except Exception as error:
+        call.withdraw(error)
+        raise
+    local_rank = creation.values.get(LOCAL_RANK)
+    is_local_master = local_rank is not None and local_rank.get() == 0
+    go = call.confirm(readiness, is_local_master=is_local_master, has_room_for_links=has_room)
+    if interface := call.interface_for_gloo(go):
+        state.export({network.GLOO: (interface, "the route to the master")})
+
+
+def _make_room(creation: Creation, *, hosts_store: bool) -> bool:
+    """The store has a connection to each rank, and so has gloo on each of its interfaces."""
+    for_each_rank = 1 if hosts_store else 0
+    if "gloo" in creation.choice.backends and not gloo_connects_lazily():
+        for_each_rank += gloo_interface_count()
+    return network.make_room(for_each_rank * creation.size, creation.size)
+
+
+def _fill_in(creation: Creation, admission: Admission) -> None:
+    local = admission.local_rank, admission.local_world_size
+    for pair, numbers in ((LOCAL, local), (NODE, (admission.node_rank, admission.num_nodes))):
+        counted = [known(f, n, "the roll call") for f, n in zip(pair, numbers, strict=True)]
+        merged = Values(*counted, *creation.values.only(pair))
+        try:
+            check_ranges(merged)
+        except ConfigError:
+            # The launcher's nodes are not the hosts, as with a container for each rank.
+            if LOCAL_RANK in pair and LOCAL_RANK not in creation.values:
+                raise
+        else:
+            creation.values = Values(*creation.values, *merged)
+
+
+def _readiness(creation: Creation) -> Readiness:
+    choice = creation.choice
+    return Readiness(
+        creation.rank,
+        choice.backend,
+        str(creation.device),
+        gpu=choice.unshared_gpu(creation.device, creation.launcher),
+        problem="",
+        settings=shared_settings(choice.backends, creation.size),
+    )
+
+
+def _connect(creation: Creation, call: RollCall, deadline: Deadline) -> None:
+    """Make the group and the links. The all-reduce that tries the first also settles the second."""
+    backend = creation.choice.backend
+    awaited = f"{backend} to connect {name_ranks(range(creation.size))}"
+    advice = (
+        "Every rank reached the master, so one has died since, or ranks cannot reach each "
+        "other. Open the ports between the nodes, or name their network in "
+        "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME"
+    )
+    attempt = Attempt(lambda: creation.make_group(call.store_for_torch()), call.connections.cut)
+    with explained(creation.rank, deadline, awaited, advice, "interface") as describe:
+        try:
+            attempt.wait(deadline, describe)
+            wait_for(call.link, deadline, describe, interrupt=call.links.cancel)
+            missing: list[float] = [*call.links.missing()]
+            if "cpu:gloo" in dist.get_backend_config():
+                missing = _sum_by_gloo(missing, deadline)
+            if backend != "gloo":
+                device = creation.device
+                missing = wait_for(lambda: _sum_on(device, missing), deadline, describe)
+            call.links.settle(missing)
+        except BaseException:
+            attempt.abandon()
+            raise
+
+
+def _sum_by_gloo(numbers: list[float], deadline: Deadline) -> list[float]:
+    """Without this, a rank that left at once would break connections that others still set up."""
+    total = torch.tensor(numbers, dtype=torch.float32, device="cpu")
+    work = dist.all_reduce(total, async_op=True)
+    if not poll(work.is_completed, deadline.left()):
+        raise Overdue
+    work.wait()
+    return total.tolist()
+
+
+def _sum_on(device: torch.device, numbers: list[float]) -> list[float]:
+    """NCCL connects only in its first collective, and blocks there even if that is async."""
+    devices.select(device)
+    total = torch.tensor(numbers, dtype=torch.float32, device=device)
+    dist.all_reduce(total)
+    return [each.item() for each in total]
+
+
+def _refuse_gevent() -> None:
+    """Several ranks need real threads and sockets, beside torch's calls that block."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey and any(map(monkey.is_module_patched, ("threading", "socket", "select"))):
+        raise ConfigError(
+            f"init() at {call_site()} cannot run under gevent's monkey patch, since it needs real "
+            "threads. Call torch.distributed.init_process_group() first; init() adopts that group."
+        )
+
+
+def _turn_recorder_on() -> None:
+    """Later versions have it on. It gives the watch its details, and on a GPU its certainty."""
+    if torch.__version__ < "2.11" and not any(
+        map(os.environ.get, torch_private.RECORDER_VARIABLES)
+    ):
+        new, old = torch_private.RECORDER_VARIABLES  # torch warns of the old name once it has both
+        state.export({new if torch.__version__ >= "2.8" else old: ("2000", "init()")})
