@@ -23,13 +23,15 @@ from mlenv.registry.state import state
 from mlenv.rendezvous import network
 from mlenv.rendezvous.deadline import MeetingDeadline, explaining_a_call_off
 from mlenv.rendezvous.endpoint import Endpoint
+from mlenv.rendezvous.group_call import GroupCall, explained, take_suspended
 from mlenv.rendezvous.protocol import Admission, Readiness
 from mlenv.rendezvous.roll_call import RollCall
 from mlenv.rendezvous.settings import gloo_connects_lazily, gloo_interface_count, shared_settings
+from mlenv.rendezvous.torch_rendezvous import TorchRendezvous
 from mlenv.runtime import device as devices
 from mlenv.runtime import torch_private
-from mlenv.runtime.attempt import Attempt, TorchRendezvous, explained, take_suspended
 from mlenv.runtime.creation import Creation
+from mlenv.runtime.interfaces import GLOO
 
 
 def join(
@@ -96,7 +98,7 @@ def _take_part(creation: Creation, call: RollCall) -> None:
     is_local_master = local_rank is not None and local_rank.get() == 0
     go = call.confirm(readiness, is_local_master=is_local_master, has_room_for_links=has_room)
     if interface := call.interface_for_gloo(go):
-        state.export({network.GLOO: (interface, "the route to the master")})
+        state.export({GLOO: (interface, "the route to the master")})
 
 
 def _make_room(creation: Creation, *, hosts_store: bool) -> bool:
@@ -143,10 +145,12 @@ def _connect(creation: Creation, call: RollCall, deadline: Deadline) -> None:
         "other. Open the ports between the nodes, or name their network in "
         "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME"
     )
-    attempt = Attempt(lambda: creation.make_group(call.store_for_torch()), call.connections.cut)
+    group_call = GroupCall(
+        lambda: creation.make_group(call.store_for_torch()), call.connections.cut
+    )
     with explained(creation.rank, deadline, awaited, advice, "interface") as describe:
         try:
-            attempt.wait(deadline, describe)
+            group_call.wait(deadline, describe)
             wait_for(call.link, deadline, describe, interrupt=call.links.cancel)
             missing: list[float] = [*call.links.missing()]
             if "cpu:gloo" in dist.get_backend_config():
@@ -156,7 +160,7 @@ def _connect(creation: Creation, call: RollCall, deadline: Deadline) -> None:
                 missing = wait_for(lambda: _sum_on(device, missing), deadline, describe)
             call.links.settle(missing)
         except BaseException:
-            attempt.abandon()
+            group_call.abandon()
             raise
 
 

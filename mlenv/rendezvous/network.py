@@ -4,78 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
-import os
 import socket
-import struct
 import sys
 
 from mlenv.core.fields import is_loopback
-from mlenv.core.process import read_proc
-from mlenv.core.values import Environment, without_other_keys
 from mlenv.errors import ConfigError
+from mlenv.runtime.interfaces import by_address, named_for_gloo
 
-GLOO = "GLOO_SOCKET_IFNAME"
-NCCL = "NCCL_SOCKET_IFNAME"
 TIME_TO_TRY_HOST = 4.0  # enough for TCP to repeat a lost request twice
-_SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address
-
-
-# Interfaces that the user has named
-
-
-def named_for_gloo() -> list[str]:
-    """Return the interfaces in `GLOO_SOCKET_IFNAME`, as torch reads them."""
-    text = os.environ.get(GLOO, "")
-    return text.removesuffix(",").split(",") if len(text) > 1 else []
-
-
-def check_named(*, gloo: bool, nccl: bool, exports: Environment) -> None:
-    """Refuse a named interface that this host lacks, for which torch's error misleads.
-
-    `gloo` and `nccl` say which backends' variables matter. `exports` knows where each came from.
-    """
-    for_gloo = named_for_gloo() if gloo else []
-    for_nccl = os.environ.get(NCCL, "") if nccl else ""
-    if sys.platform == "win32" or not (for_gloo or for_nccl):
-        return
-    present = _present_interfaces()
-    if any(_without_suffix(name) not in present for name in for_gloo):
-        fix = "Give exact names: gloo has none of NCCL's ^, = and prefixes"
-        raise _lacking(GLOO, present, fix, exports)
-    if for_nccl and not _may_match_for_nccl(for_nccl, present):
-        raise _lacking(NCCL, present, "Name one of them", exports)
-
-
-def _present_interfaces() -> list[str]:
-    """Return those that have an address; all of them where the system does not tell."""
-    return sorted(set(_by_address().values()) or {name for _, name in socket.if_nameindex()})
-
-
-def _without_suffix(name: str) -> str:
-    return name.partition(":")[0]  # as in eth0:1
-
-
-def _may_match_for_nccl(text: str, present: list[str]) -> bool:
-    """Read NCCL's syntax: a list of prefixes, of exact names after =, or of exclusions after ^."""
-    if text.startswith("^"):
-        return True
-    words = tuple(map(_without_suffix, text.removeprefix("=").split(",")))
-    if text.startswith("="):
-        return any(name in words for name in present)
-    return any(name.startswith(words) for name in present)
-
-
-def _lacking(variable: str, present: list[str], fix: str, exports: Environment) -> ConfigError:
-    text = os.environ[variable]
-    shown = text[0] + without_other_keys(text[1:])  # NCCL's may begin with =
-    return ConfigError(
-        f"{variable}={shown} (from {exports.source(variable) or 'the environment'}) "
-        f"names an interface that {socket.gethostname()} lacks, or that has no address. It has "
-        f"{', '.join(present)}. {fix}, or unset the variable.",
-        check="interface",
-    )
-
-
 # Choosing an interface for gloo
 
 
@@ -149,7 +85,7 @@ def _listen_as_gloo_would(masters_port: int) -> socket.socket | None:
 def _with_address(address: str) -> str | None:
     """Return the interface that has this IP address."""
     try:
-        return _by_address().get(ipaddress.ip_address(address.partition("%")[0]).packed)
+        return by_address().get(ipaddress.ip_address(address.partition("%")[0]).packed)
     except (OSError, ValueError):
         return None
 
@@ -163,22 +99,6 @@ def _towards(peer: str) -> str | None:
             return _with_address(probe.getsockname()[0])
     except (OSError, ValueError):
         return None
-
-
-def _by_address() -> dict[bytes, str]:
-    """Return interface names by packed address."""
-    if sys.platform != "linux":
-        return {}
-    import fcntl
-
-    names = {}
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):  # it has no IPv4 address
-                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
-                names[reply[20:24]] = name  # the address within `struct ifreq`
-    rows = map(str.split, read_proc("net/if_inet6").splitlines())
-    return names | {bytes.fromhex(row[0]): row[-1] for row in rows}
 
 
 # Sockets and ports

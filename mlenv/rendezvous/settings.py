@@ -26,7 +26,7 @@ from mlenv.core.wording import grouped, listed, name_ranks
 from mlenv.registry.current import current
 from mlenv.registry.declaration import AnyDeclaration
 from mlenv.registry.resolution import DEFAULT
-from mlenv.rendezvous.network import GLOO, named_for_gloo
+from mlenv.runtime.interfaces import GLOO, named_for_gloo
 
 _RANKS_PER_ROOT = 128  # torch's default
 _LONGEST_SHOWN = 80

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from datetime import timedelta
 from typing import Any
 
@@ -17,7 +16,7 @@ from mlenv.registry.exports import export_topology
 from mlenv.registry.resolution import Resolution
 from mlenv.registry.torch_bridge import default_group
 from mlenv.runtime import device as devices
-from mlenv.runtime import hooks, torch_private
+from mlenv.runtime import hooks, interfaces, torch_private
 from mlenv.runtime.options import TORCHS_TIMEOUT, Options
 from mlenv.runtime.teardown import free_earlier_groups
 
@@ -63,15 +62,12 @@ class Creation:
             self.values, self.launcher, place_on_gpus, is_compared=is_compared
         )
         devices.select(self.device)
-        if self.size > 1 or os.environ.get("GLOO_SOCKET_IFNAME"):
-            self._check_named_interfaces()
-
-    def _check_named_interfaces(self) -> None:
-        from mlenv.rendezvous import network
-
         backends = self.choice.backends
-        nccl = "nccl" in backends and self.size > 1
-        network.check_named(gloo="gloo" in backends, nccl=nccl, exports=current().inputs.assigned)
+        interfaces.check_named(
+            gloo="gloo" in backends,
+            nccl="nccl" in backends and self.size > 1,
+            exports=current().inputs.assigned,
+        )
 
     def make_group(self, rendezvous: dist.Store | str) -> None:
         """Call `init_process_group` with a store, or with an init method."""

@@ -10,7 +10,7 @@ from support import PROBE, WARM_PYTHON, assert_layout, reports, script
 
 from mlenv import ConfigError, env
 from mlenv.core.values import Environment
-from mlenv.rendezvous import network
+from mlenv.runtime import interfaces
 
 PROGRAMS = Path(__file__).with_name("programs")
 
@@ -50,7 +50,7 @@ def test_a_bad_interface_is_named_on_every_rank(processes, text, others):
 def test_nccls_interfaces_are_matched_as_nccl_does(text, is_usable):
     os.environ["NCCL_SOCKET_IFNAME"] = text
     try:
-        network.check_named(gloo=False, nccl=True, exports=Environment({}))
+        interfaces.check_named(gloo=False, nccl=True, exports=Environment({}))
     except ConfigError as error:
         assert not is_usable and f"NCCL_SOCKET_IFNAME={text}" in str(error)
     else:

@@ -1,11 +1,11 @@
-"""Gives up an attempt whose thread is blocked, runs a profiler, and then lets the thread go on."""
+"""Gives up a call whose thread is blocked, runs a profiler, and then lets the thread go on."""
 
 import cProfile
 import threading
 
 import torch.distributed as dist
 
-from mlenv.runtime.attempt import Attempt
+from mlenv.rendezvous.group_call import GroupCall
 
 peer = threading.Lock()
 peer.acquire()
@@ -20,10 +20,10 @@ def work():
     return sum(range(10))
 
 
-attempt = Attempt(make_group, disconnect=lambda: None)
-attempt.abandon()
+call = GroupCall(make_group, disconnect=lambda: None)
+call.abandon()
 cProfile.Profile().runcall(work)
 peer.release()
-attempt.task.thread.join(30)
-assert not attempt.task.thread.is_alive()
+call.task.thread.join(30)
+assert not call.task.thread.is_alive()
 print("a group" if dist.is_initialized() else "no group")

@@ -7,32 +7,26 @@ import contextlib
 import os
 import sys
 import threading
-import time
 import traceback
-import urllib.parse
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 
 import torch.distributed as dist
 
-from mlenv.core.fields import INIT_METHOD, RANK, WORLD_SIZE
 from mlenv.core.threads import Task
-from mlenv.core.values import Values
-from mlenv.core.waiting import Deadline, Overdue, wait_for, wait_until
+from mlenv.core.waiting import Deadline, Overdue, wait_until
 from mlenv.errors import RendezvousError, is_broken_connection
 from mlenv.registry.state import usable_group
-from mlenv.rendezvous import hosting
-from mlenv.rendezvous.deadline import MeetingDeadline
-from mlenv.rendezvous.endpoint import Endpoint
 from mlenv.runtime import hooks
 from mlenv.runtime.teardown import Teardown
 from mlenv.runtime.torch_private import forget_failed_groups
 
 _TIME_TO_RETURN = 0.3
-_suspended: dict[int, Attempt] = {}  # by process, since a forked child must not touch its parent's
+_suspended: dict[
+    int, GroupCall
+] = {}  # by process, since a forked child must not touch its parent's
 
 
-class Attempt:
+class GroupCall:
     """`disconnect` should make the call fail if it is waiting for the store."""
 
     def __init__(
@@ -127,100 +121,16 @@ def explained(
         ) from error
 
 
-def take_suspended(settings: object = None) -> Attempt | None:
-    """Return the attempt that an earlier `init()` left, if it can go on with `settings`."""
-    if (attempt := _suspended.pop(os.getpid(), None)) is None:
+def take_suspended(settings: object = None) -> GroupCall | None:
+    """Return the call that an earlier `init()` left, if it can go on with `settings`."""
+    if (call := _suspended.pop(os.getpid(), None)) is None:
         return None
-    if settings is not None and attempt.settings == settings and not attempt.task.errors:
-        return attempt
-    attempt.abandon()
+    if settings is not None and call.settings == settings and not call.task.errors:
+        return call
+    call.abandon()
     return None
 
 
 # A thread that comes back from torch while the interpreter exits aborts the process.
 atexit.register(take_suspended)
 hooks.before_private_group.add(take_suspended)
-
-
-_GRACE = 2.0  # torch's store checks its own timeout once a second
-
-
-class TorchRendezvous:
-    """Meets the other ranks as plain torch does, with no roll call but under mlenv's deadline.
-
-    Torch's keys name no round, so a rank must not post them twice. A call that has posted them and
-    runs out of time is therefore left running, and the next `init()` goes on waiting for it.
-    """
-
-    def __init__(
-        self,
-        values: Values,
-        endpoint: Endpoint | None,
-        timeout: float,
-        make_group: Callable[[dist.Store | str], None],
-        settings: object,
-    ) -> None:
-        self._rank, self._size = values[RANK].get(), values[WORLD_SIZE].get()
-        self._endpoint, self._make_group = endpoint, make_group
-        self._url = endpoint.url if endpoint else values[INIT_METHOD].get()
-        self._awaited = f"the other ranks at {endpoint or values[INIT_METHOD]}"
-        self._settings = self._url, self._rank, self._size, settings
-        self._deadline = MeetingDeadline(timeout)
-
-    def run(self) -> None:
-        attempt, deadline = take_suspended(self._settings), self._deadline
-        advice = "Check that every rank has started and has the same settings"
-        advice += "" if attempt else _stale_file_hint(self._url)
-        with explained(self._rank, deadline, self._awaited, advice, "roll call") as describe:
-            while True:
-                try:
-                    return self._finish(attempt or self._start(describe), describe)
-                except dist.DistNetworkError:
-                    # Otherwise the master has given up and closed its store, and may try again.
-                    if not (self._rank and self._endpoint and deadline.left() > 0):
-                        raise
-                attempt = None
-                time.sleep(0.1)
-
-    def _finish(self, attempt: Attempt, describe: Callable[[], str]) -> None:
-        try:
-            attempt.wait(self._deadline, describe)
-        except Overdue:
-            attempt.suspend()
-            raise
-        except BaseException:
-            attempt.abandon()
-            raise
-
-    def _start(self, describe: Callable[[], str]) -> Attempt:
-        endpoint, deadline = self._endpoint, self._deadline
-        cut = hosting.Connections(endpoint.port if endpoint else None).cut
-        if endpoint is None:
-            return Attempt(lambda: self._make_group(self._url), cut, self._settings)
-        # A TCP store is opened apart, since that wait can be given up without a trace.
-        if self._rank:
-            wait_until(lambda pause: _is_listening(endpoint, pause), deadline, describe)
-        stores = [wait_for(self._open_store, deadline, describe, grace=_GRACE, interrupt=cut)]
-        return Attempt(lambda: self._make_group(stores.pop()), cut, self._settings)
-
-    def _open_store(self) -> dist.Store:
-        time_left = timedelta(seconds=max(self._deadline.left(), 1))  # older torch rounds down
-        store, _, _ = next(dist.rendezvous(self._url, self._rank, self._size, timeout=time_left))
-        return dist.PrefixStore("default_pg", store)  # as `init_process_group` has it
-
-
-def _is_listening(endpoint: Endpoint, pause: float) -> bool:
-    if hosting.is_listening(endpoint.host, endpoint.port):
-        return True
-    time.sleep(pause)
-    return False
-
-
-def _stale_file_hint(url: str) -> str:
-    parts = urllib.parse.urlparse(url)
-    if parts.scheme != "file" or not os.path.isfile(parts.path) or not os.path.getsize(parts.path):
-        return ""
-    return (
-        f". {parts.path} was there before this rank came. Unless another rank of this job made it, "
-        "it is probably stale, left by a job that was killed: delete it, or use a new path"
-    )
