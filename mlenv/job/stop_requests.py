@@ -85,7 +85,7 @@ class Requests:
                 self.request(f"less than {margin:g} s left")
 
     def listen(self, number: signal.Signals) -> None:
-        if number not in self._earlier:
+        if number not in self._earlier and not shielding.is_needed_by_parent(number):
             self._earlier[number] = signal.signal(number, self._on_signal)
             shielding.shield_from(number)
 

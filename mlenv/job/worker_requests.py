@@ -41,4 +41,6 @@ def receive() -> str | None:
 def _path_for(rank_pid: int) -> str:
     key = multiprocessing.current_process().authkey
     name = hmac.new(key, str(rank_pid).encode(), "sha256").hexdigest()
-    return os.path.join(tempfile.gettempdir(), f"mlenv-stop-{name}")
+    # Not TMPDIR if it can be helped. A script may set that after its rank has read it.
+    directory = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    return os.path.join(directory, f"mlenv-stop-{name}")

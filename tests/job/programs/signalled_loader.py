@@ -14,6 +14,12 @@ env.stop_on(signal.Signals[sys.argv[1]])
 
 import torch  # noqa: E402
 
+
+def sleep(started):
+    started.set()
+    time.sleep(600)
+
+
 if __name__ == "__main__":
     method = sys.argv[2]
     loader = torch.utils.data.DataLoader(
@@ -27,5 +33,7 @@ if __name__ == "__main__":
     assert env.should_stop()
     print(env.get_stop_reason(), len([next(batches) for _ in range(100)]))
     # At exit, multiprocessing ends this one and the worker by SIGTERM, and waits for both.
-    multiprocessing.get_context(method).Process(target=time.sleep, args=(600,), daemon=True).start()
-    time.sleep(0.2)
+    context = multiprocessing.get_context(method)
+    started = context.Event()
+    context.Process(target=sleep, args=(started,), daemon=True).start()
+    assert started.wait(100)
