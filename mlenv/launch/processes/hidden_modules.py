@@ -31,8 +31,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from mlenv.launch.processes.import_variables import is_read_on_import
-from mlenv.launch.processes.internals import TORCHS_IMPORT_MARK
 from mlenv.launch.processes.preloading import COMPILER, Imports, changed_variables
+from mlenv.launch.processes.python_private import TORCHS_IMPORT_MARK
 
 _USERS = "--preload"
 _INDUCTOR = "torch._inductor"

@@ -16,7 +16,7 @@ from mlenv.core import process
 from mlenv.core.fields import RANK
 from mlenv.errors import ConfigError
 from mlenv.launch.processes.import_variables import ASK_WITHOUT_CUDA, is_read_on_import
-from mlenv.launch.processes.internals import TorchConfig
+from mlenv.launch.processes.python_private import TorchConfig
 
 COMPILER = "torch._dynamo"  # optimizers and DDP import it, which takes as long as torch itself
 _WITHOUT_TORCH = ("encodings.idna", "mlenv.launch.processes.work", "mlenv.runtime.startup")

@@ -19,7 +19,7 @@ from typing import NoReturn
 from mlenv.core.threads import flush
 from mlenv.detection.torchrun import CALLED_OFF
 from mlenv.job.stop_requests import requests
-from mlenv.launch.processes import internals, starting, system, uncaught
+from mlenv.launch.processes import python_private, starting, system, uncaught
 from mlenv.launch.processes.exit_notes import note_failure, note_whether_stopped
 from mlenv.launch.processes.folder import CANNOT_MEET, Folder
 from mlenv.launch.processes.hidden_modules import HiddenModules
@@ -46,7 +46,7 @@ class Rank:
         # A fork of the user's program must not go on in it. A failure must not wait for threads.
         gains_time = status or job.start_method == "forkserver"
         if job.is_function and (
-            job.start_method == "fork" or (gains_time and internals.CAN_RUN_EXIT_HANDLERS)
+            job.start_method == "fork" or (gains_time and python_private.CAN_RUN_EXIT_HANDLERS)
         ):
             _exit_quickly(status, inherited_modules)
         if job.start_method != "spawn":
@@ -160,8 +160,8 @@ def _exit_quickly(status: int, inherited_modules: Collection[str]) -> NoReturn:
     """Finish what the rank itself has begun, in less time than Python's exit takes for torch."""
     try:
         if not status:
-            internals.join_threads()
-        internals.run_exit_handlers()
+            python_private.join_threads()
+        python_private.run_exit_handlers()
         flush(sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
         for item in sorted(_unclosed(), key=_layer):
             ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(item))

@@ -15,7 +15,7 @@ from typing import NoReturn, Protocol
 from mlenv.core.process import after_fork
 from mlenv.core.threads import flush
 from mlenv.core.waiting import poll
-from mlenv.launch.processes import internals, system
+from mlenv.launch.processes import python_private, system
 
 _ENTRY = os.path.join(os.path.dirname(__file__), "entry.py")
 
@@ -96,7 +96,7 @@ def become(role: Role, environ: Mapping[str, str], directory: str) -> NoReturn:
 def _command(role: Role, file: str) -> list[str]:
     """This process's own arguments follow, so that `ps` shows which job the new one is of."""
     own = [_ENTRY, type(role).__name__, file]
-    return [sys.executable, *internals.interpreter_flags(), *own, *sys.orig_argv[1:]]
+    return [sys.executable, *python_private.interpreter_flags(), *own, *sys.orig_argv[1:]]
 
 
 def store(role: Role, directory: str | None) -> str:

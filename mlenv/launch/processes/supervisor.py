@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from mlenv.core.threads import start_thread
 from mlenv.core.waiting import poll
 from mlenv.core.wording import name_ranks
-from mlenv.launch.processes import exit_notes, internals, starting, system
+from mlenv.launch.processes import exit_notes, python_private, starting, system
 from mlenv.launch.processes.failure import Failure, Outcome, cause_first
 from mlenv.launch.processes.folder import CANNOT_MEET, FAILING, RAN_TO_END, Folder
 from mlenv.launch.processes.local_job import LocalJob
@@ -151,9 +151,9 @@ class _Ranks:
     def start(self, stdin: int, listener: int) -> None:
         if self._job.is_function:
             # Torch's would unregister its operators, which takes longer than a rank's start.
-            internals.forget_finalizers()
+            python_private.forget_finalizers()
             if self._job.start_method == "fork":
-                internals.forget_exit_handlers()  # they are the user's program's
+                python_private.forget_exit_handlers()  # they are the user's program's
         gc.freeze()  # keeps a rank's collector off the pages that it shares
         ranks = [self._start_one(index, stdin, listener) for index in range(len(self._job.ranks))]
         # Only now any threads, which a fork would not take along.
