@@ -1,4 +1,4 @@
-"""`spawn()`."""
+"""`spawn()`: runs a function on the ranks of a private world, and brings their results back."""
 
 from __future__ import annotations
 
@@ -14,21 +14,20 @@ from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 from mlenv.core.fields import LOOPBACK, MASTER_ADDR, MASTER_PORT, WORLD_SIZE
-from mlenv.core.wording import grouped, name_ranks
 from mlenv.detection.torchrun import PRIVATE_RUN
 from mlenv.errors import ConfigError, SpawnError, call_site, warn
-from mlenv.launch.processes import packing, system
+from mlenv.launch.processes import packing, spawn_errors, system
 from mlenv.launch.processes.caller import Sink, choose_start_method, launch
-from mlenv.launch.processes.failure import Failure, Outcome
-from mlenv.launch.processes.folder import Folder, new_folder
+from mlenv.launch.processes.failure import Outcome
+from mlenv.launch.processes.folder import CALL, RESULT, Folder, new_folder
 from mlenv.launch.processes.layout import Layout, new_run_id
-from mlenv.launch.processes.local_job import LocalJob, RankSetup, StartMethod
+from mlenv.launch.processes.local_job import LocalJob, RankSetup, StartMethod, Work
 from mlenv.launch.processes.preloading import Preload
 from mlenv.launch.processes.rank_environment import rank_environ, without_identity
-from mlenv.launch.processes.stacks import RankStack
 from mlenv.launch.processes.work import Call, count_gpus, run_stored_call
 from mlenv.registry.exports import with_shared_keys
 from mlenv.registry.setters import number, text
+from mlenv.rendezvous import network
 from mlenv.runtime.options import seconds
 
 _Result = TypeVar("_Result")
@@ -47,6 +46,9 @@ def spawn(
 ) -> list[_Result]:
     """Run `fn(*args, **kwargs)` on initialised ranks of a private world; return their results.
 
+    Each rank is a process on this machine, in which `init()` has been called. What the ranks print
+    goes to this process's `sys.stdout` and `sys.stderr`. No `__main__` guard is needed.
+
     Args:
         fn: Any function, also a lambda, a closure or one from a notebook.
         nprocs: The number of ranks. By default one for each visible GPU, or else 1.
@@ -57,12 +59,16 @@ def spawn(
         port: Where the ranks meet. By default a free one.
         time_limit: Seconds after which the ranks are ended. By default there is none.
 
+    Returns:
+        What `fn` has returned on each rank, in the order of the ranks.
+
     Raises:
         ConfigError: An argument is wrong, or cannot be pickled. No rank was started.
         SpawnError: A rank has failed, or the time is up. The rank's exception is its `__cause__`.
 
     Example:
-        >>> spawn(lambda: get_rank() * 10, 2, backend="gloo")
+        >>> from mlenv import env
+        >>> env.spawn(lambda: env.get_rank() * 10, 2, backend="gloo")
         [0, 10]
     """
     call = Call(fn, args, kwargs or {}, backend)
@@ -78,8 +84,10 @@ def spawn_call(
     port: int | None,
     time_limit: float | timedelta | None,
 ) -> list[object]:
+    """Do the work of `spawn()`, with ranks that meet at `host`."""
     check(call)
-    site, method = call_site(), choose_start_method(start_method)
+    site = call_site()
+    method = choose_start_method(start_method)
     limit = seconds("time_limit", time_limit)
     host = text(MASTER_ADDR, host, site).get()
     preferred_port = 0 if port is None else number(MASTER_PORT, port, site).get()
@@ -90,16 +98,20 @@ def spawn_call(
     nprocs = number(WORLD_SIZE, nprocs, f"nprocs at {site}").get()
 
     with _listen(host, preferred_port) as listener, new_folder() as folder:
-        layout = Layout([nprocs], 0, host, listener.getsockname()[1], new_run_id(PRIVATE_RUN))
-        ranks = [RankSetup(rank_environ(base, layout, n, {}), list(sys.argv)) for n in layout.ranks]
+        port = listener.getsockname()[1]
+        layout = Layout([nprocs], 0, host, port, new_run_id(PRIVATE_RUN))
+        ranks = [
+            RankSetup(rank_environ(base, layout, rank, {}), list(sys.argv)) for rank in layout.ranks
+        ]
+        work: Work = call  # a fork has it as it is
         if method != "fork":
             _store(call, folder)
-        work = call if method == "fork" else run_stored_call
+            work = run_stored_call
         job = LocalJob(work, "function", ranks, method, base, _preload(), time_limit=limit)
         if not system.IS_POSIX:
             listener.close()  # Windows cannot hand it down
         with launch(folder, job, listener=listener.fileno()) as running:
-            listener.close()
+            listener.close()  # rank 0 has it now
             outcome = running.wait(_sink("stdout"), _sink("stderr"))
         return _results(folder, job, outcome)
 
@@ -121,14 +133,18 @@ def visible_gpus(
     method: StartMethod | None = None,
     preload: Preload | None = None,
 ) -> int:
-    environ, method = environ or _base_environ(), choose_start_method(method)
+    """Count the GPUs in another process, since one that has started CUDA cannot be forked."""
+    environ = environ or _base_environ()
+    method = choose_start_method(method)
     ranks = [RankSetup(environ, list(sys.argv))]
     job = LocalJob(count_gpus, "function", ranks, method, environ, preload or _preload())
     with new_folder() as folder, launch(folder, job) as running:
-        return cast(int, _results(folder, job, running.wait(len, len))[0])
+        (count,) = _results(folder, job, running.wait())
+    return cast(int, count)
 
 
 def check(call: Call) -> None:
+    """Raise `ConfigError` unless `call` has a function, and arguments of the right types."""
     if not callable(call.function):
         problem = f"fn={call.function!r} (from {call_site()}) is not a function. Pass one, uncalled"
     elif not isinstance(call.args, tuple | list):
@@ -141,9 +157,9 @@ def check(call: Call) -> None:
 
 
 def _store(call: Call, folder: Folder) -> None:
-    dump = functools.partial(packing.dump_for_ranks, path=folder.file("call"))
+    dump = functools.partial(packing.dump_for_ranks, path=folder.file(CALL))
     try:
-        folder.put("call", None, call, dump)
+        folder.put(CALL, None, call, dump)
     except OSError as error:
         raise SpawnError(
             f"Cannot write to {folder.path}: {error}. Set TMPDIR to a place with room."
@@ -154,6 +170,7 @@ def _store(call: Call, folder: Folder) -> None:
 
 
 def _refuse_unpicklable(call: Call) -> None:
+    """Raise `ConfigError` for the first part of `call` that cannot be pickled."""
     parts: dict[str, object] = {"The function": call.function}
     parts |= {f"Argument {position}": item for position, item in enumerate(call.args)}
     parts |= {f"Argument {name!r}": item for name, item in call.kwargs.items()}
@@ -166,80 +183,53 @@ def _refuse_unpicklable(call: Call) -> None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    """Open the socket of the ranks' store: on `port`, or on a free one if that is 0 or taken."""
+    if port:
+        with contextlib.suppress(OSError):
+            return network.listen(host, port)
     try:
-        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+        listener = network.listen(host, 0)
     except OSError as error:
-        if not port:
-            raise ConfigError(
-                f"Cannot listen at {host} (from {call_site()}): {error.strerror}. "
-                "Use an address of this machine."
-            ) from None
-        listener = _listen(host, 0)
+        raise ConfigError(
+            f"Cannot listen at {host} (from {call_site()}): {error.strerror}. "
+            "Use an address of this machine."
+        ) from None
+    if port:
         warn(f"port {port} is not free, so the ranks meet at {listener.getsockname()[1]}.")
-        return listener
+    return listener
 
 
 def _sink(name: str) -> Sink:
+    """Return what writes the ranks' bytes to a stream of `sys`, whichever that is by then."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def write(data: bytes) -> None:
-        if (stream := getattr(sys, name)) is not None:
-            encoding = getattr(stream, "encoding", None) or "utf-8"
-            stream.write(decoder.decode(data).encode(encoding, "replace").decode(encoding))
-            stream.flush()
+        stream = getattr(sys, name)
+        if stream is None:
+            return
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        printable = decoder.decode(data).encode(encoding, "replace").decode(encoding)
+        stream.write(printable)
+        stream.flush()
 
     return write
 
 
 def _results(folder: Folder, job: LocalJob, outcome: Outcome) -> list[object]:
+    """Return the ranks' results, or raise `SpawnError`."""
     if outcome.unfinished:
-        raise SpawnError(_overdue(folder, job, outcome.unfinished))
+        raise SpawnError(spawn_errors.describe_overdue(folder, job, outcome.unfinished))
     if outcome.failures:
         cause = None
         with contextlib.suppress(Exception):  # not every exception survives pickling
             cause = pickle.loads(outcome.failures[0].exception)
-        raise SpawnError(_failures(folder, outcome.failures)) from cause
+        raise SpawnError(spawn_errors.describe_failures(folder, outcome.failures)) from cause
     results = []
     for rank in range(len(job.ranks)):
         try:
-            results.append(folder.get("result", rank))
+            results.append(folder.get(RESULT, rank))
         except Exception as error:
             raise SpawnError(
                 f"Rank {rank}'s result cannot be unpickled: {error!r}. Return plainer data."
             ) from error
     return results
-
-
-def _failures(folder: Folder, ordered: list[Failure]) -> str:
-    cause, *others = ordered
-    assert cause.index is not None
-    where = cause.traceback or RankStack.parse(folder.stack(cause.index)).text()
-    parts = [f"Rank {cause.index} {cause.ending()}", where]
-    if later := [
-        failure
-        for failure in others
-        if not failure.is_consequence and failure.ending() != cause.ending()
-    ]:
-        parts.append("\n".join(f"Then rank {f.index} {f.ending()}" for f in later))
-    return "\n\n".join(part.rstrip() for part in parts if part)
-
-
-def _overdue(folder: Folder, job: LocalJob, running: list[int]) -> str:
-    """Describe the ranks at the time limit. Those that may only wait for the others come last."""
-    # Rank 0 stays for the others after it has returned.
-    late = [index for index in running if not folder.has("result", index)] or running
-    ranks_by_stack = grouped((RankStack.parse(folder.stack(index)), index) for index in late)
-    stacks = sorted(ranks_by_stack, key=lambda stack: (not stack.main, stack.is_waiting))
-
-    headline = f"time_limit={job.time_limit:g} s has passed, and {name_ranks(late)} did not finish."
-    if stacks[0].main:
-        first = name_ranks(ranks_by_stack[stacks[0]]).capitalize()
-        headline += f" {first} stood at {stacks[0].place()}."
-    parts = [headline]
-    for stack in stacks:
-        text = stack.text() or "gave no stack; it may still have been starting."
-        parts.append(f"{name_ranks(ranks_by_stack[stack]).capitalize()}:\n{text}")
-    if returned := set(range(len(job.ranks))).difference(late):
-        parts.append(f"{name_ranks(returned).capitalize()} had returned.")
-    return "\n\n".join(parts)

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import os
 import pickle
 import queue
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
+from mlenv.core.log import debug
 from mlenv.core.process import after_fork
 from mlenv.core.threads import start_thread
-from mlenv.core.waiting import poll
+from mlenv.core.waiting import Deadline, poll
 from mlenv.errors import ConfigError, SpawnError, call_site
 from mlenv.launch.processes import starting, system, zygote
 from mlenv.launch.processes.failure import Outcome
-from mlenv.launch.processes.folder import Folder
+from mlenv.launch.processes.folder import OUTCOME, Folder
 from mlenv.launch.processes.local_job import LocalJob, StartMethod
-from mlenv.launch.processes.supervisor import END_THE_RANKS, Supervisor
+from mlenv.launch.processes.orders import END_THE_RANKS
+from mlenv.launch.processes.supervisor import Supervisor
 
 START_METHODS: tuple[StartMethod, ...] = ("forkserver", "spawn", "fork")
 _TIME_TO_CLEAR_UP = 10.0
+_SIGNAL_CHECK_INTERVAL = 0.1  # a signal that goes to another thread does not wake this one
 
 Sink = Callable[[bytes], object]
 
@@ -30,11 +33,8 @@ _forking = threading.Lock()  # so that no other job's fork copies the pipes that
 
 
 def choose_start_method(start_method: str | None) -> StartMethod:
-    usable = [
-        method
-        for method in START_METHODS
-        if method == "spawn" or system.CAN_FORK_SAFELY or (method == "fork" and system.IS_POSIX)
-    ]
+    """Return the method that was asked for, or else this system's default."""
+    usable = _usable_start_methods()
     for method in usable:
         if start_method in (None, method):
             return method
@@ -42,6 +42,15 @@ def choose_start_method(start_method: str | None) -> StartMethod:
         f"start_method={start_method!r} (from {call_site()}) is not one that this system has. "
         f"Use {' or '.join(usable)}, or leave it out."
     )
+
+
+def _usable_start_methods() -> tuple[StartMethod, ...]:
+    """Return them with the default first."""
+    if system.CAN_FORK_SAFELY:
+        return START_METHODS
+    if system.IS_POSIX:
+        return ("spawn", "fork")
+    return ("spawn",)
 
 
 @contextlib.contextmanager
@@ -57,93 +66,132 @@ def launch(
         running.close()
 
 
+class _Pipe(enum.Enum):
+    """A pipe from the supervisor."""
+
+    STDOUT = enum.auto()
+    STDERR = enum.auto()
+    OUTCOME = enum.auto()
+
+
 class Launch:
+    """The pipes to and from one job's supervisor. It has ended when all from it have closed."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._lifeline = -1
-        self._chunks: queue.Queue[tuple[int, bytes]] = queue.Queue(maxsize=64)
-        self._open_streams = 0
-        self._supervisor: starting.Child | None = None
+        self._control_pipe = -1  # for orders. Closing it has the supervisor kill the ranks
+        self._open_pipes: set[_Pipe] = set()
+        # Bounded, so that the ranks wait for a slow reader. An empty chunk is a pipe's last.
+        self._chunks: queue.Queue[tuple[_Pipe, bytes]] = queue.Queue(maxsize=64)
+        self._supervisor: starting.Child | None = None  # None if it is the zygote's child
 
     def start(self, job: LocalJob, stdin: int, listener: int) -> None:
+        debug("starting %d rank(s) by %s", len(job.ranks), job.start_method)
         with _forking:
-            lifeline, self._lifeline = os.pipe()
-            readers, writers = zip(os.pipe(), os.pipe(), os.pipe(), strict=True)
-            starting.private.update((self._lifeline, *readers))
-            stdin = os.open(os.devnull, os.O_RDONLY) if stdin < 0 else os.dup(stdin)
-            # Windows hands down only the three standard streams.
-            extra = (writers[2], stdin, listener) if system.IS_POSIX else (-1, -1, -1)
+            orders, self._control_pipe = os.pipe()
+            readers: dict[_Pipe, int] = {}
+            writers: dict[_Pipe, int] = {}
+            for pipe in _Pipe:
+                readers[pipe], writers[pipe] = os.pipe()
+            starting.close_in_forks(self._control_pipe, *readers.values())
+            ranks_input = os.dup(stdin) if stdin >= 0 else os.open(os.devnull, os.O_RDONLY)
+
+            streams = starting.Streams(orders, writers[_Pipe.STDOUT], writers[_Pipe.STDERR])
+            if system.IS_POSIX:
+                role = Supervisor(job, self._folder, writers[_Pipe.OUTCOME], ranks_input, listener)
+            else:
+                role = Supervisor(job, self._folder)  # Windows hands down only the three streams
             try:
-                self._start(Supervisor(job, self._folder, *extra), (lifeline, *writers[:2]))
+                self._start_supervisor(role, streams)
             except OSError as error:
                 raise SpawnError(
                     f"Cannot start the ranks: {error}. Check that {self._folder.path} has room, "
                     "or set TMPDIR."
                 ) from None
             finally:
-                system.close_all((lifeline, *writers, stdin))
-                for stream, source in enumerate(readers):
-                    read = functools.partial(self._read, stream, source)
-                    at_end = functools.partial(self._chunks.put, (stream, b""))
-                    start_thread("reader", read, "the ranks' output is lost", at_end)
-                    self._open_streams += 1
+                system.close_all((orders, *writers.values(), ranks_input))
+                for pipe, source in readers.items():
+                    self._read_in_background(pipe, source)
 
-    def _start(self, role: Supervisor, standard: tuple[int, ...]) -> None:
-        method = role.job.start_method
-        # Only `spawn()` has something to pass on by a fork of this very moment: its function.
-        if method == "forkserver" or (method == "fork" and not role.job.is_function):
-            zygote.request(role, standard, role.job.environ, role.job.preload, role.folder.path)
-        else:
-            self._supervisor = starting.start(
-                role, standard, fork=method == "fork", keep=role.extra, directory=role.folder.path
+    def _start_supervisor(self, role: Supervisor, streams: starting.Streams) -> None:
+        job = role.job
+        directory = self._folder.path
+        if job.start_method == "spawn":
+            self._supervisor = starting.start_fresh(
+                role, streams, keep=role.descriptors, directory=directory
             )
+        elif job.start_method == "fork" and job.is_function:
+            # Only `spawn()` has something to pass on by a fork of this very moment: its function.
+            self._supervisor = starting.start_forked(role, streams, keep=role.descriptors)
+        else:
+            zygote.request(role, streams, job.environ, job.preload, directory)
 
-    def _read(self, stream: int, source: int) -> None:
-        while data := os.read(source, 1 << 16):
-            self._chunks.put((stream, data))
-        starting.close_private(source)
-        self._chunks.put((stream, b""))
+    def _read_in_background(self, pipe: _Pipe, source: int) -> None:
+        mark_end = functools.partial(self._chunks.put, (pipe, b""))
+
+        def read() -> None:
+            while data := os.read(source, 1 << 16):
+                self._chunks.put((pipe, data))
+            starting.release(source)
+            os.close(source)
+            mark_end()
+
+        start_thread("reader", read, "the ranks' output is lost", mark_end)
+        self._open_pipes.add(pipe)
 
     def pass_on(self, number: int) -> None:
+        """Have the ranks get a signal, unless it has gone to every process. Safe in a handler."""
         with contextlib.suppress(OSError):
-            os.write(self._lifeline, bytes([number]))
+            os.write(self._control_pipe, bytes([number]))
 
     def end_the_ranks(self) -> None:
-        """As after a failure of one of them."""
+        """End them as after a failure of one of them."""
         self.pass_on(END_THE_RANKS)
 
-    def wait(self, stdout: Sink, stderr: Sink) -> Outcome:
-        """Write the ranks' output until they have ended. Jupyter needs that done in this thread."""
+    def wait(self, stdout: Sink | None = None, stderr: Sink | None = None) -> Outcome:
+        """Write the ranks' output until they have ended. Jupyter needs that done in this thread.
+
+        A stream without a sink is dropped.
+        """
         sent = bytearray()
-        while self._open_streams:
-            self._take_chunk((stdout, stderr, sent.extend))
-        if not (sent or self._folder.has("outcome")):
+        sinks = {_Pipe.STDOUT: stdout, _Pipe.STDERR: stderr, _Pipe.OUTCOME: sent.extend}
+        while self._open_pipes:
+            self._take_chunk(sinks)
+        if sent:
+            outcome = pickle.loads(sent)
+        elif self._folder.has(OUTCOME):
+            outcome = self._folder.get(OUTCOME)
+        else:
             raise SpawnError(
                 "The process that supervises the ranks has died, and they with it. Check that "
                 "`import torch` works, and that the machine has not run out of memory."
             )
-        outcome = pickle.loads(sent) if sent else self._folder.get("outcome")
         assert isinstance(outcome, Outcome)
         if outcome.problem:
             raise ConfigError(outcome.problem)
+        debug("the ranks have ended, %d of them by a failure", len(outcome.failures))
         return outcome
 
-    def _take_chunk(self, sinks: tuple[Sink, ...]) -> None:
-        with contextlib.suppress(queue.Empty):
-            stream, data = self._chunks.get(timeout=0.1)  # a signal may go to another thread
-            if data:
-                sinks[stream](data)
-            else:
-                self._open_streams -= 1
+    def _take_chunk(self, sinks: Mapping[_Pipe, Sink | None]) -> None:
+        try:
+            pipe, data = self._chunks.get(timeout=_SIGNAL_CHECK_INTERVAL)
+        except queue.Empty:
+            return
+        if not data:
+            self._open_pipes.discard(pipe)
+        elif sink := sinks.get(pipe):
+            sink(data)
 
     def close(self) -> None:
-        if self._lifeline >= 0:
-            lifeline, self._lifeline = self._lifeline, -1
-            starting.close_private(lifeline)
-        end = time.monotonic() + _TIME_TO_CLEAR_UP
-        while self._open_streams and time.monotonic() < end:
-            self._take_chunk((len, len, len))
-        if self._supervisor and not self._open_streams:
+        """Have the supervisor kill whatever still runs, and wait for it to go."""
+        control_pipe = self._control_pipe
+        self._control_pipe = -1  # first, since a signal's handler may write to it
+        starting.release(control_pipe)
+        system.close_all([control_pipe])
+        deadline = Deadline(_TIME_TO_CLEAR_UP)
+        while self._open_pipes and deadline.left() > 0:
+            self._take_chunk({})
+        if self._supervisor and not self._open_pipes:
             poll(self._supervisor.has_ended, _TIME_TO_CLEAR_UP)
 
 

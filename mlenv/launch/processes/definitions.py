@@ -24,6 +24,8 @@ from typing import Any, NamedTuple
 
 
 class Reference(NamedTuple):
+    """Stands for a class or function in a pickle."""
+
     file: str
     number: int
     module: str
@@ -54,13 +56,14 @@ def _reduce(pickler: pickle.Pickler, item: object) -> Any:
 
 
 def _look_up(reference: Reference) -> object:
-    key = reference.file, reference.number
+    key = (reference.file, reference.number)
     if key in _definitions:
         return _definitions[key]
-    if original := _original(reference):
+    original = _original(reference)
+    if original is not None:
         return original
     with open(reference.file, "rb") as file:
-        _loaded.append(pickle.load(file))
+        _loaded.append(pickle.load(file))  # which calls `adopt()`
     return _definitions[key]
 
 

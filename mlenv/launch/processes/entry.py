@@ -1,4 +1,4 @@
-"""Where a fresh interpreter begins: `entry.py NAME FILE ...`, as `starting.start` runs it."""
+"""Where a fresh interpreter begins: `entry.py ROLE FILE ...`, as `starting` runs it."""
 
 import os
 import pickle
@@ -11,4 +11,7 @@ if __name__ == "__main__":
         role = pickle.load(file)
     os.remove(sys.argv[2])
     sys.orig_argv[1:] = sys.argv[3:]  # the caller's, to be handed on in turn
-    role.run()
+
+    from mlenv.launch.processes import starting
+
+    starting.run(role)

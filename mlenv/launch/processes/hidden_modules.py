@@ -19,7 +19,6 @@ import comes to the finder here, which looks at what has changed since the rank 
 
 from __future__ import annotations
 
-import atexit
 import copy
 import functools
 import importlib.abc
@@ -30,9 +29,9 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from mlenv.launch.processes.import_variables import is_read_on_import
+from mlenv.launch.processes import teardown_order, torch_private
 from mlenv.launch.processes.preloading import COMPILER, Imports, changed_variables
-from mlenv.launch.processes.python_private import TORCHS_IMPORT_MARK
+from mlenv.registry.read_on_import import is_read_on_import
 
 _USERS = "--preload"
 _INDUCTOR = "torch._inductor"
@@ -50,45 +49,61 @@ _GROUPS: dict[str, tuple[str, ...]] = {
 
 
 class HiddenModules:
-    """A finder for `sys.meta_path`."""
+    """A finder for `sys.meta_path`, which hands out the modules that it has hidden."""
 
     def __init__(self, imports: Imports, start_again: Callable[[], None]) -> None:
         self._imports = imports
         self._environ = dict(os.environ)  # the hidden modules have seen these values
         self._start_again = start_again
         self._pid = os.getpid()
-        self._groups: dict[str, dict[str, ModuleType]] = defaultdict(dict)
-        self._hidden: dict[str, str] = {}  # the group, by module
-        self._compilers_replacements: dict[str, object] = {}
-        self._of_sys: dict[str, object] = {}  # attributes that torch has given it
+        self._groups: dict[str, dict[str, ModuleType]] = defaultdict(dict)  # modules by name
+        self._hidden: dict[str, str] = {}  # the group of each module that is still hidden
+        self._compilers_replacements: dict[str, object] = {}  # of names in `torch`
+        self._torchs_in_sys: dict[str, object] = {}  # attributes that torch has given `sys`
         self._configs = list(imports.compilers_configs)  # that the script has yet to import
 
     def hide(self) -> None:
+        """Take the preloaded modules out of sight, with the traces that they have left."""
         preloaded = self._imports.users_modules | self._imports.our_modules
-        for name in list(sys.modules):
-            if name in preloaded and (group := self._group_of(name)):
-                self._groups[group][name] = sys.modules[name]
+        for name, module in list(sys.modules.items()):
+            group = self._group_of(name) if name in preloaded else None
+            if group is not None:
+                self._groups[group][name] = module
                 self._hidden[name] = group
+        if not self._hidden:
+            return
         for modules in self._groups.values():
             for parent, child in _outer_parents(modules):
                 vars(parent).pop(child, None)
         if COMPILER in self._groups:
-            # Its `torch.manual_seed`, for one, would import the compiler long before torch's does.
-            torchs_names = vars(sys.modules["torch"])
-            for name, original in self._imports.replaced_in_torch.items():
-                self._compilers_replacements[name] = torchs_names.get(name)
-                torchs_names[name] = original
-        if "torch" in self._hidden and hasattr(sys, TORCHS_IMPORT_MARK):
-            self._of_sys[TORCHS_IMPORT_MARK] = vars(sys).pop(TORCHS_IMPORT_MARK)
+            self._undo_compilers_replacements()
+        mark = torch_private.IMPORT_MARK
+        if "torch" in self._hidden and hasattr(sys, mark):
+            self._torchs_in_sys[mark] = vars(sys).pop(mark)
         for name in self._hidden:
             del sys.modules[name]
-        if self._hidden:
-            sys.meta_path.insert(0, self)
-            atexit.register(_restore_order, list(self._hidden))
+        sys.meta_path.insert(0, self)
+        teardown_order.restore_at_exit(list(self._hidden))
+
+    def _undo_compilers_replacements(self) -> None:
+        """Put back torch's own names. The compiler's `torch.manual_seed` would import it early."""
+        torchs_names = vars(sys.modules["torch"])
+        for name, original in self._imports.replaced_in_torch.items():
+            self._compilers_replacements[name] = torchs_names.get(name)
+            torchs_names[name] = original
+
+    def _redo_compilers_replacements(self) -> None:
+        torchs_names = vars(sys.modules["torch"])
+        for name, replacement in self._compilers_replacements.items():
+            is_untouched = torchs_names.get(name) is self._imports.replaced_in_torch[name]
+            if is_untouched:
+                torchs_names[name] = replacement
 
     def _group_of(self, name: str) -> str | None:
+        """Return the group of a preloaded module, or None if it stays in sight."""
         for root in (COMPILER, _INDUCTOR):
-            if f"{name}.".startswith(f"{root}.") and root in self._imports.our_modules:
+            is_within = name == root or name.startswith(f"{root}.")
+            if is_within and root in self._imports.our_modules:
                 return root
         package = name.partition(".")[0]
         if package in ("mlenv", "functorch"):
@@ -101,8 +116,12 @@ class HiddenModules:
         return package if package in _GROUPS else None
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        """Reveal nothing yet, since libraries also call this to ask whether torch is installed."""
-        if (group := self._hidden.get(name)) is None:
+        """Return a spec whose loader reveals the module's group.
+
+        Nothing is revealed yet, since libraries also call this to ask whether torch is installed.
+        """
+        group = self._hidden.get(name)
+        if group is None:
             return None
         module = self._groups[group][name]
         spec = copy.copy(getattr(module, "__spec__", None) or ModuleSpec(name, None))
@@ -123,12 +142,15 @@ class HiddenModules:
             return True
         if _USERS in self._groups and changed & self._imports.read_by_user:
             return True
-        # Another import hook has got ahead of this one, and is running the package a second time.
+        return self._is_running_again(group)
+
+    def _is_running_again(self, group: str) -> bool:
+        """Tell whether another import hook has got ahead of this one, and is importing a copy."""
         modules = self._groups[group]
         return any(sys.modules.get(name, module) is not module for name, module in modules.items())
 
     def reveal_all(self) -> None:
-        """For the script's end, after which nothing may start it again."""
+        """Put all modules back. This is for the script's end, when nothing may start it again."""
         self._configs.clear()
         for group in _GROUPS:
             self._reveal(group)
@@ -146,19 +168,18 @@ class HiddenModules:
         for parent, child in _outer_parents(modules):
             vars(parent).setdefault(child, modules[f"{parent.__name__}.{child}"])
         if "torch" in modules:
-            vars(sys).update(self._of_sys)
+            vars(sys).update(self._torchs_in_sys)
         if group == COMPILER:
-            torchs_names = vars(sys.modules["torch"])
-            for name, replacement in self._compilers_replacements.items():
-                if torchs_names.get(name) is self._imports.replaced_in_torch[name]:
-                    torchs_names[name] = replacement
+            self._redo_compilers_replacements()
         if group in (COMPILER, _INDUCTOR):
             self._update_configs(group)
 
     def _update_configs(self, group: str) -> None:
+        """Have the `config` modules that come with `group` take up what the script has set."""
         due = [each for each in self._configs if group == COMPILER or each.name.startswith(group)]
         self._configs = [each for each in self._configs if each not in due]
-        if changed := changed_variables(self._environ):
+        changed = changed_variables(self._environ)
+        if changed:
             for config in due:
                 config.read_again(changed)
 
@@ -167,7 +188,8 @@ class _Loader(importlib.abc.Loader):
     """Hands the import system a module that has run already."""
 
     def __init__(self, module: ModuleType, on_import: Callable[[], None]) -> None:
-        self._module, self._on_import = module, on_import
+        self._module = module
+        self._on_import = on_import
         self._spec = getattr(module, "__spec__", None)
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
@@ -179,24 +201,10 @@ class _Loader(importlib.abc.Loader):
 
 
 def _outer_parents(modules: dict[str, ModuleType]) -> list[tuple[ModuleType, str]]:
-    """Return the packages outside a group that have one of its modules as an attribute."""
-    pairs = (name.rpartition(".")[::2] for name in modules)
-    return [
-        (sys.modules[parent], child)
-        for parent, child in pairs
-        if parent not in modules and parent in sys.modules
-    ]
-
-
-def _restore_order(original: list[str]) -> None:
-    """Give the `original` modules that order again, within their places in `sys.modules`.
-
-    Python's exit empties the modules from the last to the first. So a destructor can still use the
-    modules that its own has imported. Revealing them by groups has mixed that order up.
-    """
-    present = [name for name in original if name in sys.modules]
-    were_hidden = set(present)
-    in_order = iter(present)
-    for name in list(sys.modules):
-        moved = next(in_order) if name in were_hidden else name
-        sys.modules[moved] = sys.modules.pop(moved)
+    """Return each package outside a group that has one of its modules, and under which name."""
+    found = []
+    for name in modules:
+        parent, _, child = name.rpartition(".")
+        if parent not in modules and parent in sys.modules:
+            found.append((sys.modules[parent], child))
+    return found

@@ -1,4 +1,8 @@
-"""The variables that torch and its libraries read on import, and whether a script sets one."""
+"""Looks in a script's text for assignments to variables that torch reads on import.
+
+This only spares a rank from starting twice. What it misses, `hidden_modules` notices while the
+script runs.
+"""
 
 from __future__ import annotations
 
@@ -8,39 +12,28 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-ASK_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"  # for `torch.cuda.is_available()`
-
-# Whole families, since C++ reads many of them. One too many costs only a slower start.
-_PREFIXES = (
-    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "BLIS_", "ONEDNN_", "DNNL_"),
-    *("TORCH", "PYTORCH_", "ATEN_", "C10_", "GLOG_", "KINETO_", "FX_", "TRITON_"),
-    *("NPY_", "NUMPY_", "SYMPY_", "MPMATH_", "TQDM_"),
-)
-# Of those families, what scripts and libraries often set, and is read only when it is needed.
-_LATER_PREFIXES = ("TORCHELASTIC_", "TORCH_NCCL_", "TORCH_FR_")
-_LATER_NAMES = (
-    *("TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TORCH_CUDA_ARCH_LIST", ASK_WITHOUT_CUDA),
-    *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
-    *("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"),  # scikit-learn's, for a runtime of its own
-)
-
-
-def is_read_on_import(variable: str) -> bool:
-    if variable in _LATER_NAMES or variable.startswith(_LATER_PREFIXES):
-        return False
-    return variable.startswith(_PREFIXES)
+from mlenv.registry.read_on_import import is_read_on_import
 
 
 class Change(NamedTuple):
     variable: str
-    is_above_torch: bool
+    is_above_torch: bool  # that is, above the script's first import of it
 
 
 def changes_in_script(path: str, environ: Mapping[str, str]) -> list[Change]:
-    """Return what the script's own text may change in `environ`, of what is read on import.
+    """Return what the script's own text may change in `environ`, of what is read on import."""
+    nodes = _nodes_of(path)
+    torchs_line = min((node.lineno for node in _imports_of_torch(nodes)), default=math.inf)
+    changes = []
+    for node in nodes:
+        for write in _writes(node):
+            if is_read_on_import(write.variable) and write.changes(environ):
+                changes.append(Change(write.variable, write.value.lineno < torchs_line))
+    return changes
 
-    This only spares a rank from starting twice. What it misses is noticed while the script runs.
-    """
+
+def _nodes_of(path: str) -> list[ast.AST]:
+    """Return the nodes of a script's syntax tree; none if it is broken, or plainly sets nothing."""
     try:
         with open(path, "rb") as file:
             source = file.read()
@@ -48,41 +41,34 @@ def changes_in_script(path: str, environ: Mapping[str, str]) -> list[Change]:
             return []
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the ranks will show them
-            nodes = list(ast.walk(ast.parse(source)))
+            return list(ast.walk(ast.parse(source)))
     except (OSError, SyntaxError, ValueError, RecursionError):
         return []
-    torchs_line = min(filter(None, map(_line_of_torchs_import, nodes)), default=math.inf)
-    return [
-        Change(write.variable, write.line < torchs_line)
-        for node in nodes
-        for write in _writes(node)
-        if is_read_on_import(write.variable) and write.changes(environ)
-    ]
+
+
+def _imports_of_torch(nodes: list[ast.AST]) -> Iterator[ast.stmt]:
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            modules = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            modules = [node.module or ""]
+        else:
+            continue
+        if any(name.partition(".")[0] == "torch" for name in modules):
+            yield node
 
 
 class _Write(NamedTuple):
+    """A place where the script sets a variable."""
+
     variable: str
     value: ast.expr
-    is_default: bool = False
-
-    @property
-    def line(self) -> int:
-        return self.value.lineno
+    is_default: bool = False  # by `setdefault()`
 
     def changes(self, environ: Mapping[str, str]) -> bool:
         if self.variable not in environ:
             return True
         return not self.is_default and _text(self.value) != environ[self.variable]
-
-
-def _line_of_torchs_import(node: ast.AST) -> int | None:
-    if isinstance(node, ast.Import):
-        modules = [alias.name for alias in node.names]
-    elif isinstance(node, ast.ImportFrom):
-        modules = [node.module or ""]
-    else:
-        return None
-    return node.lineno if any(name.partition(".")[0] == "torch" for name in modules) else None
 
 
 def _writes(node: ast.AST) -> Iterator[_Write]:
@@ -96,10 +82,12 @@ def _writes(node: ast.AST) -> Iterator[_Write]:
         case ast.Call(ast.Attribute(owner, "setdefault"), [key, value]) if _is_environ(owner):
             yield _Write(_text(key), value, is_default=True)
         case ast.Call(ast.Attribute(owner, "update"), arguments, keywords) if _is_environ(owner):
-            yield from (_Write(keyword.arg or "", keyword.value) for keyword in keywords)
+            for keyword in keywords:
+                yield _Write(keyword.arg or "", keyword.value)
             for argument in arguments:
                 if isinstance(argument, ast.Dict):
-                    yield from map(_Write, map(_text, argument.keys), argument.values)
+                    for name, text in zip(argument.keys, argument.values, strict=True):
+                        yield _Write(_text(name), text)
 
 
 def _is_environ(node: ast.expr) -> bool:
@@ -107,4 +95,5 @@ def _is_environ(node: ast.expr) -> bool:
 
 
 def _text(node: ast.expr | None) -> str:
+    """Return the value of a string literal, and nothing for any other expression."""
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""

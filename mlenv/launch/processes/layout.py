@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Layout:
+    """A job as one of its nodes sees it."""
+
     sizes: Sequence[int]  # of ranks, by node
     node_rank: int
     master_addr: str
@@ -18,6 +20,7 @@ class Layout:
 
     @property
     def ranks(self) -> range:
+        """This node's ranks."""
         first = sum(self.sizes[: self.node_rank])
         return range(first, first + self.sizes[self.node_rank])
 

@@ -12,23 +12,27 @@ from mlenv.launch.processes.folder import Folder
 from mlenv.launch.processes.preloading import Preload
 from mlenv.registry.state import state
 
+ERROR_FILE = "TORCHELASTIC_ERROR_FILE"  # where `@record`, and the watch, say why a rank has left
+
 StartMethod = Literal["forkserver", "spawn", "fork"]
-ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
+# What a rank runs. It is given the folder, the rank's index and the store's socket.
+Work = Callable[[Folder, int, int], None]
 
 
 class RankSetup(NamedTuple):
+    """What differs between a job's ranks."""
+
     environ: dict[str, str]
     argv: list[str]
-    prefixes: tuple[bytes | None, ...] = (b"", b"")  # None keeps stdout or stderr off the console
-    log: str | None = None
+    prefixes: tuple[bytes | None, ...] = (b"", b"")  # of stdout and stderr; None hides that one
+    log: str | None = None  # the path of a file that gets both
 
 
 @dataclass(frozen=True)
 class LocalJob:
-    """One start of this node's ranks."""
+    """One start of this node's ranks. A rank's *index* is its place in `ranks`."""
 
     work: Work
-    # A function's ranks leave a result each. A program may be a shell, whose child does the work.
     kind: Literal["function", "script", "program"]
     ranks: list[RankSetup]
     start_method: StartMethod
@@ -38,6 +42,7 @@ class LocalJob:
     shutdown_timeout: float = 2.0  # from SIGTERM to SIGKILL
     waits_for_sender: bool = False  # a SIGTERM from outside does not start that timeout
     held_signals: tuple[int, ...] = ()  # each rank gets these once it has a handler for them
+    # For stdout and stderr: the size of the terminal that it ends up on, if it does.
     terminals: tuple[os.terminal_size | None, os.terminal_size | None] = (None, None)
     one_destination: bool = False  # stdout and stderr end up in the same place
     path: list[str] = field(default_factory=lambda: list(sys.path))
@@ -47,8 +52,15 @@ class LocalJob:
 
     @property
     def is_function(self) -> bool:
+        """Tell whether it is one of `spawn()`, whose ranks leave a result each."""
         return self.kind == "function"
 
+    @property
+    def is_script(self) -> bool:
+        """Tell whether it is a Python file or module of `mlenv run`."""
+        return self.kind == "script"
 
-# What a rank runs. It is given the folder, the rank's index and the store's socket.
-Work = Callable[[Folder, int, int], None]
+    @property
+    def is_program(self) -> bool:
+        """Tell whether it is any other command. That may be a shell, whose child does the work."""
+        return self.kind == "program"

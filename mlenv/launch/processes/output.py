@@ -22,6 +22,7 @@ if sys.platform != "win32":
 # How long whole lines wait for another rank to finish its line, before that is broken in two.
 _HOLD_SECONDS = 1.0
 _LONGEST_LINE = 1 << 24
+# After a newline or a lone carriage return, unless nothing follows.
 _LINE_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\r\n])", re.DOTALL)
 
 
@@ -31,10 +32,12 @@ def launcher_line(text: str) -> str:
 
 
 def write_all(descriptor: int, data: bytes) -> None:
+    """Write all of `data`, however long the reader takes."""
     rest = memoryview(data)
     while rest:
         try:
-            rest = rest[os.write(descriptor, rest) :]
+            written = os.write(descriptor, rest)
+            rest = rest[written:]
         except BlockingIOError:  # some launchers leave their pipes in this mode
             time.sleep(0.005)
 
@@ -52,28 +55,33 @@ def open_channel(terminal: os.terminal_size | None) -> tuple[int, int]:
 
 
 class Screen:
-    """A destination. A rank whose line is unfinished, such as a prompt, holds it for a while."""
+    """A destination that several authors write to, each from its own thread.
+
+    One whose line is unfinished, such as a prompt, holds the screen for a while. After that, the
+    next author ends the line for it.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._turn = threading.Condition()
-        self._holder: object = None
+        self._holder: object = None  # the author of the unfinished line, if there is one
         self._held_until = 0.0
-        self._waiting = 0
+        self._waiting = 0  # authors
 
     def write(self, author: object, prefix: bytes, data: bytes, *, may_hold: bool = True) -> None:
+        """Write `data` when it is the author's turn, with `prefix` before each line."""
+        ends_line = data.endswith(b"\n")
         with self._turn:
-            ends_line = data.endswith(b"\n")
             if self._holder is not author and not ends_line:
+                # It would hold the screen, so those who wait already go first.
                 self._turn.wait_for(lambda: not self._waiting, _HOLD_SECONDS)
-            self._waiting += 1
-            while self._holder not in (None, author) and self._held_until > time.monotonic():
-                self._turn.wait(self._held_until - time.monotonic())
-            self._waiting -= 1
+            self._wait_while_held(author)
             if prefix:
                 data = prefix.join(_LINE_START.split(data))
-            if self._holder is not author:
-                data = (b"" if self._holder is None else b"\n") + prefix + data
+            if self._holder is not author:  # so this begins a line
+                data = prefix + data
+                if self._holder is not None:
+                    data = b"\n" + data
                 self._held_until = time.monotonic() + _HOLD_SECONDS
             # A progress bar draws itself again, and so loses nothing by being interrupted.
             if not may_hold or b"\r" in data:
@@ -82,9 +90,16 @@ class Screen:
             self._turn.notify_all()
             write_all(self._descriptor, data)
 
+    def _wait_while_held(self, author: object) -> None:
+        self._waiting += 1
+        while self._holder not in (None, author) and self._held_until > time.monotonic():
+            self._turn.wait(self._held_until - time.monotonic())
+        self._waiting -= 1
+
     def say(self, text: str) -> None:
+        """Write a line of the launcher's own."""
         with contextlib.suppress(OSError):
-            self.write(self, b"", f"mlenv run: {text}\n".encode(errors="replace"))
+            self.write(self, b"", f"{launcher_line(text)}\n".encode(errors="replace"))
 
 
 class LogFiles:
@@ -112,7 +127,7 @@ class LogFiles:
             self._complain(path, error)
 
     def flush(self) -> None:
-        """NFS reports a full disk or quota only when a descriptor is closed."""
+        """See that all is on the disk. NFS reports a full one only when a descriptor is closed."""
         for path, descriptor in self._descriptors.items():
             try:
                 os.close(os.dup(descriptor))  # a copy, since a rank's child may still be writing
@@ -121,7 +136,8 @@ class LogFiles:
 
     def _complain(self, path: str, error: OSError) -> None:
         with self._lock:
-            is_first, self.has_lost_output = not self.has_lost_output, True
+            is_first = not self.has_lost_output
+            self.has_lost_output = True
         if is_first:
             self._complaints.say(
                 f"cannot write to {path}: {error.strerror}. The ranks go on, but their logs are "
@@ -130,41 +146,62 @@ class LogFiles:
 
 
 class Relay:
+    """A thread that carries one stream of a rank to a screen, in whole lines where it can."""
+
     def __init__(
         self, source: int, screen: Screen, prefix: bytes | None, *, may_prompt: bool
     ) -> None:
-        self._source, self._screen, self._prefix = source, screen, prefix
-        self._may_prompt = may_prompt
+        self._source = source
+        self._screen = screen
+        self._prefix = prefix  # None keeps the stream off the screen
+        self._may_prompt = may_prompt  # so an unfinished line is shown at once
+        self._unfinished = bytearray()
         self._is_reading = False
 
     def start(self, log: Callable[[bytes], None] | None) -> None:
-        self._log = log
-        self.thread = start_thread("relay", self._run, "a rank's output is lost", self._discard)
+        """Start the thread, which also gives all that it reads to `log`."""
+        carry = functools.partial(self._carry, log)
+        self._thread = start_thread("relay", carry, "a rank's output is lost", self._discard)
 
-    def _discard(self) -> None:
-        while self._read():
-            pass
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
 
-    def _run(self) -> None:
-        pending = bytearray()
+    def finish(self) -> None:
+        """Wait for a slow reader, but not for a daemon that has kept the rank's end open."""
+        self._thread.join(_HOLD_SECONDS)
+        while self._thread.is_alive() and not self._is_reading:
+            self._thread.join(_HOLD_SECONDS)
+
+    def _carry(self, log: Callable[[bytes], None] | None) -> None:
         with contextlib.suppress(OSError):  # nobody reads on; closing tells the rank so
             while data := self._read():
-                if self._log:
-                    self._log(data)
-                if self._prefix is None:
-                    continue
-                lines, newline, rest = data.rpartition(b"\n")
-                if newline:
-                    self._screen.write(self, self._prefix, bytes(pending) + lines + newline)
-                    pending.clear()
-                pending += rest
-                is_bar = b"\r" in rest
-                if pending and (self._may_prompt or is_bar or len(pending) > _LONGEST_LINE):
-                    self._screen.write(self, self._prefix, bytes(pending))
-                    pending.clear()
-            if pending and self._prefix is not None:
-                self._screen.write(self, self._prefix, bytes(pending), may_hold=False)
+                if log is not None:
+                    log(data)
+                self._show(data)
+            self._show_unfinished(may_hold=False)
         os.close(self._source)
+
+    def _show(self, data: bytes) -> None:
+        if self._prefix is None:
+            return
+        lines, newline, rest = data.rpartition(b"\n")
+        if newline:
+            self._screen.write(self, self._prefix, bytes(self._unfinished) + lines + newline)
+            self._unfinished.clear()
+        self._unfinished += rest
+        is_progress_bar = b"\r" in rest
+        if self._may_prompt or is_progress_bar or len(self._unfinished) > _LONGEST_LINE:
+            self._show_unfinished(may_hold=True)
+
+    def _show_unfinished(self, *, may_hold: bool) -> None:
+        if self._unfinished and self._prefix is not None:
+            self._screen.write(self, self._prefix, bytes(self._unfinished), may_hold=may_hold)
+            self._unfinished.clear()
+
+    def _discard(self) -> None:
+        """Keep the rank from blocking on a full pipe."""
+        while self._read():
+            pass
 
     def _read(self) -> bytes:
         self._is_reading = True
@@ -174,9 +211,3 @@ class Relay:
             return b""
         finally:
             self._is_reading = False
-
-    def finish(self) -> None:
-        """Wait for a slow reader, but not for a daemon that has kept the rank's end open."""
-        self.thread.join(_HOLD_SECONDS)
-        while self.thread.is_alive() and not self._is_reading:
-            self.thread.join(_HOLD_SECONDS)

@@ -1,10 +1,12 @@
-"""Pickles a function for ranks that could not import it."""
+"""Pickles a function for ranks that could not import it.
+
+Cloudpickle sends what `__main__` defines *by value*, that is, with its code. This adds the modules
+that a rank could not import either, and what the rank needs to treat the copies as the originals.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import dis
-import itertools
 import linecache
 import marshal
 import os
@@ -16,7 +18,7 @@ from typing import IO, Any
 
 import cloudpickle
 
-from mlenv.launch.processes import definitions
+from mlenv.launch.processes import definitions, submodules
 
 _lock = threading.Lock()  # cloudpickle's list of modules is global
 
@@ -26,92 +28,106 @@ def must_travel(module: ModuleType) -> bool:
     file = getattr(module, "__file__", None) or ""
     if not file.endswith(".py") or module.__name__ == "__main__":
         return False
-    if "@pytest_ar" in vars(module):
-        name = os.path.basename(file)
-        if name.startswith(("test", "conftest")) or name.endswith("_test.py"):
-            return True
+    if _is_rewritten_test(module, os.path.basename(file)):
+        return True
     package = module.__name__.partition(".")[0]
     finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
     return not any(finder.find_spec(package, None) for finder in finders)
 
 
-def _load_code(data: bytes, lines: list[str]) -> CodeType:
+def _is_rewritten_test(module: ModuleType, file_name: str) -> bool:
+    is_rewritten = "@pytest_ar" in vars(module)  # as pytest's plugins are too
+    is_test = file_name.startswith(("test", "conftest")) or file_name.endswith("_test.py")
+    return is_rewritten and is_test
+
+
+def _reduce_code(code: CodeType) -> tuple[Any, ...]:
     """Keep the file's name, which cloudpickle drops, and a notebook's source, for tracebacks."""
+    file = code.co_filename
+    lines = [] if os.path.exists(file) else linecache.getlines(file)
+    return _load_code, (marshal.dumps(code), lines)
+
+
+def _load_code(data: bytes, lines: list[str]) -> CodeType:
     code: CodeType = marshal.loads(data)
     if lines:
         linecache.cache[code.co_filename] = (0, None, lines, code.co_filename)
     return code
 
 
-def _attribute_reads(code: CodeType) -> Iterator[tuple[dis.Instruction, str]]:
-    """Yield each attribute that `code` reads, with the instruction that loads its owner."""
-    for owner, step in itertools.pairwise(dis.get_instructions(code)):
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
-            yield owner, step.argval
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _attribute_reads(constant)
-
-
-def _may_use(function: FunctionType, submodule: ModuleType) -> bool:
-    """Cloudpickle takes `torch.tensor` for `dist.tensor`, whose import costs each rank seconds."""
-    parent, _, name = submodule.__name__.rpartition(".")
-    owners = [
-        function.__globals__.get(owner.argval) if owner.opname == "LOAD_GLOBAL" else None
-        for owner, attribute in _attribute_reads(function.__code__)
-        if attribute == name
-    ]
-    return any(not isinstance(owner, ModuleType) or owner.__name__ == parent for owner in owners)
-
-
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Decides for each module whether it travels, and lists the classes and functions that do."""
+
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
-        self.by_value: list[ModuleType] = []
+        self.by_value: list[ModuleType] = []  # those that it has registered with cloudpickle
         self.of_main: dict[str, object] = {}  # the classes and functions, by their names there
         self.definitions: list[object] = []  # those of `__main__` and of the `by_value` modules
         self.seen_modules = set(cloudpickle.list_registry_pickle_by_value())
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, CodeType):
-            name = item.co_filename
-            lines = [] if os.path.exists(name) else linecache.getlines(name)
-            return _load_code, (marshal.dumps(item), lines)
-        if isinstance(item, FunctionType | type) and item.__module__ not in self.seen_modules:
-            self.seen_modules.add(item.__module__)
-            module = sys.modules.get(item.__module__)
-            if module is not None and module.__name__ == item.__module__ and must_travel(module):
-                cloudpickle.register_pickle_by_value(module)
-                self.by_value.append(module)
-        if isinstance(item, FunctionType | type) and item.__module__ == "__main__":
-            path = item.__qualname__
-            name = path.partition(".")[0]
-            owner = getattr(sys.modules.get("__main__"), name, None)
-            if owner is item or (isinstance(owner, type) and "<locals>" not in path):
-                self.of_main |= {name: owner, path: item}
+            return _reduce_code(item)
+        if not isinstance(item, FunctionType | type):
+            return super().reducer_override(item)
+
+        self.register_if_it_must_travel(item.__module__)
+        if item.__module__ == "__main__":
+            self.note_name_in_main(item)
         reduced = super().reducer_override(item)
-        if isinstance(item, FunctionType | type) and reduced is not NotImplemented:
-            travelling = ("__main__", *(module.__name__ for module in self.by_value))
-            # A rank that calls `spawn()` has a test module's definitions without the module.
-            if item.__module__ in travelling or item.__module__ not in sys.modules:
-                self.definitions.append(item)
-        if isinstance(item, FunctionType) and reduced is not NotImplemented:
-            submodules = reduced[2][1].get("_cloudpickle_submodules", [])
-            submodules[:] = [module for module in submodules if _may_use(item, module)]
+        if reduced is NotImplemented:  # it is pickled by its name
+            return reduced
+        if self.is_users(item.__module__):
+            self.definitions.append(item)
+        if isinstance(item, FunctionType):
+            submodules.drop_unused(item, reduced)
         return reduced
 
+    def register_if_it_must_travel(self, name: str) -> None:
+        if name in self.seen_modules:
+            return
+        self.seen_modules.add(name)
+        module = sys.modules.get(name)
+        if module is not None and module.__name__ == name and must_travel(module):
+            cloudpickle.register_pickle_by_value(module)
+            self.by_value.append(module)
 
-class _Reduced:
-    """Unpickles as `function(*args)`. `args()` is asked once all before it has been pickled."""
+    def note_name_in_main(self, item: FunctionType | type) -> None:
+        """Note `item` if it can be reached from `__main__`, by itself or through a class."""
+        path = item.__qualname__
+        name = path.partition(".")[0]
+        owner = getattr(sys.modules.get("__main__"), name, None)
+        if owner is item or (isinstance(owner, type) and "<locals>" not in path):
+            self.of_main[name] = owner
+            self.of_main[path] = item
 
-    def __init__(self, function: Callable[..., object], args: Callable[[], Iterable[object]]):
-        self._function, self._args = function, args
+    def is_users(self, module: str) -> bool:
+        """Tell whether a rank's workers would look for this module's definitions in vain."""
+        if module == "__main__" or any(each.__name__ == module for each in self.by_value):
+            return True
+        # A rank that calls `spawn()` has a test module's definitions without the module.
+        return module not in sys.modules
+
+
+class _Call:
+    """Unpickles as `function(*arguments())`.
+
+    `arguments()` is asked only when the pickler gets here, so it can return what the pickler has
+    found out until then.
+    """
+
+    def __init__(
+        self, function: Callable[..., object], arguments: Callable[[], Iterable[object]]
+    ) -> None:
+        self._function = function
+        self._arguments = arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._function, tuple(self._args())
+        return self._function, tuple(self._arguments())
 
 
 def _arrive(item: object, file: str, of_main: dict[str, Any], copies: list[object]) -> object:
+    """Settle the definitions that have come with `item` in this process, and return `item`."""
     for name, named in of_main.items():
         named.__qualname__ = name  # cloudpickle drops a nested class's
         if "." not in name:
@@ -132,6 +148,7 @@ def _pickler(file: IO[bytes]) -> Iterator[_Pickler]:
 
 
 def dump(item: object, file: IO[bytes]) -> None:
+    """Pickle `item` for a process that may lack the modules of its classes and functions."""
     with _pickler(file) as pickler:
         pickler.dump(item)
 
@@ -143,12 +160,13 @@ def dump_for_ranks(item: object, file: IO[bytes], *, path: str) -> None:
     read the definitions from `path`, where the pickle must stay while they run.
     """
     with _pickler(file) as pickler:
-        of_main = _Reduced(dict, lambda: [list(pickler.of_main.items())])
-        copies = _Reduced(list, lambda: [list(pickler.definitions)])
-        pickler.dump(_Reduced(_arrive, lambda: (item, path, of_main, copies)))
+        of_main = _Call(dict, lambda: [list(pickler.of_main.items())])
+        copies = _Call(list, lambda: [list(pickler.definitions)])
+        pickler.dump(_Call(_arrive, lambda: (item, path, of_main, copies)))
 
 
 def why_unpicklable(item: object) -> str | None:
+    """Return the error that pickling `item` raises, or None if it works."""
     try:
         with open(os.devnull, "wb") as nowhere:
             dump(item, nowhere)

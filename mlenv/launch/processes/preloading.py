@@ -8,15 +8,15 @@ import os
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from mlenv.core import process
-from mlenv.core.fields import RANK
+from mlenv.core.log import debug
 from mlenv.errors import ConfigError
-from mlenv.launch.processes.import_variables import ASK_WITHOUT_CUDA, is_read_on_import
-from mlenv.launch.processes.python_private import TorchConfig
+from mlenv.launch.processes.torch_private import TorchConfig
+from mlenv.launch.processes.variable_reads import noting_reads
+from mlenv.registry.read_on_import import ASK_WITHOUT_CUDA, is_read_on_import
 
 COMPILER = "torch._dynamo"  # optimizers and DDP import it, which takes as long as torch itself
 _WITHOUT_TORCH = ("encodings.idna", "mlenv.launch.processes.work", "mlenv.runtime.startup")
@@ -45,7 +45,7 @@ class Imports:
     replaced_in_torch: dict[str, object] = field(default_factory=dict)  # by the compiler's import
 
     def applied_to(self, environ: Mapping[str, str]) -> dict[str, str | None]:
-        """Return `environ` as the imports would have left it."""
+        """Return `environ` as the imports would have left it. A rank's own value stays."""
         changes = {
             name: text
             for name, text in self.changes.items()
@@ -61,41 +61,52 @@ def load(preload: Preload) -> None:
     """Import the user's modules, torch and the optional ones, unless each rank must do that."""
     _import_if_possible(_WITHOUT_TORCH)
     if _has_device_plugin():
+        debug("torch is not preloaded, since it has a device plugin")
         return
     imports.environ = dict(os.environ)
     os.environ[ASK_WITHOUT_CUDA] = "1"
-    environ, earlier_modules = dict(os.environ), set(sys.modules)
+    earlier_environ = dict(os.environ)
+    earlier_modules = set(sys.modules)
 
     _import_users(preload)
     imports.users_modules = sys.modules.keys() - earlier_modules
     _import_if_possible(_WITH_TORCH)
     # Not those of the optional modules, which a script may never import.
-    imports.changes = {name: os.environ.get(name) for name in changed_variables(environ)}
+    imports.changes = {name: os.environ.get(name) for name in changed_variables(earlier_environ)}
 
-    torchs_names = vars(sys.modules["torch"]) if "torch" in sys.modules else {}
-    originals, torchs_modules = dict(torchs_names), set(sys.modules)
-    _import_if_possible(preload.optional)
-    imports.replaced_in_torch = {
-        name: item for name, item in originals.items() if torchs_names.get(name) is not item
-    }
-    imports.compilers_configs = TorchConfig.among(sys.modules.keys() - torchs_modules)
+    _import_optional(preload.optional)
     imports.our_modules = sys.modules.keys() - earlier_modules - imports.users_modules
     tempfile.tempdir = None  # the compiler has looked it up, and a script may yet set TMPDIR
 
 
+def _import_optional(modules: Iterable[str]) -> None:
+    """Import modules such as the compiler, and record what they add to torch or replace in it."""
+    torchs_names = vars(sys.modules["torch"]) if "torch" in sys.modules else {}
+    originals = dict(torchs_names)
+    earlier_modules = set(sys.modules)
+    _import_if_possible(modules)
+    imports.replaced_in_torch = {
+        name: item for name, item in originals.items() if torchs_names.get(name) is not item
+    }
+    imports.compilers_configs = TorchConfig.among(sys.modules.keys() - earlier_modules)
+
+
 def changed_variables(earlier: Mapping[str, str]) -> set[str]:
+    """Return the variables that were set, changed or deleted since `os.environ` was `earlier`."""
     return _differences(earlier, dict(os.environ))
 
 
 def _differences(first: Mapping[str, str], second: Mapping[str, str]) -> set[str]:
-    return {name for name, _ in first.items() ^ second.items()}
+    return {name for name in {*first, *second} if first.get(name) != second.get(name)}
 
 
 def why_not_fork(environs: Iterable[Mapping[str, str]]) -> str:
     """Return what the imports have done that would be wrong for ranks with these variables."""
     if _has_started_gpu():
         return "an import has started the GPU"
-    for environ in environs if imports.our_modules else ():
+    if not imports.our_modules:
+        return ""
+    for environ in environs:
         for name in sorted(_differences(environ, imports.environ)):
             if name in imports.read_by_user or is_read_on_import(name):
                 return f"a preloaded module reads {name} on import"
@@ -130,7 +141,7 @@ def _import_users(preload: Preload) -> None:
     sys.path[:] = preload.path or our_path
     for module in preload.required:
         try:
-            with _noting_reads(imports.read_by_user):
+            with noting_reads(imports.read_by_user):
                 importlib.import_module(module)
         except (Exception, SystemExit) as error:
             reason = traceback.format_exception_only(error)[-1].strip()
@@ -139,31 +150,3 @@ def _import_users(preload: Preload) -> None:
                 "import, or leave the flag out."
             ) from None
     sys.path[:] = our_path
-
-
-@contextlib.contextmanager
-def _noting_reads(variables: set[str]) -> Iterator[None]:
-    """Collect the variables that are asked for during the block.
-
-    A module that keeps `RANK` on import would give every rank the same. Python has no audit event
-    for reading a variable, and the user's modules can be on no list, so this wraps the method.
-    """
-    kind: Any = type(os.environ)
-    read = kind.__getitem__
-
-    def noting(environ: object, name: str) -> Any:
-        caller = sys._getframe(1)
-        is_listing = caller.f_code.co_name == "__iter__"  # as tqdm does, to look for its own
-        if caller.f_code.co_name == "get":
-            caller = caller.f_back or caller
-        if caller.f_globals.get("__name__") == process.__name__:
-            variables.add(RANK.variable)  # a getter, which takes a copy of all that are set
-        elif environ is os.environ and not is_listing and name != ASK_WITHOUT_CUDA:
-            variables.add(name)
-        return read(environ, name)
-
-    kind.__getitem__ = noting
-    try:
-        yield
-    finally:
-        kind.__getitem__ = read

@@ -14,7 +14,7 @@ from mlenv.registry import inheritance
 from mlenv.registry.exports import with_rank_keys, with_shared_keys
 from mlenv.registry.state import state
 
-# Each would send the new ranks to the meeting place of the process that starts them.
+# These are about the job of the process that starts the new ranks, and would lead them to it.
 _MISLEADING = (
     INIT_METHOD.variable,
     LAUNCHER.variable,
@@ -36,24 +36,35 @@ def without_identity(environ: Mapping[str, str]) -> dict[str, str]:
     for launcher in state.data.launchers:
         identity |= {*launcher.markers, *launcher.table.values()}
         identity -= {launcher.table.get(field) for field in JOB}
-    return {n: text for n, text in environ.items() if n not in identity and not n.startswith(_MPI)}
+    return {
+        name: text
+        for name, text in environ.items()
+        if name not in identity and not name.startswith(_MPI)
+    }
 
 
 def rank_environ(
     base: Mapping[str, str], layout: Layout, local_rank: int, extra: Mapping[str, str]
 ) -> dict[str, str]:
-    """Set all that torchrun sets, since other libraries tell it by these."""
+    """Return one rank's variables. It gets all of torchrun's, by which libraries tell torchrun."""
     shared = {
         name: text
         for name, text in base.items()
         if name not in _MISLEADING and not name.startswith(Torchrun.prefixes)
     }
+    rank = layout.ranks[local_rank]
+    world_size = sum(layout.sizes)
     own = {
-        **dict.fromkeys(("RANK", "ROLE_RANK"), layout.ranks[local_rank]),
-        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), sum(layout.sizes)),
-        **dict.fromkeys(("GROUP_RANK", "NODE_RANK"), layout.node_rank),
-        **dict.fromkeys(("TORCHELASTIC_RUN_ID", "MLENV_RUN_ID"), layout.run_id),
-        **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), 0),
+        "RANK": rank,
+        "ROLE_RANK": rank,
+        "WORLD_SIZE": world_size,
+        "ROLE_WORLD_SIZE": world_size,
+        "GROUP_RANK": layout.node_rank,
+        "NODE_RANK": layout.node_rank,
+        "TORCHELASTIC_RUN_ID": layout.run_id,
+        "MLENV_RUN_ID": layout.run_id,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
         "LOCAL_RANK": local_rank,
         "LOCAL_WORLD_SIZE": len(layout.ranks),
         "GROUP_WORLD_SIZE": len(layout.sizes),

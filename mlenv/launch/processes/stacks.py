@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlenv.errors import short_path
+from mlenv.launch.processes.uncaught import OUR_CODE
 
-_MLENV = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_RANKS_START = os.path.join(_MLENV, "launch", "rank.py")
+_RANKS_START = os.path.join(os.path.dirname(__file__), "rank.py")
+_MOST_FRAMES = 100  # that `faulthandler` dumps of a thread
 _TORCH_DISTRIBUTED = os.sep + os.path.join("torch", "distributed", "")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U[0-9a-f]{8})")  # the dump is ASCII
-_NOT_THE_PROJECTS = (_MLENV, sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_NOT_THE_PROJECTS = (OUR_CODE, sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 
 
 def is_projects_file(path: str) -> bool:
@@ -27,13 +28,15 @@ def is_projects_file(path: str) -> bool:
 
 
 class DumpedFrame(NamedTuple):
+    """One line of a dump."""
+
     file: str
     line: int
     function: str
 
     @property
     def is_ours(self) -> bool:
-        return self.file.startswith(_MLENV)
+        return self.file.startswith(OUR_CODE)
 
 
 Frames = tuple[DumpedFrame, ...]  # the innermost comes last
@@ -50,17 +53,21 @@ class RankStack:
     def parse(cls, dump: str) -> RankStack:
         main: Frames = ()
         others = []
-        for frames in map(_frames_in, dump.split("\n\n")):
+        for thread in dump.split("\n\n"):
+            frames = _frames_in(thread)
             if frames and (_starts_in(frames) or _is_cut_off(frames)):
                 main = _shortened(frames)
             elif any(is_projects_file(frame.file) for frame in frames):
                 others.append(_shortened(frames))
-        return cls(main, tuple(dict.fromkeys(others)))
+        return cls(main, tuple(dict.fromkeys(others)))  # a pool's threads are shown once
 
     @property
     def is_waiting(self) -> bool:
         """Tell whether it stands in a call that other ranks may be holding up."""
-        return any(frame.is_ours or _TORCH_DISTRIBUTED in frame.file for frame in self.main[-1:])
+        if not self.main:
+            return False
+        innermost = self.main[-1]
+        return innermost.is_ours or _TORCH_DISTRIBUTED in innermost.file
 
     def place(self) -> str:
         """Return the innermost line of the user's, or failing that of anybody's."""
@@ -86,19 +93,29 @@ def _unescaped(text: str) -> str:
 
 
 def _starts_in(frames: Frames) -> list[int]:
+    """Return the positions of the frames that start a rank. A rank may have spawned this one."""
     return [index for index, frame in enumerate(frames) if frame.file == _RANKS_START]
 
 
 def _is_cut_off(frames: Frames) -> bool:
     """Tell whether the stack is so deep that the dump lacks its start."""
-    return len(frames) >= 100 and os.path.basename(frames[0].file) != "threading.py"
+    return len(frames) >= _MOST_FRAMES and os.path.basename(frames[0].file) != "threading.py"
 
 
 def _shortened(frames: Frames) -> Frames:
-    """Leave out the frames that started the function, and the inside of a last call of mlenv."""
-    frames = frames[max(_starts_in(frames), default=0) :]
-    if frames[0].is_ours:
-        frames = tuple(itertools.dropwhile(lambda frame: frame.is_ours, frames)) or frames[-1:]
+    """Return the frames that tell a user something."""
+    return _without_mlenvs_inside(_without_start(frames))
+
+
+def _without_start(frames: Frames) -> Frames:
+    """Leave out the frames that started the function. If it has not begun, one frame stays."""
+    last_start = max(_starts_in(frames), default=0)
+    rest = tuple(itertools.dropwhile(lambda frame: frame.is_ours, frames[last_start:]))
+    return rest or frames[-1:]
+
+
+def _without_mlenvs_inside(frames: Frames) -> Frames:
+    """End the stack at the call of mlenv that the user's innermost line leads to, if it does."""
     own = [index for index, frame in enumerate(frames) if is_projects_file(frame.file)]
     for index in range(max(own, default=0), len(frames)):
         if frames[index].is_ours:

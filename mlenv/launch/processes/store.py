@@ -13,16 +13,18 @@ import os
 import select
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlenv.core.fields import LOOPBACK, is_loopback
+from mlenv.core.log import debug
 from mlenv.core.threads import say, start_thread
 from mlenv.errors import RendezvousError, SpawnError
 from mlenv.launch.processes import starting, system, zygote
 from mlenv.launch.processes.layout import Layout
 from mlenv.launch.processes.local_job import StartMethod
+from mlenv.launch.processes.output import launcher_line
 from mlenv.launch.processes.preloading import Preload
 from mlenv.rendezvous import network
 
@@ -31,7 +33,10 @@ _TIME_TO_END = 10.0
 
 @dataclass(frozen=True)
 class Store:
-    """Serves until its stdin is closed. If it fails, it writes the reason to its stdout."""
+    """The role of the store's server.
+
+    It serves until its stdin is closed. If it fails, it writes the reason to its stdout.
+    """
 
     host: str  # at which it reaches itself
     port: int
@@ -39,10 +44,10 @@ class Store:
     waits_for_client: bool  # before it imports torch, which the ranks may never use
 
     @property
-    def extra(self) -> tuple[int]:
+    def descriptors(self) -> tuple[int]:
         return (self.listener,)
 
-    def with_extra(self, descriptors: list[int]) -> Store:
+    def with_descriptors(self, descriptors: Sequence[int]) -> Store:
         return replace(self, listener=descriptors[0])
 
     def run(self) -> None:
@@ -57,7 +62,7 @@ class Store:
             from mlenv.rendezvous import hosting
 
             descriptor = self.listener if self.listener >= 0 else None
-            _server = hosting.serve(self.host, self.port, descriptor)
+            _server = hosting.serve(self.host, self.port, descriptor)  # serves while it is held
             threading.Event().wait()
         except Exception as error:
             os.write(1, repr(error).encode(errors="replace"))
@@ -78,44 +83,57 @@ def serving(
     if not system.IS_POSIX:
         listener.close()  # Windows cannot hand it down
     host = _loopback_address(layout) or LOOPBACK
-    role = Store(host, layout.master_port, listener.fileno(), start_method == "fork")
-    lifeline, callers_end = os.pipe()
-    report, stores_end = os.pipe()
+    role = Store(
+        host, layout.master_port, listener.fileno(), waits_for_client=start_method == "fork"
+    )
+    stores_stdin, keep_serving = os.pipe()
+    report, stores_stdout = os.pipe()
     # Torch would log each client that has died, which the launcher reports anyway.
-    standard = (lifeline, stores_end, os.open(os.devnull, os.O_WRONLY))
+    streams = starting.Streams(stores_stdin, stores_stdout, os.open(os.devnull, os.O_WRONLY))
     try:
-        if start_method == "spawn":
-            process = starting.start(role, standard, fork=False, keep=role.extra, environ=environ)
-            clear_up = process.kill
-        else:
-            file = zygote.request(role, standard, environ, preload)
-            clear_up = functools.partial(Path(file).unlink, missing_ok=True)
+        clear_up = _start(role, streams, start_method, environ, preload)
     except OSError as error:
-        system.close_all((callers_end, report))
+        system.close_all((keep_serving, report))
         raise SpawnError(
             f"Cannot start the ranks' store: {error}. Check that TMPDIR has room."
         ) from None
     finally:
-        system.close_all(standard)
+        system.close_all(streams)
         listener.close()
+    debug("the ranks' store listens on port %d", layout.master_port)
 
     is_over = threading.Event()
-    watch = functools.partial(_report_early_end, report, is_over)
-    watcher = start_thread("store", watch, "a failure of the store goes unreported")
+    report_end = functools.partial(_report_early_end, report, is_over)
+    reporter = start_thread("store", report_end, "a failure of the store goes unreported")
     try:
         yield
     finally:
         is_over.set()
-        os.close(callers_end)
+        os.close(keep_serving)
         clear_up()
-        watcher.join(_TIME_TO_END)
+        reporter.join(_TIME_TO_END)  # which lasts until the server's process is gone
+
+
+def _start(
+    role: Store,
+    streams: starting.Streams,
+    start_method: StartMethod,
+    environ: dict[str, str],
+    preload: Preload | None,
+) -> Callable[[], None]:
+    """Start the server. Return what clears up after it, even if it has yet to serve."""
+    if start_method == "spawn":
+        return starting.start_fresh(role, streams, keep=role.descriptors, environ=environ).kill
+    request = Path(zygote.request(role, streams, environ, preload))
+    return functools.partial(request.unlink, missing_ok=True)
 
 
 def _report_early_end(report: int, is_over: threading.Event) -> None:
     with open(report, errors="replace") as file:
         reason = file.read() or "its process has died"
     if not is_over.is_set():
-        say(f"mlenv run: the ranks' store is gone ({reason}). Ranks that still need it will fail.")
+        text = f"the ranks' store is gone ({reason}). Ranks that still need it will fail."
+        say(launcher_line(text))
 
 
 def _loopback_address(layout: Layout) -> str | None:

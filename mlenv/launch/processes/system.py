@@ -1,4 +1,4 @@
-"""What differs between operating systems in signalling and ending a process."""
+"""What differs between operating systems in starting, signalling and ending a process."""
 
 from __future__ import annotations
 
@@ -19,14 +19,17 @@ from mlenv.core.waiting import poll
 IS_POSIX = os.name == "posix"
 # macOS's system libraries do not survive a fork.
 CAN_FORK_SAFELY = IS_POSIX and sys.platform != "darwin"
-PASSED_ON = [
-    getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-    if hasattr(signal, name)
-]
-ENDING = [number for number in PASSED_ON if not number.name.startswith("SIGUSR")]
+
+
+def _existing(*names: str) -> list[signal.Signals]:
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+ENDING = _existing("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+WARNINGS = _existing("SIGUSR1", "SIGUSR2")  # of a scheduler, after which the job goes on
+PASSED_ON = [*ENDING, *WARNINGS]
 # Schedulers signal every process of a job. Only the caller and the ranks should react.
-HELD = [*PASSED_ON, *([signal.SIGTSTP] if IS_POSIX else [])]
+HELD = [*PASSED_ON, *_existing("SIGTSTP")]
 # How far apart one sender's signals to two processes of a job may arrive.
 SAME_SIGNAL_SECONDS = 0.5
 # Asks a rank for its stack. Ignored by default, so it cannot kill one that is still starting.
@@ -41,26 +44,52 @@ _TIME_FOR_TRACKERS = 3.0
 _TIME_TO_DIE = 30.0  # freeing a GPU's memory takes a while
 
 
+# Signals
+
+
 def hold_signals(hold: bool) -> None:
+    """Block or unblock those in `HELD`. A blocked one waits, and is inherited as blocked."""
     if IS_POSIX:
         signal.pthread_sigmask(signal.SIG_BLOCK if hold else signal.SIG_UNBLOCK, HELD)
 
 
+def reset_signal_handlers() -> None:
+    """Give those in `HELD` the handlers that a new interpreter would have."""
+    for number in HELD:
+        if number == signal.SIGINT:
+            signal.signal(number, signal.default_int_handler)
+        elif not stays_ignored(number):
+            signal.signal(number, signal.SIG_DFL)
+
+
 def has_handler(pid: int, number: int) -> bool:
-    """False where the system does not tell."""
+    """Tell whether a process catches a signal. False where the system does not tell."""
     caught = re.search(r"SigCgt:\s*(\w+)", read_proc(f"{pid}/status"))
-    return bool(caught and int(caught[1], 16) >> (number - 1) & 1)
+    if caught is None:
+        return False
+    mask = int(caught[1], 16)
+    return bool(mask & (1 << (number - 1)))
 
 
 def stays_ignored(number: int) -> bool:
     """Tell whether `nohup`, or a shell for its background job, has turned a signal off."""
-    of_terminal = IS_POSIX and number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
-    return of_terminal and signal.getsignal(number) == signal.SIG_IGN
+    is_terminals = number in _existing("SIGHUP", "SIGQUIT", "SIGTSTP")
+    return is_terminals and signal.getsignal(number) == signal.SIG_IGN
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+# This process
 
 
 def inherited_traits() -> tuple[object, ...]:
     """Return what a child takes over from this process, beside its variables and directory."""
-    import resource
+    import resource  # which Windows lacks
 
     traits: list[object] = [os.geteuid(), os.getegid(), os.getgroups(), os.nice(0)]
     limits = (number for name, number in vars(resource).items() if name.startswith("RLIMIT_"))
@@ -72,16 +101,21 @@ def inherited_traits() -> tuple[object, ...]:
 
 def wait_for_native_threads() -> None:
     """Leave the GIL to the threads of C libraries until all of them sleep."""
-    ours = {threading.get_native_id(), *(thread.native_id for thread in threading.enumerate())}
-    tasks = [task.name for task in Path("/proc/self/task").glob("*") if int(task.name) not in ours]
-    end, quiet_rounds = time.monotonic() + _TIME_FOR_THREADS, 0
-    while tasks and quiet_rounds < 2 and time.monotonic() < end:
+    of_python = {threading.get_native_id(), *(each.native_id for each in threading.enumerate())}
+    threads = [int(task.name) for task in Path("/proc/self/task").glob("*")]
+    native = [thread for thread in threads if thread not in of_python]
+
+    def are_asleep() -> bool:
         time.sleep(0.001)
-        is_busy = any(task_state(f"self/task/{task}") in ("R", "D") for task in tasks)
-        quiet_rounds = 0 if is_busy else quiet_rounds + 1
+        return not any(task_state(f"self/task/{thread}") in ("R", "D") for thread in native)
+
+    if native:
+        # Twice in a row, since one that waits for the GIL also sleeps.
+        poll(lambda: are_asleep() and are_asleep(), _TIME_FOR_THREADS)
 
 
 def die_with_parent() -> None:
+    """Have Linux kill this process when its parent ends."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
@@ -100,17 +134,38 @@ def set_command_line(words: Iterable[str]) -> None:
 def unbuffer_c_output() -> None:
     """As `python -u` does, so that nothing that a library prints is lost if the rank is killed."""
     if IS_POSIX:
-        libc, name = ctypes.CDLL(None), "stdout" if sys.platform == "linux" else "__stdoutp"
+        libc = ctypes.CDLL(None)
+        name = "stdout" if sys.platform == "linux" else "__stdoutp"
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, name), None, _IONBF, ctypes.c_size_t(0))
 
 
+def occupy_standard_descriptors() -> None:
+    """Open any of 0, 1 and 2 that is closed, or a pipe of ours would get its number."""
+    descriptor = os.open(os.devnull, os.O_RDWR)
+    while descriptor <= 2:
+        os.set_inheritable(descriptor, True)
+        descriptor = os.open(os.devnull, os.O_RDWR)
+    os.close(descriptor)
+
+
+def close_all(descriptors: Iterable[int]) -> None:
+    """Close each descriptor. -1 stands for none."""
+    for descriptor in descriptors:
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+# Other processes
+
+
 def send(pid: int, number: int) -> None:
+    """Signal a process, if it is still there."""
     with contextlib.suppress(OSError):
         os.kill(pid, number)
 
 
 def send_to_group(pid: int, number: int) -> bool:
-    """Signal a rank and what it has started, such as its DataLoader workers."""
+    """Signal a rank and what it has started, such as its workers. Tell whether that worked."""
     if IS_POSIX:
         with contextlib.suppress(OSError):
             os.killpg(pid, number)
@@ -118,60 +173,52 @@ def send_to_group(pid: int, number: int) -> bool:
     return False
 
 
-def _members(sessions: Collection[int]) -> list[int]:
-    """A container's first process may never collect the dead, so they do not count."""
-    found = []
-    for name in filter(str.isdigit, os.listdir("/proc")) if sys.platform == "linux" else ():
-        with contextlib.suppress(OSError):
-            if os.getsid(int(name)) in sessions and _is_alive(name):
-                found.append(int(name))
-    return found
-
-
-def _is_alive(pid: str) -> bool:
-    """Its memory is freed only with its last thread, which may outlast the main one."""
-    tasks = os.listdir(f"/proc/{pid}/task")
-    return any(task_state(f"{pid}/task/{task}") not in ("", "Z") for task in tasks)
-
-
 def session_is_running(pid: int) -> bool:
     """Tell whether a rank, or anything that it has started, still runs."""
-    return bool(_members([pid])) if sys.platform == "linux" else send_to_group(pid, 0)
+    if sys.platform == "linux":
+        return bool(_members([pid]))
+    return send_to_group(pid, 0)
 
 
 def kill_sessions(pids: Collection[int]) -> None:
     """Kill these ranks and all that they have started, and wait until that is gone."""
-
-    def are_gone(*, spares_trackers: bool) -> bool:
-        members = _members(pids)
-        for pid in members:
-            # That of `multiprocessing` removes the others' shared memory, and then ends by itself.
-            if not (spares_trackers and "resource_tracker" in read_proc(f"{pid}/cmdline")):
-                send(pid, KILL)
-        return not members
-
     if sys.platform != "linux":
         for pid in pids:
-            (send_to_group if IS_POSIX else send)(pid, KILL)
-    elif pids and not poll(lambda: are_gone(spares_trackers=True), _TIME_FOR_TRACKERS):
-        poll(lambda: are_gone(spares_trackers=False), _TIME_TO_DIE)
+            if IS_POSIX:
+                send_to_group(pid, KILL)
+            else:
+                send(pid, KILL)
+    elif pids:
+        # The tracker of `multiprocessing` removes the others' shared memory, and then ends.
+        are_gone = poll(lambda: _kill_members(pids, spare_trackers=True), _TIME_FOR_TRACKERS)
+        if not are_gone:
+            poll(lambda: _kill_members(pids, spare_trackers=False), _TIME_TO_DIE)
 
 
-def occupy_standard_descriptors() -> None:
-    """If one is closed, a pipe or socket of ours would get its number and be taken for it."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
+def _kill_members(sessions: Collection[int], *, spare_trackers: bool) -> bool:
+    """Kill the processes of these sessions. Return True if there were none left."""
+    members = _members(sessions)
+    for pid in members:
+        is_spared = spare_trackers and "resource_tracker" in read_proc(f"{pid}/cmdline")
+        if not is_spared:
+            send(pid, KILL)
+    return not members
 
 
-def close_all(descriptors: Iterable[int]) -> None:
-    for descriptor in descriptors:
-        if descriptor >= 0:
-            os.close(descriptor)
+def _members(sessions: Collection[int]) -> list[int]:
+    """Return the living processes of these sessions, on Linux."""
+    found = []
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) in sessions and _is_alive(pid):
+                found.append(pid)
+    return found
 
 
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
+def _is_alive(pid: int) -> bool:
+    """Tell whether any thread of a process runs, since its memory is freed only with the last.
+
+    A zombie does not count: a container's first process may never collect it.
+    """
+    tasks = os.listdir(f"/proc/{pid}/task")
+    return any(task_state(f"{pid}/task/{task}") not in ("", "Z") for task in tasks)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import importlib.machinery
-import importlib.util
 import os
 import signal
 import subprocess
@@ -13,18 +11,21 @@ import types
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 
 from mlenv.core.waiting import poll
 from mlenv.errors import SpawnError
-from mlenv.launch.processes import packing, system
+from mlenv.launch.processes import packing, python_private, system
 from mlenv.launch.processes.exit_notes import note_failure
-from mlenv.launch.processes.folder import Folder
+from mlenv.launch.processes.folder import CALL, RESULT, Folder
 from mlenv.runtime.device import visible_gpus
 from mlenv.runtime.startup import init
 
 
 @dataclass(frozen=True)
 class Call:
+    """The work of a rank of `spawn()`: a function, called between `init()` and its end."""
+
     function: Callable[..., object]
     args: Sequence[object]
     kwargs: Mapping[str, object]
@@ -33,9 +34,11 @@ class Call:
     def __call__(self, folder: Folder, index: int, listener: int) -> None:
         from mlenv.rendezvous import hosting  # which loads torch
 
-        size, store = int(os.environ["WORLD_SIZE"]), None
+        size = int(os.environ["WORLD_SIZE"])
+        store = None
         if index == 0:
-            host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            host = os.environ["MASTER_ADDR"]
+            port = int(os.environ["MASTER_PORT"])
             store = hosting.serve(host, port, listener if listener >= 0 else None)
         with init(self.backend):
             try:
@@ -44,7 +47,7 @@ class Call:
                 note_failure(folder, index, error, is_function=True)
                 raise
         if store:  # the others may still need it. If one fails, the supervisor ends this wait.
-            poll(lambda: all(folder.has("result", n) for n in range(size)), None)
+            poll(lambda: all(folder.has(RESULT, rank) for rank in range(size)), None)
 
     def _call(self) -> object:
         try:
@@ -57,7 +60,7 @@ class Call:
 
 def _leave_result(folder: Folder, index: int, result: object) -> None:
     try:
-        folder.put("result", index, result, packing.dump)
+        folder.put(RESULT, index, result, packing.dump)
     except OSError as error:
         raise SpawnError(
             f"Cannot store the result in {folder.path}: {error}. Set TMPDIR to a place with room."
@@ -70,18 +73,19 @@ def _leave_result(folder: Folder, index: int, result: object) -> None:
 
 
 def run_stored_call(folder: Folder, index: int, listener: int) -> None:
-    """Only the rank unpickles a call, since that imports the user's modules."""
-    call = folder.get("call")
+    """Run the call in the folder. Only a rank unpickles it, which imports the user's modules."""
+    call = folder.get(CALL)
     assert isinstance(call, Call)
     call(folder, index, listener)
 
 
 def count_gpus(folder: Folder, index: int, listener: int) -> None:
-    """Counting may start CUDA, after which a process cannot fork ranks. So it is a job too."""
-    folder.put("result", index, visible_gpus())
+    """Leave the number of GPUs as the result. A process that has counted may be unfit to fork."""
+    folder.put(RESULT, index, visible_gpus())
 
 
 def run_program(folder: Folder, index: int, listener: int) -> None:
+    """Become the program that `sys.argv` names."""
     if not system.IS_POSIX:
         sys.exit(subprocess.call(sys.argv))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
@@ -89,52 +93,47 @@ def run_program(folder: Folder, index: int, listener: int) -> None:
     os.execvp(sys.argv[0], sys.argv)
 
 
-# `runpy`'s public functions run code in a module that they take away afterwards. Threads and exit
-# handlers still need `__main__`, to pickle the script's classes for one.
+def run_module(folder: Folder, index: int, listener: int) -> None:
+    """Run the module that `sys.argv` names, as `python -m` does."""
+    name = sys.argv[0]
+    _new_main("-m")
+    sys.argv[0] = "-m"  # while the module is looked for
+    python_private.run_module_as_main(name, sets_argv=True)
 
 
 def run_script(folder: Folder, index: int, listener: int) -> None:
-    main, path = _new_main(), os.path.abspath(sys.argv[0])
-    if is_bundle(path):
-        _run_spec(importlib.machinery.PathFinder.find_spec("__main__", [path]), "__main__", main)
+    """Run the file that `sys.argv` names, as `python` does.
+
+    `runpy.run_path()` would take `__main__` away while threads and exit handlers still need it.
+    """
+    path = os.path.abspath(sys.argv[0])
+    main = _new_main()
+    if is_bundle(path):  # which is first in `sys.path`
+        python_private.run_module_as_main("__main__", sets_argv=False)
         return
-    main.__file__, vars(main)["__cached__"] = path, None
+    names = vars(main)
+    names["__file__"] = path
+    names["__cached__"] = None
     if path.endswith(".pyc"):
-        main.__loader__ = compiled = importlib.machinery.SourcelessFileLoader("__main__", path)
-        exec(compiled.get_code("__main__") or "", vars(main))
+        names["__loader__"] = SourcelessFileLoader("__main__", path)
+        code = names["__loader__"].get_code("__main__")
     else:
-        main.__loader__ = loader = importlib.machinery.SourceFileLoader("__main__", path)
-        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
-
-
-def run_module(folder: Folder, index: int, listener: int) -> None:
-    main, name, sys.argv[0] = _new_main("-m"), sys.argv[0], "-m"
-    spec = importlib.util.find_spec(name)
-    if spec and spec.submodule_search_locations is not None:
-        name = f"{name}.__main__"
-        spec = importlib.util.find_spec(name)
-    sys.argv[0] = (spec and spec.origin) or name
-    _run_spec(spec, name, main)
-
-
-def _new_main(*flags: str) -> types.ModuleType:
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(main)["__builtins__"] = builtins
-    sys.orig_argv[:] = sys.executable, *flags, *sys.argv
-    system.set_command_line(sys.orig_argv)
-    return main
-
-
-def _run_spec(
-    spec: importlib.machinery.ModuleSpec | None, name: str, main: types.ModuleType
-) -> None:
-    get_code = getattr(spec and spec.loader, "get_code", None)
-    if spec is None or get_code is None or (code := get_code(spec.name)) is None:
-        raise ModuleNotFoundError(f"No module named {name!r} that can be run", name=name)
-    main.__spec__, main.__loader__, main.__package__ = spec, spec.loader, spec.parent
-    main.__file__, vars(main)["__cached__"] = spec.origin, spec.cached
-    exec(code, vars(main))
+        names["__loader__"] = SourceFileLoader("__main__", path)
+        source = names["__loader__"].get_data(path)
+        code = compile(source, path, "exec", dont_inherit=True)  # the loader would cache it
+    exec(code, names)
 
 
 def is_bundle(path: str) -> bool:
+    """Tell whether `path` is a directory or an archive, whose `__main__.py` Python would run."""
     return os.path.isdir(path) or zipfile.is_zipfile(path)
+
+
+def _new_main(*flags: str) -> types.ModuleType:
+    """Return an empty `__main__`, and give this process the command line of a plain `python`."""
+    main = types.ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    sys.modules["__main__"] = main
+    sys.orig_argv[:] = [sys.executable, *flags, *sys.argv]
+    system.set_command_line(sys.orig_argv)
+    return main

@@ -1,90 +1,86 @@
-"""A private process that imports torch once, runs nothing, and forks what each job needs."""
+"""The zygote: a private process that imports torch once, and forks what each job needs.
+
+It runs nothing of the user's, so it has no thread and no GPU, and is always safe to fork. The
+caller sends it the path of a role's file, with descriptors, over a Unix socket. It ends when that
+socket closes.
+"""
 
 from __future__ import annotations
 
 import atexit
-import contextlib
 import gc
 import os
 import signal
 import socket
 import threading
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, cast
 
+from mlenv.core import log
+from mlenv.core.log import debug
 from mlenv.core.process import after_fork
 from mlenv.core.threads import say
+from mlenv.core.waiting import Deadline
 from mlenv.errors import ConfigError
 from mlenv.launch.processes import preloading, starting, system
-from mlenv.launch.processes.import_variables import is_read_on_import
 from mlenv.launch.processes.preloading import Preload
+from mlenv.launch.processes.starting import Role, Streams
 from mlenv.launch.processes.supervisor import Supervisor
+from mlenv.registry.read_on_import import is_read_at_start, is_read_on_import
 
-# Read when Python or a GPU's driver loads. Like torch's, a change to one calls for a new zygote.
-_NAMES_READ_AT_START = ("LANG", "LANGUAGE", "TZ", "TZDIR", "TMP", "TMPDIR", "TEMP")
-_PREFIXES_READ_AT_START = (
-    *("PYTHON", "LD_", "DYLD_", "MALLOC_", "GLIBC_", "LC_"),
-    *("CUDA_", "HIP_", "ROCR_", "HSA_", "ZE_"),
-)
 _REQUEST_SIZE = 4096  # a path, padded so that requests stay apart on a stream
 _MOST_DESCRIPTORS = 6
 _TIME_TO_IMPORT = 600
+_CHECK_INTERVAL = 0.1  # during the import
 
 
-class Request(starting.Role, Protocol):
+class Request(Role, Protocol):
     """A role whose descriptors get other numbers on their way to the zygote."""
 
     @property
-    def extra(self) -> Sequence[int]:
-        """Its descriptors beside the standard ones; -1 for a last one that it lacks."""
+    def descriptors(self) -> Sequence[int]:
+        """Those beside the standard ones. The last may be -1, for none."""
 
-    def with_extra(self, descriptors: list[int]) -> Request: ...
+    def with_descriptors(self, descriptors: Sequence[int]) -> Request:
+        """Return a copy with the new numbers, among which there is no -1."""
+
+
+# In the zygote
 
 
 @dataclass(frozen=True)
 class Zygote:
-    descriptor: int  # of the socket on which requests come
-    preload: Preload | None
-    caller: int
+    """The role of the zygote."""
 
-    def run(self) -> None:
+    descriptor: int  # of the socket on which requests come
+    preload: Preload | None  # None if not even torch is wanted
+    caller: int  # its process id
+
+    def run(self) -> Role | None:
         system.hold_signals(True)
         gc.disable()
         problem = self._import(self.preload) if self.preload else ""
         gc.freeze()
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # reaps its children
-        requests = socket.socket(fileno=self.descriptor)
-        os.register_at_fork(after_in_child=requests.close)
-        while True:
-            path, descriptors, _, _ = socket.recv_fds(requests, _REQUEST_SIZE, _MOST_DESCRIPTORS)
-            if not path:
-                os._exit(0)
-            for descriptor in descriptors:
-                os.set_inheritable(descriptor, False)
-            with contextlib.suppress(FileNotFoundError):  # the caller has given up
-                role = cast(Request, starting.take(os.fsdecode(path.rstrip(b"\0"))))
-                role = role.with_extra(descriptors[3:])
-                if isinstance(role, Supervisor):
-                    reason = preloading.why_not_fork(rank.environ for rank in role.job.ranks)
-                    role = replace(role, why_not_fork=reason, problem=problem)
-                starting.start(role, descriptors[:3], fork=True)
-            system.close_all(descriptors)
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # which reaps its children
+        with socket.socket(fileno=self.descriptor) as requests:  # a fork must close it too
+            return _serve(requests, problem)
 
     def _import(self, preload: Preload) -> str:
-        """Return what is wrong with the user's modules, if anything."""
-        end = time.monotonic() + _TIME_TO_IMPORT
+        """Import the modules. Return what is wrong with the user's, if anything."""
+        deadline = Deadline(_TIME_TO_IMPORT)
 
-        def check(*_: object) -> None:
-            if time.monotonic() > end:
+        def exit_if_in_vain(*_: object) -> None:
+            if deadline.left() < 0:
                 say(f"mlenv: importing torch took over {_TIME_TO_IMPORT} s.")
-            if time.monotonic() > end or os.getppid() != self.caller:
+                os._exit(1)
+            if os.getppid() != self.caller:
                 os._exit(1)
 
-        signal.signal(signal.SIGALRM, check)
+        # A timer, since a process that forks must have no second thread.
+        signal.signal(signal.SIGALRM, exit_if_in_vain)
         signal.siginterrupt(signal.SIGALRM, False)
-        signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+        signal.setitimer(signal.ITIMER_REAL, _CHECK_INTERVAL, _CHECK_INTERVAL)
         try:
             preloading.load(preload)
         except ConfigError as error:
@@ -92,11 +88,60 @@ class Zygote:
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        debug("the zygote is ready after %.1f s", deadline.elapsed())
         return ""
 
 
+def _serve(requests: socket.socket, problem: str) -> Role | None:
+    """Fork a child for each request, and return its role there. Return None if the caller goes."""
+    while True:
+        message, descriptors, _, _ = socket.recv_fds(requests, _REQUEST_SIZE, _MOST_DESCRIPTORS)
+        if not message:
+            return None
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        role = _requested_role(os.fsdecode(message.rstrip(b"\0")), descriptors[3:], problem)
+        if role is not None:
+            child = starting.fork(Streams(*descriptors[:3]))
+            if child is None:
+                return role
+        system.close_all(descriptors)
+
+
+def _requested_role(path: str, descriptors: list[int], problem: str) -> Role | None:
+    try:
+        role = cast(Request, starting.take_role(path))
+    except FileNotFoundError:  # the caller has withdrawn it
+        return None
+    role = role.with_descriptors(descriptors)
+    if isinstance(role, Supervisor):
+        why_not_fork = preloading.why_not_fork(rank.environ for rank in role.job.ranks)
+        return replace(role, why_not_fork=why_not_fork, problem=problem)
+    return role
+
+
+# In the caller
+
+
+class _Settings(NamedTuple):
+    """All that a zygote fixes for its ranks. A change to any of it calls for a new one."""
+
+    variables: dict[str, str]
+    preload: Preload | None
+    traits: tuple[object, ...]
+
+    @classmethod
+    def of(cls, environ: dict[str, str], preload: Preload | None) -> _Settings:
+        variables = {name: text for name, text in environ.items() if _is_fixed_by_zygote(name)}
+        return cls(variables, preload, system.inherited_traits())
+
+
+def _is_fixed_by_zygote(variable: str) -> bool:
+    return is_read_at_start(variable) or is_read_on_import(variable) or variable == log.VARIABLE
+
+
 class _Handle(NamedTuple):
-    settings: object  # all that the zygote fixes for its ranks
+    settings: _Settings
     requests: socket.socket
     process: starting.Child
 
@@ -105,55 +150,57 @@ _zygotes: list[_Handle] = []  # the last one serves; the others finish what they
 _lock = threading.Lock()
 
 
-def warm_up(environ: dict[str, str], preload: Preload | None, *, fork: bool = False) -> _Handle:
-    """Return a zygote that fits `environ`, without waiting for it to be ready.
+def warm_up(environ: dict[str, str], preload: Preload | None, *, fork: bool = False) -> None:
+    """See that a zygote for `environ` is on its way, without waiting for it to be ready.
 
-    With `fork`, a script's ranks leave through the caller's frames: see `ScriptExit`.
+    With `fork`, a new one is a fork of this process. In each of its ranks this call then ends in
+    `SystemExit`, so it must stand outside any `with` or `finally` that cleans up after the job.
     """
-    variables = {name: text for name, text in environ.items() if _is_fixed_by_zygote(name)}
-    settings = variables, preload, system.inherited_traits()
+    settings = _Settings.of(environ, preload)
     if _zygotes and _zygotes[-1].settings == settings and not _zygotes[-1].process.has_ended():
-        return _zygotes[-1]
+        return
     for old in _zygotes:
         old.requests.close()
     _zygotes[:] = [old for old in _zygotes if not old.process.has_ended()]
 
     ours, theirs = (end.detach() for end in socket.socketpair())
-    nothing = os.open(os.devnull, os.O_RDWR)
-    starting.private.add(ours)
-    role = Zygote(theirs, preload, os.getpid())
     os.set_blocking(theirs, True)  # whatever the program's default timeout
-    process = starting.start(role, (nothing, nothing, 2), fork=fork, keep=[theirs], environ=environ)
-    starting.private.discard(ours)
+    starting.close_in_forks(ours)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    streams = Streams(nothing, nothing, 2)
+    role = Zygote(theirs, preload, os.getpid())
+    if fork:
+        process = starting.fork(streams, keep=[theirs])
+        if process is None:
+            starting.run(role)
+    else:
+        process = starting.start_fresh(role, streams, keep=[theirs], environ=environ)
     system.close_all((theirs, nothing))
+    starting.release(ours)  # from here on, `_forget_all()` closes it
     _zygotes.append(_Handle(settings, socket.socket(fileno=ours), process))
-    return _zygotes[-1]
-
-
-def _is_fixed_by_zygote(variable: str) -> bool:
-    if variable in _NAMES_READ_AT_START or variable.startswith(_PREFIXES_READ_AT_START):
-        return True
-    return is_read_on_import(variable)
+    debug("started a zygote, pid %d", process.pid)
 
 
 def request(
     role: Request,
-    standard: Sequence[int],
+    streams: Streams,
     environ: dict[str, str],
     preload: Preload | None,
     directory: str | None = None,
 ) -> str:
     """Have a zygote fork a process for `role`. Return a file; removing it withdraws that."""
-    file = starting.store(role, directory)
-    path = os.fsencode(file).ljust(_REQUEST_SIZE, b"\0")
-    descriptors = [descriptor for descriptor in (*standard, *role.extra) if descriptor >= 0]
+    file = starting.write_role(role, directory)
+    message = os.fsencode(file).ljust(_REQUEST_SIZE, b"\0")
+    descriptors = [descriptor for descriptor in (*streams, *role.descriptors) if descriptor >= 0]
     with _lock:
-        socket.send_fds(warm_up(environ, preload).requests, [path], descriptors)
+        warm_up(environ, preload)
+        socket.send_fds(_zygotes[-1].requests, [message], descriptors)
     return file
 
 
 @atexit.register
 def end_all() -> None:
+    """Kill this process's zygotes. The supervisors that they have forked go on."""
     for zygote in _zygotes:
         zygote.requests.close()
         zygote.process.kill()
@@ -161,7 +208,7 @@ def end_all() -> None:
 
 @after_fork
 def _forget_all() -> None:
-    """A forked child must not keep its parent's zygote alive, or end it."""
+    """Let go of the zygotes in a forked child, which must neither keep them alive nor end them."""
     global _lock
     _lock = threading.Lock()
     for zygote in _zygotes:
