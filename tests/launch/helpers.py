@@ -1,7 +1,9 @@
 """What the tests of `mlenv run` share."""
 
+import contextlib
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -12,10 +14,9 @@ METHODS = ["forkserver", "spawn", "fork"]
 
 
 def ranks_of(job, count=2):
-    """Wait until that many ranks have printed their process ids."""
-    return eventually(
-        lambda: len(pids := re.findall(r"pid (\d+)", job.output)) >= count and list(map(int, pids))
-    )
+    """Wait until that many ranks have printed their process ids. Never signal one of these."""
+    eventually(lambda: len(re.findall(r"pid \d+", job.output)) >= count)
+    return [int(pid) for pid in re.findall(r"pid (\d+)", job.output)]
 
 
 def status_of(pid):
@@ -24,8 +25,29 @@ def status_of(pid):
 
 
 def family(pid):
-    children = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
-    return [pid, *(each for child in " ".join(children).split() for each in family(int(child)))]
+    """Return a process and all below it, parents first."""
+    found = [pid]
+    for children in Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in children.read_text().split():
+            found += family(int(child))
+    return found
+
+
+def signal_members(job, pids, number):
+    """Signal those of `pids` that are `job`, which the test has started, or below it.
+
+    A handle is taken before that check, so a stranger that gets a freed id is never hit.
+    """
+    handles = {}
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            handles[pid] = os.pidfd_open(pid)
+    members = family(job.pid)
+    for pid, handle in handles.items():
+        if pid in members:
+            with contextlib.suppress(ProcessLookupError):  # an earlier one's death has ended it
+                signal.pidfd_send_signal(handle, number)
+        os.close(handle)
 
 
 def signal_ancestor(pid, number):

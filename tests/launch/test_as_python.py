@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from launch.helpers import METHODS, PROGRAMS
-from support import PYTHON, eventually, is_running
+from support import PYTHON, eventually, is_running, script
 
 ENDS = PROGRAMS / "ends"
 # The command line, its status, and how many files it leaves.
@@ -25,6 +25,8 @@ SCRIPTS = {
     "hook that forgives": ([ENDS / "excepthook.py", "sys.exit(0)"], 0, 0),
     "hook that leaves at once": ([ENDS / "excepthook.py", "os._exit(9)"], 9, 0),
     "module": (["-m", "package", "word"], 0, 1),
+    "module that raises": (["-m", "raises"], 1, 0),
+    "absent module": (["-m", "absent"], 1, 0),
     "directory": ([ENDS / "package", "word"], 0, 1),
 }
 
@@ -46,7 +48,7 @@ def test_a_rank_ends_as_python_does(processes, name):
         # `cat` ends only when the script's children have.
         line = ("sh", "-c", '{ "$@"; echo $? > ../status; } | cat', "sh", *launcher, *words)
         job = processes.start(*line, cwd="here", variables={"PYTHONPATH": path})
-        verdict = rf"mlenv run: rank 0 (exited with status {status}|raised KeyError.*)\n"
+        verdict = rf"(?s)mlenv run: [^\n]*rank 0 (exited with status {status}|raised)\b.*"
         output = re.sub(verdict if status else "^$", "", job.succeeds())
         files = {file.name: contents(file) for file in Path("here").rename(keep).iterdir()}
         return int(Path("status").read_text()), files, output
@@ -55,6 +57,16 @@ def test_a_rank_ends_as_python_does(processes, name):
     assert expected[0] == status and len(list(filter(None, expected[1].values()))) == count
     for method in METHODS:
         assert result(method, "mlenv", "run", "-n1", "--start-method", method) == expected, method
+
+
+@pytest.mark.parametrize("method", ["forkserver", "fork"])
+def test_a_rank_does_not_leave_through_the_frames_that_forked_it(run, method):
+    """Or a `finally` of the supervisor's would run in each rank."""
+    source = "import traceback; print(*(frame.filename for frame in traceback.extract_stack()))"
+    stack = run(script(source), "-n1", method=method).succeeds().split()
+    files = [Path(file).name for file in stack]
+    assert "rank.py" in files and "supervisor.py" not in files
+    assert files.count("zygote.py") == (1 if method == "fork" else 0)  # the launcher's one call
 
 
 def test_a_hook_that_fails_shows_both_errors(run):

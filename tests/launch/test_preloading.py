@@ -205,7 +205,7 @@ def test_a_variable_reaches_the_preloaded_module_that_reads_it(run):
 
 def test_a_module_that_cannot_be_preloaded_starts_no_rank(run):
     output = run(script("print(1)"), "-n1", "--preload=absent").fails()
-    assert output.startswith("mlenv run: --preload absent failed: ModuleNotFoundError")
+    assert re.match("mlenv run: .*--preload absent failed: ModuleNotFoundError", output)
     assert output.count("\n") == 1
 
 

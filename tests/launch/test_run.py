@@ -75,7 +75,8 @@ def test_a_port_in_time_wait_is_free_but_not_one_that_another_run_holds(run_line
 
 
 def test_master_port_is_used_if_it_is_free(run_line):
-    source, free = "import os; print('port', os.environ['MASTER_PORT'])", env.get_random_port()
+    source = "import os; print('port', os.environ['MASTER_PORT'])"
+    free = env.get_random_port()
     assert run_line(source, "-n", 1, variables={"MASTER_PORT": free}).succeeds() == f"port {free}\n"
     with socket.create_server(("127.0.0.1", free)):
         output = run_line(source, "-n", 1, variables={"MASTER_PORT": free}).succeeds()
@@ -96,6 +97,19 @@ def test_the_status_is_the_first_failing_ranks(run, ending, status, words):
     job = run(script(source))
     assert job.wait(60) == status and words in job.output
     assert "mlenv/launch" not in job.output
+
+
+def test_the_debug_log_follows_each_rank_and_shows_no_argument(run_line):
+    source = "import os, sys, time\nsys.exit(7) if os.environ['RANK'] == '1' else time.sleep(600)"
+    output = run_line(source, arguments=["--key=hush"], variables={"MLENV_DEBUG": 1}).fails()
+    steps = (
+        "started a zygote",
+        "started local rank 0 by fork",
+        "local rank 1 has exited with status 7",
+        r"sending SIGTERM to local ranks \[0\]",
+        "local rank 0 has exited with status -15",
+    )
+    assert re.search(".*".join(steps), output, re.DOTALL) and "hush" not in output
 
 
 def test_a_slow_exit_does_not_shift_the_blame(run):
@@ -163,7 +177,8 @@ def on_terminal(run):
         return job.wait()
 
     yield converse
-    os.close(ours), os.close(theirs)
+    os.close(ours)
+    os.close(theirs)
 
 
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])

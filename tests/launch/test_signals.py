@@ -1,6 +1,5 @@
 """Signals to `mlenv run`, and a console that does not take its output."""
 
-import contextlib
 import os
 import re
 import signal
@@ -8,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from launch.helpers import METHODS, PROGRAMS, family, ranks_of, signal_ancestor, status_of
+from launch.helpers import METHODS, PROGRAMS, family, ranks_of, signal_members, status_of
 from support import PYTHON, eventually, is_running, script
 
 
@@ -25,8 +24,7 @@ def test_each_rank_gets_each_signal_once_and_stops_with_the_launcher(run, method
 
     def send(name, pids):
         sent.extend([name] * 2)
-        for pid in pids:
-            os.kill(pid, getattr(signal, name))
+        signal_members(job, pids, getattr(signal, name))
         eventually(lambda: job.output.count("got") >= len(sent))
 
     whole_job = family(job.pid)
@@ -48,9 +46,8 @@ def test_nohup_still_protects_the_job(processes):
 
 
 def signal_job(job, number, *, to_all):
-    for pid in reversed(family(job.pid)) if to_all else [job.pid]:
-        with contextlib.suppress(ProcessLookupError):  # an earlier one's death has ended it
-            os.kill(pid, number)
+    pids = reversed(family(job.pid)) if to_all else [job.pid]
+    signal_members(job, pids, number)
 
 
 @pytest.mark.parametrize("to_all", [False, True])
@@ -136,8 +133,9 @@ def test_a_crash_after_the_sigterm_starts_the_timer(impatient_run):
 
 def test_a_failure_alone_starts_the_timer(impatient_run):
     job = impatient_run(*STOPS_SLOWLY, 600, "None")
-    os.kill(ranks_of(job)[0], signal.SIGKILL)
-    assert job.wait(30) == 128 + signal.SIGKILL and "killing rank" in job.output
+    ranks_of(job)
+    signal_members(job, [int(Path("pid-1").read_text())], signal.SIGKILL)
+    assert job.wait(30) == 128 + signal.SIGKILL and "killing rank 0" in job.output
 
 
 def test_a_warning_that_comes_before_the_ranks_waits_for_their_handler(run):
@@ -201,16 +199,17 @@ def test_a_full_log_directory_costs_one_line_and_no_work(run):
 
 @pytest.mark.cluster
 def test_scancel_signals_each_rank_once(cluster):
-    line = ("srun", "-N1", "-n1", "mlenv", "run", "-n2", PROGRAMS / "counts_signals.py")
-    job = cluster("login", *line)
-    pid = ranks_of(job)[0]
+    noting_pid = ("sh", "-c", 'echo $$ > launcher; exec "$@"', "sh")
+    launcher = ("mlenv", "run", "-n2", PROGRAMS / "counts_signals.py")
+    job = cluster("login", "srun", "-N1", "-n1", *noting_pid, *launcher)
+    ranks_of(job)
     step = cluster("login", "squeue", "-h", "-s", "-o", "%i").succeeds().strip()
     for count, name in enumerate(("USR1", "USR2", "TERM"), 1):
         cluster("login", "scancel", f"--signal={name}", step).succeeds()
         eventually(lambda count=count: job.output.count("got") >= 2 * count)
-    for _ in ("supervisor", "zygote", "launcher"):
-        pid = int(status_of(pid)[1])
-    signal_ancestor(pid, signal.SIGHUP)  # passed on after any second copy
+    pid = int(Path("launcher").read_text())
+    assert os.path.samefile(f"/proc/{pid}/cwd", "."), f"{pid} does not belong to this test"
+    os.kill(pid, signal.SIGHUP)  # passed on after any second copy
     eventually(lambda: job.output.count("got SIGHUP") == 2)
     Path("stop").touch()
     assert re.findall(r"got SIG(\w+)", job.succeeds())[::2] == ["USR1", "USR2", "TERM", "HUP"]

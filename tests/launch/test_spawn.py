@@ -16,10 +16,11 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from launch.helpers import METHODS, PROGRAMS
+from launch.helpers import METHODS, PROGRAMS, family
 from support import PYTHON, TORCHS_CHATTER, captured, eventually, is_running
 
 from mlenv import ConfigError, SpawnError, env
+from mlenv.launch.processes import system
 from mlenv.registry.state import state
 
 
@@ -278,8 +279,9 @@ def test_no_process_outlives_the_caller(processes, tmp_path, method, number):
     (tmp_path / "temp").mkdir()
     command = (PYTHON, PROGRAMS / "spawns_deaf_ranks.py", method)
     caller = processes.start(*command, variables={"TMPDIR": tmp_path / "temp"})
-    eventually(lambda: caller.output.count("pids") == 2, 120)
-    pids = " ".join(re.findall(r"pids (.*)", caller.output)).split()
+    eventually(lambda: caller.output.count("ready") == 2, 120)
+    pids = family(caller.pid)
+    assert len(pids) >= 6  # with the supervisor, two ranks and a child of each
     caller.popen.send_signal(number)
     assert caller.wait() == -number
     eventually(lambda: not any(map(is_running, pids)), 10)
@@ -287,9 +289,7 @@ def test_no_process_outlives_the_caller(processes, tmp_path, method, number):
 
 
 def test_where_forking_is_unsafe_ranks_are_fresh_interpreters(monkeypatch):
-    monkeypatch.setattr(
-        "mlenv.launch.processes.system.CAN_FORK_SAFELY", False
-    )  # stands in for macOS
+    monkeypatch.setattr(system, "CAN_FORK_SAFELY", False)  # stands in for macOS
     command_line = spawn(lambda: Path("/proc/self/cmdline").read_text(), 1)[0]
     assert "Rank" in command_line.split("\0")
 

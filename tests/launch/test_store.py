@@ -8,7 +8,7 @@ import struct
 from pathlib import Path
 
 import pytest
-from launch.helpers import PROGRAMS, family, ranks_of
+from launch.helpers import PROGRAMS, family, ranks_of, signal_members
 from support import PYTHON, eventually, is_running, script
 
 from mlenv import env
@@ -99,7 +99,7 @@ def test_it_ends_with_a_launcher_that_is_killed(run):
 
 def test_its_death_is_said_and_ends_no_healthy_rank(run):
     job = run(script(WAITS), method="fork")
-    os.kill(server_of(job), signal.SIGKILL)
-    eventually(lambda: "mlenv run: the ranks' store is gone" in job.output)
+    signal_members(job, [server_of(job)], signal.SIGKILL)
+    eventually(lambda: "the ranks' store is gone" in job.output)
     Path("stop").touch()
     job.succeeds()

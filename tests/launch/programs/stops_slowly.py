@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 
 def stop(*_):
@@ -20,5 +21,6 @@ def die():
 
 
 signal.signal(signal.SIGTERM, stop)
+Path(f"pid-{os.environ['RANK']}").write_text(str(os.getpid()))
 print("pid", os.getpid(), file=sys.stderr)
 time.sleep(600)

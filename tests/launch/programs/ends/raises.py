@@ -1,0 +1,3 @@
+"""Raises, and leaves the traceback to Python."""
+
+raise KeyError("missing")
