@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import sys
 from pathlib import Path
 
 from support import eventually
@@ -48,11 +47,3 @@ def signal_members(job, pids, number):
             with contextlib.suppress(ProcessLookupError):  # an earlier one's death has ended it
                 signal.pidfd_send_signal(handle, number)
         os.close(handle)
-
-
-def signal_ancestor(pid, number):
-    """Signal a launcher that was found by counting parents. A miscount must harm nothing else."""
-    assert pid != os.getpid()
-    assert os.path.samefile(f"/proc/{pid}/exe", sys.executable), f"{pid} is no Python"
-    assert os.path.samefile(f"/proc/{pid}/cwd", "."), f"{pid} does not belong to this test"
-    os.kill(pid, number)
