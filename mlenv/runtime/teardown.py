@@ -34,6 +34,7 @@ import torch
 import torch.distributed as dist
 
 from mlenv.core.log import debug
+from mlenv.core.native_threads import wait_for_native_threads
 from mlenv.core.threads import say, start_thread
 from mlenv.core.waiting import Deadline
 from mlenv.runtime import torch_private
@@ -227,4 +228,6 @@ def _skip_destructors() -> None:
     """Leak the abandoned groups. A model may still hold one, whose destructor would never end."""
     for group in _abandoned:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+    if any(_kept.get(os.getpid(), ())):
+        wait_for_native_threads()  # which only the destructor would have joined
     _kept.pop(os.getpid(), None)
