@@ -9,7 +9,7 @@ from typing import Any
 from mlenv.core import fields
 from mlenv.core.fields import parse_host
 from mlenv.core.values import Environment, Value, Values
-from mlenv.detection import base, slurm
+from mlenv.detection import base, hostlist
 from mlenv.detection.base import Allocator, Launcher, RankLauncher, Source
 
 
@@ -54,7 +54,7 @@ class OpenMPI(RankLauncher):
         master = None
         if environ.text("OMPI_COMM_WORLD_LOCAL_SIZE") != environ.text("OMPI_COMM_WORLD_SIZE"):
             # Slurm's step holds only mpirun's remote daemons, so ranks disagree on its hosts.
-            master = environ.derive(fields.MASTER_ADDR, "SLURM_JOB_NODELIST", slurm.first_host)
+            master = environ.derive(fields.MASTER_ADDR, "SLURM_JOB_NODELIST", hostlist.first_host)
         namespace = environ.text("PMIX_NAMESPACE") or ""
         return self.source(values, master, base.port_from(job))._replace(
             launch_id=namespace and f"Open MPI job {namespace}",

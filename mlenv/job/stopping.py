@@ -15,9 +15,9 @@ from mlenv.job import worker_requests
 from mlenv.job.stop_requests import requests
 from mlenv.registry import slurm_job
 from mlenv.registry.children import is_child_of_rank
+from mlenv.registry.compiling import traceable
 from mlenv.registry.getters import is_master
 from mlenv.registry.state import state
-from mlenv.registry.torch_bridge import traceable
 from mlenv.runtime import torch
 from mlenv.runtime.options import seconds
 from mlenv.runtime.session import has_peers, open_session

@@ -7,7 +7,8 @@ import os
 from mlenv.core.fields import ENDPOINT, WORLD
 from mlenv.errors import ConfigError
 from mlenv.registry.current import current
-from mlenv.registry.state import held, state, world_variables
+from mlenv.registry.journal import held
+from mlenv.registry.state import state, world_variables
 from mlenv.registry.topology import topology
 from mlenv.registry.torch_bridge import default_group
 

@@ -25,7 +25,8 @@ from mlenv.core.fields import (
 from mlenv.core.values import Environment, Value, Values, failing
 from mlenv.detection.base import Source, names_one_gpu
 from mlenv.errors import ConfigError
-from mlenv.registry.resolution import Resolution, check_ranges
+from mlenv.registry.checks import check_ranges
+from mlenv.registry.resolution import Resolution
 
 
 class _Conflict(NamedTuple):

@@ -6,8 +6,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Generic
+from collections.abc import Mapping
 
 from mlenv.core.fields import LOCAL, NODE_RANK, STANDARD_VARIABLES, AnyField, Field, T
 from mlenv.core.values import Environment, Value
@@ -15,10 +14,11 @@ from mlenv.errors import ConfigError, NotSetError
 from mlenv.registry.dotenv_file import Dotenv
 from mlenv.registry.dotenv_keys import Keys
 from mlenv.registry.dotenv_references import Scope
+from mlenv.registry.journal import Write, held
 from mlenv.registry.precedence import apply_precedence
 from mlenv.registry.resolution import Inputs, Resolution
-from mlenv.registry.state import Snapshot, Write, held, startup_environment, state, world_variables
-from mlenv.registry.torch_bridge import Group, default_group, for_tracing, is_compiling
+from mlenv.registry.state import Snapshot, startup_environment, state, world_variables
+from mlenv.registry.torch_bridge import Group, default_group
 
 
 class Current:
@@ -137,39 +137,3 @@ def current() -> Current:
     if latest is None or not latest.is_current():
         latest = _latest = Current()
     return latest
-
-
-def watch_everything() -> Callable[[], bool]:
-    return current().is_current
-
-
-def watch_variable(name: str) -> Callable[[], bool]:
-    """Watch a field that no launcher has a say in, as quickly in any size of environment."""
-    now = current()
-    if any(file.may_expand(name) for file in now.dotenv.found.files):
-        return now.is_current
-    data, text = now.data, now.texts.get(name)
-    return lambda: state.data is data and os.environ.get(name) == text
-
-
-class _Memo(Generic[T]):
-    last: tuple[Callable[[], bool], T] | None = None
-
-
-def getter(
-    compute: Callable[[], T], watch: Callable[[], Callable[[], bool]] = watch_everything
-) -> Callable[[], T]:
-    """Keep the answer of `compute` until something changes, and let `torch.compile` call it."""
-    memo = _Memo[T]()
-
-    @functools.wraps(compute)
-    def get() -> T:
-        if is_compiling():
-            return traced()
-        last = memo.last
-        if last is None or not last[0]():
-            last = memo.last = watch(), compute()
-        return last[1]
-
-    traced = for_tracing(get)
-    return get

@@ -13,12 +13,13 @@ from mlenv.core.values import HIDDEN, Value, without_other_keys
 from mlenv.core.wording import format_table
 from mlenv.errors import ConfigError
 from mlenv.registry import warnings
+from mlenv.registry.checks import check_complete, check_group, checked_values
 from mlenv.registry.current import Current, current
 from mlenv.registry.declaration import AnyDeclaration
 from mlenv.registry.dotenv_syntax import Entry
 from mlenv.registry.exports import why_not_exported
 from mlenv.registry.misspellings import misspelt_names
-from mlenv.registry.resolution import DEFAULT, check_complete, check_group, checked_values
+from mlenv.registry.resolution import DEFAULT
 from mlenv.registry.state import state
 from mlenv.registry.variables import value_of
 

@@ -15,14 +15,15 @@ from mlenv.core.values import Value, Values, significant
 from mlenv.detection.torchrun import MlenvRun, Torchrun
 from mlenv.registry import dotenv_file, inheritance
 from mlenv.registry.current import Current, current
+from mlenv.registry.derived import is_laptop_only, names_loopback
 from mlenv.registry.dotenv_file import Dotenv
 from mlenv.registry.dotenv_keys import Keys
 from mlenv.registry.dotenv_references import Scope
 from mlenv.registry.dotenv_syntax import Entry
-from mlenv.registry.precedence import is_laptop_only, names_loopback
+from mlenv.registry.journal import Texts, held
 from mlenv.registry.read_on_import import catch_up, check_in_time
 from mlenv.registry.resolution import DEFAULT, Resolution
-from mlenv.registry.state import Texts, held, state, why_unwritable
+from mlenv.registry.state import state, why_unwritable
 from mlenv.registry.warnings import ignoring_loopback
 
 _READ_BY_TORCH = (

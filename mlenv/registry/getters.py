@@ -7,7 +7,8 @@ variables are malformed or at odds raises `ConfigError`, and so does its `_optio
 from __future__ import annotations
 
 from mlenv.core import fields
-from mlenv.registry.current import current, getter
+from mlenv.registry.caching import getter
+from mlenv.registry.current import current
 from mlenv.registry.state import state
 
 # The first three are called at every step. While the group of `init()` is still torch's default,

@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 
 from mlenv.core.fields import (
     ENDPOINT,
-    INIT_METHOD,
     JOB,
     JOB_ID,
     LAUNCHER,
     LOCAL,
-    LOCAL_RANK,
-    LOCAL_WORLD_SIZE,
-    LOOPBACK,
-    MASTER_ADDR,
-    MASTER_PORT,
     NODE,
     NODE_RANK,
-    NUM_NODES,
-    RANK,
     RESTART_COUNT,
     STANDARD,
     WORLD,
-    WORLD_SIZE,
     Field,
     T,
-    is_loopback,
-    split_tcp_url,
 )
-from mlenv.core.values import Environment, Value, Values, deferred, known
+from mlenv.core.values import Environment, Value, Values, known
 from mlenv.detection import detect
 from mlenv.detection.base import Launcher, Source
 from mlenv.errors import ConfigError
 from mlenv.registry.conflicts import may_be_first_worker, with_conflicts
+from mlenv.registry.derived import (
+    with_derived_endpoint,
+    with_derived_layout,
+    without_laptop_endpoint,
+)
+from mlenv.registry.dotenv_copies import without_dotenv_copies
 from mlenv.registry.inheritance import Inheritance, inherit, mark
 from mlenv.registry.resolution import Inputs, Resolution, is_programs
 
@@ -66,7 +61,7 @@ def _in_order(inputs: Inputs) -> Resolution:
     found = detect(inputs.launchers, inputs.inherited)
     inheritance = inherit(inputs.inherited, found, inputs.own_name)
     environ = inputs.inherited.without(inheritance.outdated)
-    environ = _without_dotenv_copies(environ, inputs, found, inheritance.valid)
+    environ = without_dotenv_copies(environ, inputs, found, inheritance.valid)
     forced = _forced_launcher(inputs, found)
     own = _own_sources(inputs)
     launchers = _launchers_that_count(inputs, environ, found, forced, inheritance)
@@ -81,50 +76,12 @@ def _in_order(inputs: Inputs) -> Resolution:
     layers = with_conflicts(_one_job(_one_world(layers)))
 
     # 3. What follows from the launcher. 4. The default: see `Resolution.value_or_default`.
-    layers = _with_derived_layout(layers)
-    layers = _without_laptop_endpoint(layers)
-    return _with_derived_endpoint(layers)
+    layers = with_derived_layout(layers)
+    layers = without_laptop_endpoint(layers)
+    return with_derived_endpoint(layers)
 
 
 # 1. The process environment
-
-
-def _without_dotenv_copies(
-    environ: Environment, inputs: Inputs, found: Sequence[Source], from_ancestors: Collection[str]
-) -> Environment:
-    """Remove the copies, so that they count as the file's, and recover what they overwrote."""
-    copies = {
-        value.variable: value
-        for value in filter(None, map(inputs.from_dotenv, STANDARD))
-        if environ.text(value.variable) == value.text and value.variable not in from_ancestors
-    }
-    if not copies:
-        return environ
-    agent = next((s.launcher for s in found if s.launcher.sets_every_variable), None)
-    launchers_own = copies.keys() - {INIT_METHOD.variable} if agent else copies.keys() & _IDENTITY
-    startup, recovered = inputs.at_startup().texts, {}
-    if all(map(startup.get, _WORLD)):
-        recovered = {n: startup.get(n) for n in launchers_own if startup.get(n) != copies[n].text}
-    elif agent:
-        _refuse_overwritten(agent, environ, copies)
-    environ = environ.changed(recovered)
-    removed = copies.keys() - recovered.keys()
-    # A launcher's value may equal the file's by chance: every job has a rank 0.
-    if agent or any(map(environ.text, _WORLD - removed)):
-        removed -= launchers_own
-    return environ.without(removed)
-
-
-def _refuse_overwritten(
-    agent: Launcher, environ: Environment, copies: Mapping[str, Value[object]]
-) -> None:
-    for name, second in agent.copies.items():
-        if name in copies and environ.text(second) not in (None, copies[name].text):
-            raise ConfigError(
-                f"{copies[name]} has overwritten {agent.name}'s {name} "
-                f"({second}={environ.text(second)}). Remove that line, or load the file with "
-                "mlenv.load_dotenv(), which spares a launcher's variables."
-            )
 
 
 def _own_sources(inputs: Inputs) -> list[Source]:
@@ -255,57 +212,3 @@ def _one_job(layers: Resolution) -> Resolution:
         return value.field is not RESTART_COUNT or bool(value.get())
 
     return layers.where(counts)
-
-
-# 3. What follows from the launcher
-
-
-def _with_derived_layout(layers: Resolution) -> Resolution:
-    def derive(field: Field[int]) -> Value[int] | None:
-        size = layers.get(WORLD_SIZE)
-        if size is None or size == 1:
-            return None
-        if layers.on_one_node():
-            rank = layers.get(RANK)
-            number = {LOCAL_RANK: rank, LOCAL_WORLD_SIZE: size, NODE_RANK: 0, NUM_NODES: 1}[field]
-            return None if number is None else known(field, number, "derived: one node")
-        if field is LOCAL_RANK and layers.get(LOCAL_WORLD_SIZE) == 1:
-            return known(field, 0, "derived: one rank on this node")
-        return None
-
-    return layers.with_derived(*(deferred(field, derive) for field in (*LOCAL, *NODE)))
-
-
-def _without_laptop_endpoint(layers: Resolution) -> Resolution:
-    return layers.where(lambda s, value: s.kind != "dotenv" or not is_laptop_only(value, layers))
-
-
-def is_laptop_only(value: Value[T], layers: Resolution) -> bool:
-    """Tell whether a value from `.env` would tie a job on several nodes to loopback."""
-    return names_loopback(value) and layers.launched_on_several_nodes()
-
-
-def names_loopback(value: Value[T]) -> bool:
-    if value.field is MASTER_ADDR:
-        return is_loopback(str(value.get()))
-    if value.field is INIT_METHOD:
-        url = str(value.get())
-        return url.startswith("tcp://") and is_loopback(split_tcp_url(url)[0])
-    return value.variable.endswith("_SOCKET_IFNAME") and value.text in ("lo", "lo0")
-
-
-def _with_derived_endpoint(layers: Resolution) -> Resolution:
-    is_launched = any(s.defines_world and not s.launcher.is_plain for s in layers.launchers)
-
-    def derive(field: Field[T]) -> Value[T] | None:
-        if not is_launched and layers.is_alone():
-            return None
-        origin = next((source for source in layers.launchers if field in source.derived), None)
-        if field is MASTER_ADDR:
-            # An outer launcher's first host may be another machine than this world's.
-            is_ours = origin and origin.defines_world and layers.agrees(origin)
-            if not is_ours and layers.on_one_node():
-                return Value(field, field.variable, LOOPBACK, "derived: one node")
-        return origin.derived[field] if origin else None
-
-    return layers.with_derived(deferred(MASTER_ADDR, derive), deferred(MASTER_PORT, derive))

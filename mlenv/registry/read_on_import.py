@@ -12,7 +12,7 @@ import sys
 from collections.abc import Mapping
 
 from mlenv.errors import ConfigError
-from mlenv.registry.state import Texts
+from mlenv.registry.journal import Texts
 
 _DEBUG = "TORCH_DISTRIBUTED_DEBUG"
 _THREADS = "OMP_NUM_THREADS"

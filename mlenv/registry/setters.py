@@ -12,7 +12,7 @@ from mlenv.core.fields import AnyField, Field, T
 from mlenv.core.values import HIDDEN, Value, Values, known
 from mlenv.detection.base import Launcher, NodeLauncher, RankLauncher
 from mlenv.errors import AlreadySetError, ConfigError, call_site
-from mlenv.registry.resolution import check_ranges
+from mlenv.registry.checks import check_ranges
 from mlenv.registry.state import state
 
 

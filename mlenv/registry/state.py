@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Final, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mlenv import detection
 from mlenv.core import process
@@ -16,27 +16,11 @@ from mlenv.detection.base import Launcher
 from mlenv.errors import ConfigError, warn
 from mlenv.registry import dotenv_file, inheritance
 from mlenv.registry.dotenv_file import Dotenv
+from mlenv.registry.journal import Texts, Write, held
 from mlenv.registry.torch_bridge import BaseSession, Group, default_group
 
 if TYPE_CHECKING:
     from mlenv.registry.declaration import AnyDeclaration
-
-Texts = Mapping[str, tuple[str, str]]  # by variable: the text to write, and its source
-
-
-class Write:
-    """A variable that mlenv wrote."""
-
-    def __init__(self, text: str, previous: str | None, source: str, is_assignment: bool) -> None:
-        self.text: Final = text
-        self.previous: Final = previous
-        self.source: Final = source
-        self.is_assignment: Final = is_assignment  # by a setter, not `load_dotenv()` or `init()`
-
-
-def held(writes: Mapping[str, Write], texts: Mapping[str, str]) -> dict[str, Write]:
-    """Return the writes that nobody has changed or deleted since."""
-    return {name: write for name, write in writes.items() if texts.get(name) == write.text}
 
 
 class Data(NamedTuple):

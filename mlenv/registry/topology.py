@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from mlenv.core import fields
 from mlenv.core.fields import Field, T
 from mlenv.core.values import Environment, Values
-from mlenv.registry.current import current, getter
+from mlenv.registry.caching import getter
+from mlenv.registry.checks import checked_values
+from mlenv.registry.current import current
 from mlenv.registry.precedence import apply_precedence
-from mlenv.registry.resolution import Inputs, Resolution, checked_values
+from mlenv.registry.resolution import Inputs, Resolution
 from mlenv.registry.state import state
 
 

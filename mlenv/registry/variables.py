@@ -13,13 +13,14 @@ from typing import Any, Generic, NoReturn, overload
 from mlenv.core.fields import T
 from mlenv.core.values import HIDDEN, Value, Values, significant
 from mlenv.errors import ConfigError, NotSetError, call_site, calling_frame
-from mlenv.registry.current import Current, current, getter, watch_variable
+from mlenv.registry.caching import getter, watch_variable
+from mlenv.registry.compiling import traceable
+from mlenv.registry.current import Current, current
 from mlenv.registry.declaration import AnyDeclaration, Declaration
 from mlenv.registry.dotenv_syntax import OPT_OUT
 from mlenv.registry.resolution import DEFAULT
 from mlenv.registry.setters import assign
 from mlenv.registry.state import state
-from mlenv.registry.torch_bridge import traceable
 
 
 class Variable(Generic[T]):

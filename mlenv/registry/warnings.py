@@ -10,7 +10,7 @@ from mlenv.core.values import Value
 from mlenv.detection.base import Launcher
 from mlenv.errors import ConfigError
 from mlenv.registry.conflicts import evidence_of_several
-from mlenv.registry.precedence import is_laptop_only
+from mlenv.registry.derived import is_laptop_only
 from mlenv.registry.resolution import Resolution
 
 

@@ -19,7 +19,8 @@ from mlenv.core.log import debug
 from mlenv.core.values import Value, Values, known
 from mlenv.core.waiting import Deadline, Overdue, wait_for
 from mlenv.errors import ConfigError, NotSetError, RendezvousError
-from mlenv.registry.resolution import DEFAULT, Resolution, check_ranges
+from mlenv.registry.checks import check_ranges
+from mlenv.registry.resolution import DEFAULT, Resolution
 from mlenv.rendezvous import pmi, pmix
 
 _answers: dict[str, Values] = {}  # by protocol; each can be asked only once

@@ -17,8 +17,8 @@ from mlenv.core.values import Values, known
 from mlenv.core.waiting import Deadline, Overdue, poll, wait_for
 from mlenv.core.wording import name_ranks
 from mlenv.errors import ConfigError, call_site
+from mlenv.registry.checks import check_ranges
 from mlenv.registry.exports import export_topology
-from mlenv.registry.resolution import check_ranges
 from mlenv.registry.state import state
 from mlenv.rendezvous import network
 from mlenv.rendezvous.deadline import MeetingDeadline, explaining_a_call_off

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 from mlenv.core.values import Values
 from mlenv.errors import NotSetError, call_site
 from mlenv.registry import setters
+from mlenv.registry.checks import check_group
+from mlenv.registry.compiling import traceable
 from mlenv.registry.current import current
 from mlenv.registry.getters import get_local_rank_optional, get_world_size
-from mlenv.registry.resolution import check_group
 from mlenv.registry.state import state, usable_group
 from mlenv.registry.topology import Topology, current_values, to_topology
-from mlenv.registry.torch_bridge import BaseSession, default_group, traceable
+from mlenv.registry.torch_bridge import BaseSession, default_group
 from mlenv.runtime import device as devices
 from mlenv.runtime import hooks
 

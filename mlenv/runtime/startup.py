@@ -10,17 +10,12 @@ from typing import TYPE_CHECKING, Any
 from mlenv.core.fields import JOB_ID, LOCAL_RANK, RANK, WORLD_SIZE, is_digits
 from mlenv.core.values import Values
 from mlenv.errors import ConfigError, call_site
+from mlenv.registry.checks import check_complete, check_group, check_launcher, check_ranges
 from mlenv.registry.children import is_child_of_rank
 from mlenv.registry.current import current
 from mlenv.registry.exports import export_dotenv, export_topology
 from mlenv.registry.misspellings import misspelt_names
-from mlenv.registry.resolution import (
-    Resolution,
-    check_complete,
-    check_group,
-    check_launcher,
-    check_ranges,
-)
+from mlenv.registry.resolution import Resolution
 from mlenv.registry.state import state, usable_group
 from mlenv.registry.topology import current_values
 from mlenv.registry.warnings import about_being_alone, about_dotenv

@@ -18,9 +18,10 @@ from mlenv.detection import clouds
 from mlenv.detection.base import Launcher
 from mlenv.errors import ConfigError, call_site
 from mlenv.registry import inheritance
-from mlenv.registry.resolution import check_ranges
+from mlenv.registry.checks import check_ranges
+from mlenv.registry.journal import held
 from mlenv.registry.setters import before_init, number
-from mlenv.registry.state import held, state
+from mlenv.registry.state import state
 
 
 @contextlib.contextmanager

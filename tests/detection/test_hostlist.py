@@ -6,7 +6,7 @@ import pytest
 from support import CLUSTER, captured
 
 from mlenv import ConfigError, env
-from mlenv.detection import slurm
+from mlenv.detection import hostlist
 
 
 def master(nodelist):
@@ -48,7 +48,7 @@ def test_a_billion_hosts_take_no_memory():
 
 
 def test_task_counts():
-    assert [slurm.tasks_on_node("3(x2),1,4(x1000000000)", n) for n in range(4)] == [3, 3, 1, 4]
+    assert [hostlist.tasks_on_node("3(x2),1,4(x1000000000)", n) for n in range(4)] == [3, 3, 1, 4]
 
 
 @pytest.mark.parametrize("counts", ["3(x2", "3(2)", "x", "3,,1", "2(x2)", "1,1,0"])
@@ -80,7 +80,7 @@ def test_expansion_equals_scontrols(cluster):
     command = [CLUSTER, "run", "login", "sh", "-c", loop, "sh", *nodelists]
     lines = subprocess.check_output(command, text=True, timeout=120).splitlines()
     for nodelist, line in zip(nodelists, lines, strict=True):
-        assert list(slurm.hosts(nodelist)) == line.split(), nodelist
+        assert list(hostlist.hosts(nodelist)) == line.split(), nodelist
 
 
 def test_damaged_lists_give_an_answer_or_a_config_error():

@@ -8,7 +8,8 @@ from typing_extensions import assert_type
 from mlenv import Variable, declare
 from mlenv.core import fields
 from mlenv.core.values import Environment, known
-from mlenv.registry.current import current, getter
+from mlenv.registry.caching import getter
+from mlenv.registry.current import current
 
 
 class Mode(enum.Enum):

@@ -10,8 +10,8 @@ from mlenv.detection.base import Source
 from mlenv.detection.torchrun import NODE_COUNT
 from mlenv.errors import ConfigError, warn
 from mlenv.launch.flags import Given
+from mlenv.registry.checks import check_launcher
 from mlenv.registry.current import current
-from mlenv.registry.resolution import check_launcher
 
 _TO_RUN_ALONE = "or --standalone to run alone"
 _TEXT_FOR_ONE_NODE = {NODE_COUNT: "1", "NODE_RANK": "0", "PET_NNODES": "1", "PET_NODE_RANK": "0"}
