@@ -12,7 +12,8 @@ import sys
 import torch
 import torch.distributed as dist
 
-from mlenv.core.fields import LOCAL, LOCAL_RANK, NODE
+from mlenv.core.fields import LOCAL_RANK, LOCAL_WORLD_SIZE, NODE_RANK, NUM_NODES, Field
+from mlenv.core.log import debug
 from mlenv.core.values import Values, known
 from mlenv.core.waiting import Deadline, Overdue, poll, wait_for
 from mlenv.core.wording import name_ranks
@@ -23,7 +24,7 @@ from mlenv.registry.state import state
 from mlenv.rendezvous import network
 from mlenv.rendezvous.deadline import MeetingDeadline, explaining_a_call_off
 from mlenv.rendezvous.endpoint import Endpoint
-from mlenv.rendezvous.group_call import GroupCall, explained, take_suspended
+from mlenv.rendezvous.group_call import GroupCall, abandon_suspended, explained
 from mlenv.rendezvous.protocol import Admission, Readiness
 from mlenv.rendezvous.roll_call import RollCall
 from mlenv.rendezvous.settings import gloo_connects_lazily, gloo_interface_count, shared_settings
@@ -42,7 +43,7 @@ def join(
     _refuse_gevent()
     creation.clear_earlier_groups()
     if endpoint and takes_roll:
-        take_suspended()
+        abandon_suspended()
         with explaining_a_call_off():
             return _after_roll_call(creation, endpoint, timeout)
     creation.select_device(is_compared=False)
@@ -53,6 +54,7 @@ def join(
 
 
 def _without_roll_call(creation: Creation, endpoint: Endpoint | None, timeout: float) -> None:
+    debug("rank %d meets the others without a roll call", creation.rank)
     _make_room(creation, hosts_store=False)
     export_topology(creation.values, creation.resolution)
     if creation.choice.backend == "mpi":
@@ -63,6 +65,7 @@ def _without_roll_call(creation: Creation, endpoint: Endpoint | None, timeout: f
 
 
 def _after_roll_call(creation: Creation, endpoint: Endpoint, timeout: float) -> RollCall:
+    debug("rank %d of %d goes to the roll call", creation.rank, creation.size)
     choice = creation.choice
     if LOCAL_RANK in creation.values:
         choice.device(creation.values, creation.launcher)  # too few GPUs need no waiting
@@ -87,6 +90,14 @@ def _after_roll_call(creation: Creation, endpoint: Endpoint, timeout: float) -> 
 def _take_part(creation: Creation, call: RollCall) -> None:
     has_room = _make_room(creation, hosts_store=call.hosts_store())
     admission = call.check_in()
+    debug(
+        "rank %d is admitted as local rank %d of %d, on node %d of %d",
+        creation.rank,
+        admission.local_rank,
+        admission.local_world_size,
+        admission.node_rank,
+        admission.num_nodes,
+    )
     try:
         _fill_in(creation, admission)
         creation.select_device(admission.place_on_gpus, is_compared=True)
@@ -98,11 +109,15 @@ def _take_part(creation: Creation, call: RollCall) -> None:
     is_local_master = local_rank is not None and local_rank.get() == 0
     go = call.confirm(readiness, is_local_master=is_local_master, has_room_for_links=has_room)
     if interface := call.interface_for_gloo(go):
+        debug("rank %d has gloo use the interface %s", creation.rank, interface)
         state.export({GLOO: (interface, "the route to the master")})
 
 
 def _make_room(creation: Creation, *, hosts_store: bool) -> bool:
-    """The store has a connection to each rank, and so has gloo on each of its interfaces."""
+    """Raise the limit on open files, and tell whether there is also room for the links.
+
+    The store has a connection to each rank, and so has gloo on each of its interfaces.
+    """
     for_each_rank = 1 if hosts_store else 0
     if "gloo" in creation.choice.backends and not gloo_connects_lazily():
         for_each_rank += gloo_interface_count()
@@ -110,18 +125,27 @@ def _make_room(creation: Creation, *, hosts_store: bool) -> bool:
 
 
 def _fill_in(creation: Creation, admission: Admission) -> None:
-    local = admission.local_rank, admission.local_world_size
-    for pair, numbers in ((LOCAL, local), (NODE, (admission.node_rank, admission.num_nodes))):
-        counted = [known(f, n, "the roll call") for f, n in zip(pair, numbers, strict=True)]
-        merged = Values(*counted, *creation.values.only(pair))
-        try:
-            check_ranges(merged)
-        except ConfigError:
-            # The launcher's nodes are not the hosts, as with a container for each rank.
-            if LOCAL_RANK in pair and LOCAL_RANK not in creation.values:
-                raise
-        else:
-            creation.values = Values(*creation.values, *merged)
+    """Add the roll call's numbers to the topology, where nothing else supplies them.
+
+    They may be at odds with a launcher whose nodes are not the hosts, as with a container for each
+    rank. Then they are left out, unless there would be no local rank.
+    """
+    local = {LOCAL_RANK: admission.local_rank, LOCAL_WORLD_SIZE: admission.local_world_size}
+    try:
+        _add_counted(creation, local)
+    except ConfigError:
+        if LOCAL_RANK not in creation.values:
+            raise
+    with contextlib.suppress(ConfigError):
+        _add_counted(creation, {NODE_RANK: admission.node_rank, NUM_NODES: admission.num_nodes})
+
+
+def _add_counted(creation: Creation, numbers: dict[Field[int], int]) -> None:
+    """Add an index and its count, or raise `ConfigError` if they do not fit what is known."""
+    counted = [known(field, number, "the roll call") for field, number in numbers.items()]
+    merged = Values(*counted, *creation.values.only(list(numbers)))
+    check_ranges(merged)
+    creation.values = Values(*creation.values, *merged)
 
 
 def _readiness(creation: Creation) -> Readiness:
@@ -131,7 +155,6 @@ def _readiness(creation: Creation) -> Readiness:
         choice.backend,
         str(creation.device),
         gpu=choice.unshared_gpu(creation.device, creation.launcher),
-        problem="",
         settings=shared_settings(choice.backends, creation.size),
     )
 
@@ -162,6 +185,7 @@ def _connect(creation: Creation, call: RollCall, deadline: Deadline) -> None:
         except BaseException:
             group_call.abandon()
             raise
+    debug("rank %d has passed the first all-reduce", creation.rank)
 
 
 def _sum_by_gloo(numbers: list[float], deadline: Deadline) -> list[float]:
@@ -193,9 +217,9 @@ def _refuse_gevent() -> None:
 
 
 def _turn_recorder_on() -> None:
-    """Later versions have it on. It gives the watch its details, and on a GPU its certainty."""
-    if torch.__version__ < "2.11" and not any(
-        map(os.environ.get, torch_private.RECORDER_VARIABLES)
-    ):
-        new, old = torch_private.RECORDER_VARIABLES  # torch warns of the old name once it has both
-        state.export({new if torch.__version__ >= "2.8" else old: ("2000", "init()")})
+    """Turn on torch's flight recorder, which gives the watch its details. From 2.11 it is on."""
+    if torch.__version__ >= "2.11" or any(map(os.environ.get, torch_private.RECORDER_VARIABLES)):
+        return
+    new, old = torch_private.RECORDER_VARIABLES
+    name = new if torch.__version__ >= "2.8" else old  # torch warns of the old once it has both
+    state.export({name: ("2000", "init()")})

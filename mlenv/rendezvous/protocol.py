@@ -1,6 +1,14 @@
-"""The roll call's messages, its keys in the store, and a rank's side of the exchange.
+"""The roll call's messages, and its keys in the store.
 
-Whoever can reach the port can write to the store, so everything read from it is checked JSON.
+    each rank                          the master's collector
+    CheckIn                 ------>    waits for every rank
+                            <------    Admission, with the rank's local numbers and a nonce
+    (selects its device)
+    Readiness               ------>    waits for every rank, and compares them
+                            <------    Go
+
+In place of either answer may come a `Fault`, which every rank then raises. The store can outlive a
+roll call, as torchrun's does. So all keys after the admission, torch's too, begin with the nonce.
 """
 
 from __future__ import annotations
@@ -8,33 +16,35 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
-from mlenv.core.wire import UNCUT, Message, decode, encode
+from mlenv.core.wire import UNCUT, Message, decode
+from mlenv.rendezvous.store_queue import StoreQueue
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-# Ranks of different releases refuse each other by name. For that they must get as far as the
-# admission, so these keys stay, and `CheckIn` and `Admission` gain only fields with a default.
-UNNAMED_RELEASE = "0.3.1 or earlier"
-_ROOT = "mlenv/1"
-NOTICE = f"{_ROOT}/notice"
-FIRST_TICKET = f"{_ROOT}/first-seat"
-
-
 _Message = TypeVar("_Message", bound=Message)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LaunchIdentity(Message):
-    launch_id: str
+    """Which start of a launcher, such as one `srun`, a process belongs to."""
+
+    launch_id: str  # empty if no launcher tells
     is_whole_launch: bool  # the launch has as many ranks as the world, so no other takes part
 
     def excludes(self, other: LaunchIdentity) -> bool:
+        """Tell whether the two are certain to be of different jobs."""
         return self.launch_id != other.launch_id and (self.is_whole_launch or other.is_whole_launch)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CheckIn(LaunchIdentity):
+    """Who a rank is.
+
+    The master refuses a rank of another release, and names both. For that it must be able to read
+    this message from any release, so the fields without a default never change.
+    """
+
     rank: int
     world_size: int
     host: str
@@ -45,112 +55,116 @@ class CheckIn(LaunchIdentity):
     rank_origin: str
     size_origin: str
     torch_version: str
-    milliseconds_left: int
-    release: str = UNNAMED_RELEASE
-    version: int = 4  # an earlier master takes a rank without this for one of 0.1.0
-    milliseconds_a_step: int = 0  # its rendezvous timeout
+    milliseconds_left: int  # until its deadline
+    release: str = "0.3.1 or earlier"  # which do not say
+    timeout: float = 0.0  # its seconds for each step of the roll call
     # Where gloo would listen, with a port that is open for a trial. Empty if it will not.
     trial_address: str = ""
     trial_port: int = 0
     gpus: str = ""  # the same for ranks that are bound to the same GPUs
-    last_round: str = ""  # its last at this endpoint, if that round's master still lives
+    last_nonce: str = ""  # of its last roll call at this endpoint, if that one's master still lives
 
     @property
     def place(self) -> str:
         return f"{self.host} (pid {self.pid})"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Notice(LaunchIdentity):
-    """Whose roll call this is, and how it stands."""
+    """Whose roll call this is, and how it stands. The master keeps it up to date."""
 
-    master: str
+    master: str  # its place
     is_open: bool
-    status: str
-
-
-@dataclass(frozen=True)
-class Admission(Message):
-    round: str  # a nonce: the prefix of all later keys, torch's included
-    local_rank: int
-    local_world_size: int
-    node_rank: int
-    num_nodes: int
-    peer: str  # the address of a rank on another host; empty if there is only one host
-    trial_address: str  # of another host, which this rank should try to reach
-    trial_port: int
-    place_on_gpus: int  # among the node's ranks with the same `gpus`
-    release: str = UNNAMED_RELEASE  # the master's
-    master: int = 0  # its rank
-
-
-@dataclass(frozen=True)
-class Readiness(Message):
-    rank: int
-    backend: str
-    device: str
-    gpu: str
-    problem: str
-    check: str = "gpu"  # the one that `problem` fails
-    settings: str = field(default="", metadata=UNCUT)  # see `settings.Setting`
-    is_cut_off: bool = False  # its trial failed
-
-
-@dataclass(frozen=True)
-class Fault(Message):
-    check: str
-    message: str
-    is_consequence: bool = False  # it only follows from the master's end
+    status: str  # who is awaited
 
 
 @dataclass(frozen=True)
 class Again(Message):
-    """The ticket was taken before this roll call began, perhaps by a process that is dead."""
+    """Check in anew. The check-in came before this roll call began, perhaps from a dead process."""
+
+
+@dataclass(frozen=True)
+class Admission(Message):
+    """Every rank has checked in, and this is one's place among them."""
+
+    nonce: str
+    local_rank: int
+    local_world_size: int
+    node_rank: int
+    num_nodes: int
+    master: int  # its rank
+    peer: str  # the address of a rank on another host; empty if there is only one host
+    trial_address: str  # of another host, if this rank should try to reach one
+    trial_port: int
+    place_on_gpus: int  # among the node's ranks with the same `gpus`
+
+
+@dataclass(frozen=True)
+class Readiness(Message):
+    """What an admitted rank will use."""
+
+    rank: int
+    backend: str
+    device: str
+    gpu: str  # its identity, if no other rank may have it
+    settings: str = field(default="", metadata=UNCUT)  # see `settings.Setting`
+    is_cut_off: bool = False  # its trial of another host has failed
+
+
+@dataclass(frozen=True)
+class Withdrawal(Message):
+    """Why an admitted rank cannot go on. It comes in place of its `Readiness`."""
+
+    rank: int
+    check: str
+    problem: str
 
 
 @dataclass(frozen=True)
 class Go(Message):
     """Every rank is ready."""
 
-    use_routes: bool = False  # some hosts cannot reach each other by their names' addresses
+    use_routes: bool  # some hosts cannot reach each other by their names' addresses
 
 
-class Queue:
-    """Numbered tickets: a counter, and for each number a key to write to and one to wait on."""
+@dataclass(frozen=True)
+class Fault(Message):
+    """Why the ranks cannot meet. Its fields never change, so that any release can read it."""
 
-    def __init__(self, prefix: str = _ROOT) -> None:
-        self.counter = f"{prefix}/seats"
-        self._prefix = prefix
-
-    def message(self, ticket: int) -> str:
-        return f"{self._prefix}/in/{ticket}"
-
-    def answer(self, ticket: int) -> str:
-        return f"{self._prefix}/out/{ticket}"
-
-    def post(self, store: Store, message: Message) -> int:
-        ticket = store.add(self.counter, 1)
-        store.set(self.message(ticket), encode(message))
-        return ticket
+    check: str  # the one of `mlenv doctor` that it fails
+    message: str
+    is_consequence: bool = False  # it only follows from the master's end
 
 
-CHECK_INS = Queue()
+# These keys never change either.
+_ROOT = "mlenv/1"
+CHECK_INS = StoreQueue(_ROOT)
+NOTICE = f"{_ROOT}/notice"
+HEARD = f"{_ROOT}/heard"  # counts the ranks that have read a fault
 
-
-def round_prefix(nonce: str) -> str:
-    return f"{_ROOT}/{nonce}"
-
-
-def verdict_key(nonce: str) -> str:
-    return f"{round_prefix(nonce)}/verdict"
+# How many check-ins there were when the latest roll call began.
+EARLIER_CHECK_INS = f"{_ROOT}/earlier"
 
 
 def holder_key(rank: int) -> str:
+    """Return the key of the `CheckIn` that was last admitted as this rank."""
     return f"{_ROOT}/rank/{rank}"
 
 
-HEARD = f"{_ROOT}/heard"  # counts the ranks that have read a fault
+def confirmations(nonce: str) -> StoreQueue:
+    """Return the queue for each rank's `Readiness` or `Withdrawal`."""
+    return StoreQueue(f"{_ROOT}/{nonce}")
+
+
+def verdict_key(nonce: str) -> str:
+    """Return the key of the one `Go` or `Fault` that answers all confirmations."""
+    return f"{_ROOT}/{nonce}/verdict"
+
+
+def torchs_prefix(nonce: str) -> str:
+    return f"{_ROOT}/{nonce}/torch"
 
 
 def peek(store: Store, key: str, kind: type[_Message]) -> _Message | None:
+    """Return the message at `key`, without waiting for one."""
     return decode(store.get(key), kind) if store.check([key]) else None

@@ -1,4 +1,4 @@
-"""Meeting without a roll call."""
+"""Meeting without a roll call: under `MLENV_ROLL_CALL=0`, or with an init method such as a file."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from mlenv.core.fields import INIT_METHOD, RANK, WORLD_SIZE
+from mlenv.core.log import debug
 from mlenv.core.values import Values
 from mlenv.core.waiting import Overdue, wait_for, wait_until
 from mlenv.rendezvous import hosting
@@ -24,8 +25,9 @@ _GRACE = 2.0  # torch's store checks its own timeout once a second
 class TorchRendezvous:
     """Meets the other ranks as plain torch does, with no roll call but under mlenv's deadline.
 
-    Torch's keys name no round, so a rank must not post them twice. A call that has posted them and
-    runs out of time is therefore left running, and the next `init()` goes on waiting for it.
+    Torch's keys are the same for each `init()`, so a rank must not post them twice. A call that has
+    posted them and runs out of time is therefore suspended, and the next `init()` goes on with it,
+    if that has the same `settings`.
     """
 
     def __init__(
@@ -36,25 +38,30 @@ class TorchRendezvous:
         make_group: Callable[[dist.Store | str], None],
         settings: object,
     ) -> None:
-        self._rank, self._size = values[RANK].get(), values[WORLD_SIZE].get()
-        self._endpoint, self._make_group = endpoint, make_group
+        self._rank = values[RANK].get()
+        self._size = values[WORLD_SIZE].get()
+        self._endpoint = endpoint
+        self._make_group = make_group
         self._url = endpoint.url if endpoint else values[INIT_METHOD].get()
         self._awaited = f"the other ranks at {endpoint or values[INIT_METHOD]}"
-        self._settings = self._url, self._rank, self._size, settings
+        self._settings = (self._url, self._rank, self._size, settings)
         self._deadline = MeetingDeadline(timeout)
 
     def run(self) -> None:
-        call, deadline = take_suspended(self._settings), self._deadline
+        """Make the default group, or raise `RendezvousError`."""
+        call = take_suspended(self._settings)
         advice = "Check that every rank has started and has the same settings"
-        advice += "" if call else _stale_file_hint(self._url)
-        with explained(self._rank, deadline, self._awaited, advice, "roll call") as describe:
+        if call is None:
+            advice += _stale_file_hint(self._url)
+        with explained(self._rank, self._deadline, self._awaited, advice, "roll call") as describe:
             while True:
                 try:
                     return self._finish(call or self._start(describe), describe)
                 except dist.DistNetworkError:
-                    # Otherwise the master has given up and closed its store, and may try again.
-                    if not (self._rank and self._endpoint and deadline.left() > 0):
+                    if self._rank == 0 or self._endpoint is None or self._deadline.left() <= 0:
                         raise
+                # The master has given up and closed its store, and may try again.
+                debug("rank %d has lost the store, and tries again", self._rank)
                 call = None
                 time.sleep(0.1)
 
@@ -69,13 +76,15 @@ class TorchRendezvous:
             raise
 
     def _start(self, describe: Callable[[], str]) -> GroupCall:
-        endpoint, deadline = self._endpoint, self._deadline
+        endpoint = self._endpoint
+        deadline = self._deadline
         cut = hosting.Connections(endpoint.port if endpoint else None).cut
         if endpoint is None:
             return GroupCall(lambda: self._make_group(self._url), cut, self._settings)
         # A TCP store is opened apart, since that wait can be given up without a trace.
-        if self._rank:
+        if self._rank > 0:
             wait_until(lambda pause: _is_listening(endpoint, pause), deadline, describe)
+        # In a list, so that the thread can take the only reference: the store holds the port.
         stores = [wait_for(self._open_store, deadline, describe, grace=_GRACE, interrupt=cut)]
         return GroupCall(lambda: self._make_group(stores.pop()), cut, self._settings)
 

@@ -44,6 +44,7 @@ class Creation:
         return self.values[WORLD_SIZE].get()
 
     def clear_earlier_groups(self) -> None:
+        """Let go of what a parent process or an earlier `init()` has left."""
         if default_group() is not None:
             dist.group.WORLD = None  # a copy left by fork; destroying it could harm the parent
         free_earlier_groups()
@@ -58,6 +59,7 @@ class Creation:
         self.take_groups_numbers()
 
     def select_device(self, place_on_gpus: int = 0, *, is_compared: bool) -> None:
+        """Make this rank's device the current one. See `device.choose_index()`."""
         self.device = self.choice.device(
             self.values, self.launcher, place_on_gpus, is_compared=is_compared
         )

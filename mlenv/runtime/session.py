@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from mlenv.core.log import debug
 from mlenv.core.values import Values
 from mlenv.errors import NotSetError, call_site
 from mlenv.registry import setters
@@ -31,7 +32,22 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Context(Topology):
-    """What `init()` settled. Leaving its `with` block shuts down what that `init()` began."""
+    """What `init()` has settled: the whole `Topology`, and the attributes below.
+
+    Leaving its `with` block shuts down what that `init()` began.
+
+    Attributes:
+        device: This rank's, which is also the current one.
+        backend: The one that serves that device, such as "nccl".
+        is_master: Whether this is rank 0.
+        is_distributed: As `is_distributed()` says.
+
+    Example:
+        with env.init() as ctx:
+            model.to(ctx.device)
+    """
+
+    # Stored pickles name this class by its module, so it stays here.
 
     rank: int
     world_size: int
@@ -41,12 +57,14 @@ class Context(Topology):
     is_distributed: bool
 
     def __enter__(self) -> Context:
-        if (session := open_session()) and session.context is self:
+        session = open_session()
+        if session and session.context is self:
             session.enter_block()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if (session := open_session()) and session.context is self and session.leave_block():
+        session = open_session()
+        if session and session.context is self and session.leave_block():
             session.close(error)
 
 
@@ -62,7 +80,10 @@ def new_context(values: Values, launcher: str, device: torch.device, backend: st
 
 
 class Session(BaseSession):
-    """Owns what `init()` has opened. One that has adopted a group has only its exports."""
+    """Owns what `init()` has opened, and closes it in reverse.
+
+    One that has adopted a group has no `teardown`, since the group is not its own.
+    """
 
     context: Context
 
@@ -78,32 +99,52 @@ class Session(BaseSession):
         group = default_group()
         assert group is not None
         super().__init__(group, call_site())
-        self.context, self.timeout, self.monitor = context, timeout, monitor
-        self._roll_call, self._teardown = roll_call, teardown
+        self.context = context
+        self.timeout = timeout
+        self.monitor = monitor
+        self._roll_call = roll_call
+        self._teardown = teardown
         self._blocks: list[bool] = []  # for each open `with`: does leaving it close the session?
         self._later_inits = 0  # that have not had a `with`
+        debug("rank %d of %d has begun its session", context.rank, context.world_size)
+
+    @property
+    def has_roll_call(self) -> bool:
+        return self._roll_call is not None
 
     @property
     def linked_monitor(self) -> Monitor | None:
         """The monitor, if it can reach the other ranks'."""
-        return self.monitor if self.monitor and self.monitor.is_linked and self.is_live() else None
+        if self.monitor and self.monitor.is_linked and self.is_live():
+            return self.monitor
+        return None
 
     def note_later_init(self) -> None:
         self._later_inits += 1
 
     def enter_block(self) -> None:
-        """Every `init()` returns the same context, so each later one gets the next `with`."""
-        self._blocks.append(not self._blocks and not self._later_inits)
+        """Note a `with`. Only that of the `init()` which began the session will close it.
+
+        Every `init()` returns the same context, so a `with` is taken for that of the latest one.
+        """
+        is_of_first_init = not self._blocks and self._later_inits == 0
+        self._blocks.append(is_of_first_init)
         self._later_inits = max(0, self._later_inits - 1)
 
     def leave_block(self) -> bool:
-        return bool(self._blocks) and self._blocks.pop()
+        """Note the end of a `with`, and tell whether that should close the session."""
+        return self._blocks.pop() if self._blocks else False
 
     def close(self, error: BaseException | None = None, *, is_at_exit: bool = False) -> None:
+        """End the session, once. `error` is the exception with which the rank is leaving."""
         if not state.end_session(self):
             return
         failure = None if isinstance(error, SystemExit) and not error.code else error
+        rank = self.context.rank
+        cause = f"after {type(failure).__name__}" if failure else "in good order"
+        debug("rank %d shuts down %s%s", rank, cause, ", at exit" if is_at_exit else "")
         with ExitStack() as parts:  # which are closed from the last to the first
+            parts.callback(debug, "rank %d has shut down", rank)
             parts.callback(state.take_back_exports)
             if self._roll_call:
                 parts.callback(self._roll_call.close, keep_links=not (failure or is_at_exit))
@@ -128,14 +169,26 @@ def parents_context() -> Context | None:
 
 @traceable
 def is_initialized() -> bool:
-    """Tell whether this process is between `init()` and `shutdown()`."""
+    """Tell whether this process is between `init()` and `shutdown()`.
+
+    A group that only torch or a framework has made does not count until `init()` adopts it.
+    """
     return state.session is not None and state.session.is_live()
 
 
 @traceable
 def get_device() -> torch.device:
-    """Return this rank's device; before `init()`, the one that it would choose."""
-    if (session := open_session()) and session.is_live():
+    """Return this rank's device; before `init()`, the one that it would choose.
+
+    Raises:
+        ConfigError: Before `init()`, no GPU can be chosen: the local rank is unknown, or the node
+            has more ranks than GPUs.
+
+    Example:
+        batch = batch.to(env.get_device())
+    """
+    session = open_session()
+    if session and session.is_live():
         return session.context.device
     if usable_group() is not None:
         return devices.of_existing_group(get_local_rank_optional())[0]
@@ -146,9 +199,15 @@ def get_device() -> torch.device:
 
 
 def has_peers(helper: str) -> bool:
+    """Tell whether the call that `helper` names has other ranks to exchange anything with.
+
+    Raises:
+        NotSetError: There are some, and no group by which to reach them.
+        ConfigError: The group, which `init()` has not checked, is at odds with the launcher.
+    """
     if usable_group() is not None:
-        if state.session is None and (resolution := current().resolution).has_foreign_group:
-            check_group(resolution, f"{helper} at {call_site()}")
+        if state.session is None and current().resolution.has_foreign_group:
+            check_group(current().resolution, f"{helper} at {call_site()}")
         return get_world_size() > 1
     if current().resolution.is_alone():
         return False
@@ -159,14 +218,27 @@ def has_peers(helper: str) -> bool:
 
 
 def shutdown() -> None:
-    """Destroy the group if `init()` made it, and take back what `init()` exported."""
+    """Destroy the group if `init()` made it, and take back what `init()` exported.
+
+    The end of `with init()` does this, and so does the process's exit. It may be called again, or
+    without `init()`. Afterwards `init()` can begin anew.
+
+    Example:
+        env.init()
+        train()
+        env.shutdown()
+    """
     if session := open_session():
         session.close(sys.exc_info()[1])
     hooks.on_shutdown.run()
 
 
 def reset() -> None:
-    """Forget assignments, requests to stop and `.env`; restore variables that mlenv wrote."""
+    """Forget assignments, requests to stop and `.env`; restore variables that mlenv wrote.
+
+    Raises:
+        ConfigError: It is called between `init()` and `shutdown()`.
+    """
     with setters.before_init("reset()"):
         state.reset()
         hooks.on_shutdown.run()

@@ -28,8 +28,8 @@ def test_a_difference_is_raised_on_every_rank_with_values_ranks_and_sources(star
     for process in start(DECLARING, {}, {"LR": "0.1"}, {}, {"MLENV_DOTENV": "other"}):
         message = process.fails().rpartition("RendezvousError: ")[2]
         assert message.startswith(
-            "LR differs: 1 (from the default) on ranks 0, 2; 0.1 (from the environment) on rank 1; "
-            "0.2 (from other:2) on rank 3."
+            "LR differs: 1.0 (from the default) on ranks 0, 2; 0.1 (from the environment) on rank "
+            "1; 0.2 (from other:2) on rank 3."
         )
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import pickle
 import random
 
@@ -6,12 +7,28 @@ import pytest
 
 from mlenv.core import RELEASE, wire
 from mlenv.core.wording import name_ranks
-from mlenv.rendezvous.collector import Roster
-from mlenv.rendezvous.protocol import CheckIn, Readiness
+from mlenv.rendezvous.membership import Standing, standing_of
+from mlenv.rendezvous.protocol import CheckIn, Readiness, Withdrawal
+from mlenv.rendezvous.roster import Roster
 
 
 def arrival(rank, host="a", size=4, **changes):
-    entry = CheckIn("", False, rank, size, host, 100 + rank, host, "", "", "", "", "", 0, RELEASE)
+    entry = CheckIn(
+        launch_id="",
+        is_whole_launch=False,
+        rank=rank,
+        world_size=size,
+        host=host,
+        pid=100 + rank,
+        machine=host,
+        node="",
+        address="",
+        rank_origin="",
+        size_origin="",
+        torch_version="",
+        milliseconds_left=0,
+        release=RELEASE,
+    )
     return dataclasses.replace(entry, **changes)
 
 
@@ -54,18 +71,44 @@ def test_machines_that_share_a_name_are_two_nodes():
 @pytest.mark.parametrize(
     ("host", "second", "message"),
     [
-        ("a", Readiness(1, "nccl", "cuda:0", "GPU-1", ""), "Ranks 0 and 1 on a both use GPU GPU-1"),
-        ("a", Readiness(1, "gloo", "cpu", "", ""), "nccl on rank 0; gloo on rank 1"),
-        ("a", Readiness(1, "", "", "", "no GPU"), "Rank 1 on a (pid 101) cannot start: no GPU"),
-        ("a", Readiness(1, "nccl", "cuda:0", "GPU-2", ""), None),
-        ("b", Readiness(1, "nccl", "cuda:0", "GPU-1", ""), None),
+        ("a", Readiness(1, "nccl", "cuda:0", "GPU-1"), "Ranks 0 and 1 on a both use GPU GPU-1"),
+        ("a", Readiness(1, "gloo", "cpu", ""), "nccl on rank 0; gloo on rank 1"),
+        ("a", Withdrawal(1, "gpu", "no GPU"), "Rank 1 on a (pid 101) cannot start: no GPU"),
+        ("a", Readiness(1, "nccl", "cuda:0", "GPU-2"), None),
+        ("b", Readiness(1, "nccl", "cuda:0", "GPU-1"), None),
     ],
 )
 def test_devices(host, second, message):
     roster = roster_of(arrival(0, size=2), arrival(1, host, size=2))
-    assert roster.add_ready(Readiness(0, "nccl", "cuda:0", "GPU-1", "")) is None
-    fault = roster.add_ready(second)
+    assert roster.add_confirmation(Readiness(0, "nccl", "cuda:0", "GPU-1")) is None
+    fault = roster.add_confirmation(second)
     assert message in fault.message if message else fault is None
+
+
+@pytest.mark.parametrize(
+    ("newcomer", "alive", "standing"),
+    [
+        (arrival(2, last_nonce="ours"), {0, 1, 2}, Standing.OURS),
+        (arrival(2, last_nonce="theirs"), {0}, Standing.OTHER_JOB),
+        (arrival(2, launch_id="another", is_whole_launch=True), {0}, Standing.OTHER_JOB),
+        (arrival(1), {0, 1}, Standing.OTHER_JOB),  # whose old process is back
+        (arrival(2), {0, 1, 2}, Standing.UNDECIDED),
+        (arrival(2), {0, 1}, Standing.OURS),  # restarted
+        (arrival(2, size=3), {0, 1}, Standing.OTHER_JOB),
+        (arrival(2, size=3), {0}, Standing.OURS),  # and so told that the sizes differ
+    ],
+)
+def test_who_belongs_to_a_second_roll_call(newcomer, alive, standing):
+    roster = roster_of(arrival(0, last_nonce="ours"), arrival(1, last_nonce="ours"))
+    assert standing_of(newcomer, roster, alive.__contains__) is standing
+
+
+def test_a_release_that_does_not_name_itself_is_refused():
+    name, content = json.loads(wire.encode(arrival(1)))
+    del content["release"]
+    older = wire.decode(json.dumps([name, content]).encode(), CheckIn)
+    message = roster_of(arrival(0)).add(older).message
+    assert f"runs mlenv 0.3.1 or earlier, which cannot meet mlenv {RELEASE}" in message
 
 
 def test_only_well_formed_messages_are_decoded():

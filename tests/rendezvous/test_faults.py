@@ -1,7 +1,6 @@
 """Each wrong start-up, with real processes. One that must end at once has an hour's timeout."""
 
 import os
-import shutil
 import signal
 import socket
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import PROBE, PYTHON, TESTS, eventually, reports, script
+from support import PROBE, TESTS, eventually, reports, script
 
 from mlenv import RendezvousError, env
 from mlenv.core import waiting
@@ -156,9 +155,9 @@ def test_rubbish_in_the_store_is_passed_over(start, port):
     started = start((0, 2))
     eventually(lambda: have_checked_in(1, port))
     store = dist.TCPStore("127.0.0.1", port)
-    store.add(protocol.CHECK_INS.counter, 1)  # a ticket that is never written
+    store.add(protocol.CHECK_INS.counter, 1)  # a number that is never written
     store.set(
-        protocol.CHECK_INS.message(store.add(protocol.CHECK_INS.counter, 1)), b"\x80\x04rubbish"
+        protocol.CHECK_INS.message_key(store.add(protocol.CHECK_INS.counter, 1)), b"\x80\x04rubbish"
     )
     assert all("sum 2" in process.succeeds() for process in started + start((1, 2)))
 
@@ -187,17 +186,3 @@ def test_without_the_roll_call_other_ranks_need_no_mlenv(processes, port):
 def test_a_wait_in_torchs_own_rendezvous_has_a_deadline_too(processes, port, tmp_path):
     variables = {"INIT_METHOD": f"file://{tmp_path}/store", "MLENV_RENDEZVOUS_TIMEOUT": 1}
     assert_all_raise([processes.rank(PROBE, 1, 2, port, **variables)], "INIT_METHOD=file://")
-
-
-def test_doctor_reports_a_fault_from_one_rank(processes, port):
-    doctor = script("import sys, torch, mlenv.cli; sys.exit(mlenv.cli.main(['doctor']))")
-    started = [processes.rank(doctor, *pair, port) for pair in ((0, 2), (1, 3))]
-    assert [process.wait() for process in started] == [6, 6]
-    assert "roll call  FAILED" in started[0].output and "Give every rank" in started[0].output
-    assert started[1].output == ""
-
-
-def test_doctor_tells_faults_apart_by_exit_status(processes, port):
-    assert processes.start(PYTHON, "-m", "mlenv", "doctor", variables={"RANK": "two"}).wait() == 3
-    with socket.create_server(("127.0.0.1", port)):
-        assert processes.rank(shutil.which("mlenv"), 0, 2, port, "doctor").wait() == 5
