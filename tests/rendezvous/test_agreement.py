@@ -1,5 +1,6 @@
 """What must be the same on every rank."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,13 @@ def test_the_report_of_a_large_job_is_short():
     texts = {r: encode([Setting.of("SEED", str(r), "x" * 500, "here")]) for r in range(10_000)}
     assert len(message := disagreement(texts)) < 1200 and "9992 more" in message
     assert disagreement({0: texts[0], 1: "", 2: "[1]"}) is None
+
+
+def test_the_debug_log_tells_each_step_and_no_value(start):
+    same = {"MLENV_DEBUG": 1, "LR": "0.4242", "TOKEN": "hunter2"}
+    master, other = (process.succeeds() for process in start(DECLARING, same, same))
+    steps = ["goes to the roll call", "has checked in", "is admitted", "makes a gloo group"]
+    steps += ["first all-reduce", "shuts down in good order", "has shut down"]
+    assert re.search(".*".join(steps), other, re.DOTALL), other
+    assert "roll call: every rank is ready" in master
+    assert not re.search(r"0\.4242|hunter2", master + other)

@@ -5,14 +5,14 @@ import sys
 
 import torch.distributed as dist
 
-real = dist.TCPStore
+real_init = dist.TCPStore.__init__
 
 
-def store(*arguments, use_libuv=True, **options):  # stands in for a torch built without it
+def init(store, *arguments, use_libuv=True, **options):  # stands in for a torch built without it
     if use_libuv:
         raise RuntimeError("use_libuv was requested but PyTorch was built without libuv support")
-    return real(*arguments, use_libuv=False, **options)
+    real_init(store, *arguments, use_libuv=False, **options)
 
 
-dist.TCPStore = store
+dist.TCPStore.__init__ = init
 runpy.run_path(sys.argv[1])
