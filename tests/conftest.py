@@ -20,12 +20,31 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# These start ranks or torch's compiler without the fixture `processes`.
+SLOW_FILES = ("test_spawn.py", "test_values.py", "test_meshes.py", "test_compiling.py")
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--cluster", action="store_true", help="run the cluster tests; a missing cluster fails them"
     )
     parser.addoption("--frameworks", action="store_true", help="run the tests of other frameworks")
+    parser.addoption("--quick", action="store_true", help="run a tier that takes under a minute")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
+
+
+def is_quick(item):
+    """The tier has the tests that start no process, and a few whole jobs."""
+    if item.get_closest_marker("quick"):
+        return True
+    if item.path.name in SLOW_FILES or item.get_closest_marker("distributed"):
+        return False
+    return "warm_python" not in item.fixturenames
 
 
 def pytest_runtest_setup(item):

@@ -77,6 +77,7 @@ def test_the_readmes_script_under_mlenv_run(processes, backend):
     assert sorted(lines) == [*(f"{n} 0.0003" for n in range(count)), f"trained on {count} rank(s)"]
 
 
+@pytest.mark.quick
 def test_two_ranks_train(pair, backend):
     master, other = (process.succeeds() for process in pair(TRAIN))
     assert re.fullmatch(trained(2, "env", backend), master) and not other, master + other
@@ -106,11 +107,13 @@ def test_a_pipeline_is_no_stall(pair):
         assert process.succeeds() == "ok\n"
 
 
+@pytest.mark.quick
 def test_a_stop(pair):
     first, second = (each.succeeds() for each in pair(JOB / "stopping.py", "evaluating"))
     assert first == second and re.fullmatch(r"\d+ SIGTERM on rank 1\n", first)
 
 
+@pytest.mark.quick
 def test_a_rank_that_raises(pair):
     ranks = pair(JOB / "stalling.py", "all_reduce", "raised", 1, MLENV_STALL_LIMIT=5)
     assert ranks[1].wait(90) == 1 and ranks[0].wait(90)

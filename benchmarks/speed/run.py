@@ -38,7 +38,9 @@ def medians(ours: Callable[[], float], peer: Callable[[], float], runs: int) -> 
 
 def row(what: str, ours: float, peer: float, unit: str, most: float, slack: float = 0) -> None:
     ratio = f"1/{peer / ours:.1f}" if ours < peer / 1.5 else f"{ours / peer:.2f}"
-    target = f"1/{1 / most:g}" if most < 1 else f"{most:g}" + (f" + {slack:g} {unit}" * bool(slack))
+    target = f"1/{1 / most:g}" if most < 1 else f"{most:g}"
+    if slack:
+        target += f" + {slack:g} {unit}"
     verdict = "met" if ours <= most * peer + slack else "MISSED"
     cells = (what, f"{ours:.4g} {unit}", f"{peer:.4g} {unit}", ratio, target, verdict)
     print(f"| {' | '.join(cells)} |", flush=True)
@@ -139,6 +141,12 @@ def running_job() -> None:
     row("20 metrics on 8,192 simulated ranks / on 8", *times, "ms", 2)
 
 
+def large_objects() -> None:
+    found = json.loads(output_of(*MLENV_RUN[:-1], 2, HERE / "large_objects.py"))
+    for kind, times in found.items():
+        row(f"`all_gather()` of 200 MB, {kind} / `all_gather_object`", *times, "s", 1.2)
+
+
 def spawning() -> None:
     times = json.loads(output_of(PYTHON, HERE / "spawning.py"))
     row("warm `spawn` of 4 ranks / `torch.multiprocessing.spawn`", *times, "s", 1 / 25)
@@ -165,6 +173,7 @@ def main() -> None:
             running,
             spawning,
             running_job,
+            large_objects,
         ):
             if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 benchmark()
