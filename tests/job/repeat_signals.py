@@ -4,6 +4,9 @@ Each seed starts an example where its last run has stopped, and signals every pr
 as Slurm does. The moment is any after `stop_on()`: in the imports, in the compiler, while the
 workers start, or in a step. Every run must save and exit with 0, and the last one must end with the
 weights of a run that nothing has disturbed.
+
+All runs share torch's compile cache, TORCHINDUCTOR_CACHE_DIR, which outlasts this program. So only
+the first one builds kernels, and a seed costs little more than its imports and the tracing.
 """
 
 import contextlib
@@ -38,6 +41,7 @@ def start(example, directory, *, is_slow):
     command = [sys.executable, "-m", "mlenv", "run", "-n2", HERE / "programs/paced_example.py"]
     variables = os.environ | VARIABLES
     variables |= {"EXAMPLE": str(EXAMPLES / f"{example}.py"), "PAUSE": "0.2" if is_slow else "0"}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or each run may compile torch's source again
     for mark in directory.glob("mark-*"):
         mark.unlink()
     with open(directory / "output", "w") as output:
@@ -109,13 +113,19 @@ def stop_once(example, directory, seed, start_up):
 
 
 def try_example(example, seeds):
-    with tempfile.TemporaryDirectory() as calm, tempfile.TemporaryDirectory() as stopped:
-        calm, stopped = Path(calm), Path(stopped)
+    if not seeds:
+        return
+    with tempfile.TemporaryDirectory() as directory:
+        calm = Path(directory, "calm")
+        stopped = Path(directory, "stopped")
+        calm.mkdir()
+        stopped.mkdir()
         start_up = min(seconds_to_first_step(example, calm), 10)
         for seed in seeds:
             stop_once(example, stopped, seed, start_up)
         finish(start(example, stopped, is_slow=False), stopped)
-        resumed, undisturbed = weights(example, stopped), weights(example, calm)
+        resumed = weights(example, stopped)
+        undisturbed = weights(example, calm)
         assert all(torch.equal(resumed[name], undisturbed[name]) for name in undisturbed)
 
 

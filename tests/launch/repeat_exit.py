@@ -20,18 +20,19 @@ def problem_of_one_run(ranks):
         done = subprocess.run(command, env=environ, capture_output=True, timeout=DEADLINE)
     except subprocess.TimeoutExpired:
         return f"still running after {DEADLINE} s"
-    return done.returncode and f"status {done.returncode}: {done.stderr.decode()}"
+    if done.returncode:
+        return f"status {done.returncode}: {done.stderr.decode()}"
+    return ""
 
 
 def main(runs=200, ranks=8):
     clean = 0
     for run in range(1, runs + 1):
         problem = problem_of_one_run(ranks)
-        clean += not problem
+        if not problem:
+            clean += 1
         if problem or run % 20 == 0 or run == runs:
-            print(
-                f"{clean} of {run} runs on {ranks} ranks ended cleanly", problem or "", flush=True
-            )
+            print(f"{clean} of {run} runs on {ranks} ranks ended cleanly", problem, flush=True)
     return clean != runs
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from mlenv import env
 
 PROGRAM = Path(__file__).parent / "programs" / "measures_launcher.py"
-SECONDS_A_ROUND = 20
-WARM_UP = 5  # rounds
+SECONDS_AN_ATTEMPT = 20
+WARM_UP = 5  # attempts
 MOST_GROWTH = 2048  # KiB
 
 
@@ -29,17 +29,18 @@ def main(restarts=100, nodes=1):
         for node in range(nodes)
     ]
     try:
-        outputs = [job.communicate(timeout=SECONDS_A_ROUND * (restarts + 1))[0] for job in jobs]
+        outputs = [job.communicate(timeout=SECONDS_AN_ATTEMPT * (restarts + 1))[0] for job in jobs]
     finally:
         for job in jobs:
             job.kill()
     is_good = not any(job.returncode for job in jobs)
     print(f"statuses after {restarts} restarts: {[job.returncode for job in jobs]}")
     for name in ("launcher", "zygote"):
-        rounds = [tuple(map(int, row)) for row in re.findall(rf"{name} (\d+) (\d+)", outputs[0])]
-        (memory, files), (last_memory, last_files) = rounds[min(WARM_UP, restarts)], rounds[-1]
+        attempts = [tuple(map(int, row)) for row in re.findall(rf"{name} (\d+) (\d+)", outputs[0])]
+        memory, files = attempts[min(WARM_UP, restarts)]
+        last_memory, last_files = attempts[-1]
         print(f"{name}: {memory} -> {last_memory} KiB, {files} -> {last_files} open files")
-        is_good &= len(rounds) == restarts + 1
+        is_good &= len(attempts) == restarts + 1
         is_good &= last_memory - memory <= MOST_GROWTH and last_files <= files
     return not is_good
 
