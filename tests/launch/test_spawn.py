@@ -59,7 +59,8 @@ def test_without_gpus_the_default_is_one_rank():
 
 
 def test_ranks_import_only_the_submodules_that_the_function_uses():
-    __import__("torch.distributed.tensor"), __import__("logging.config")
+    __import__("torch.distributed.tensor")
+    __import__("logging.config")
 
     def work():
         return total_of_ranks(), logging.config.__name__, "torch.distributed.tensor" in sys.modules
@@ -163,7 +164,8 @@ def test_ranks_read_declared_variables_as_the_caller_does(method, tmp_path, caps
     Path("outputs").mkdir()
     state.start_afresh({}, import_directory=str(tmp_path))
     os.chdir("outputs")
-    depth, words = env.declare("DEPTH", int), env.declare("WORDS", lambda text: text.upper())
+    depth = env.declare("DEPTH", int)
+    words = env.declare("WORDS", lambda text: text.upper())
     words.set("A")
     results = spawn(
         lambda: (depth.get(), words.get(), "DEPTH" in env.explain()), start_method=method

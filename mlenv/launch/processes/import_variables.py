@@ -16,6 +16,8 @@ from mlenv.registry.read_on_import import is_read_on_import
 
 
 class Change(NamedTuple):
+    """A variable that the script may set, and where."""
+
     variable: str
     is_above_torch: bool  # that is, above the script's first import of it
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from mlenv.core.log import debug
+from mlenv.core.native_threads import wait_for_native_threads
 from mlenv.detection.torchrun import CALLED_OFF
 from mlenv.job.stop_requests import requests
 from mlenv.launch.processes import exit_notes, standard_streams, starting, system, uncaught
@@ -79,9 +80,7 @@ class Rank:
         state.start_afresh(changes, self.job.import_directory)
 
     def _prepare_exit(self) -> None:
-        # Gloo's threads need the GIL to free the last collective's tensors. A destructor that
-        # joined one then would wait for ever, and finalisation would abort it.
-        atexit.register(system.wait_for_native_threads)
+        atexit.register(wait_for_native_threads)
         if self.job.is_function:
             stack = os.open(self.folder.file(STACK, self.index), os.O_WRONLY | os.O_CREAT)
             faulthandler.enable(stack)

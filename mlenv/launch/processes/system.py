@@ -8,10 +8,7 @@ import os
 import re
 import signal
 import sys
-import threading
-import time
 from collections.abc import Collection, Iterable
-from pathlib import Path
 
 from mlenv.core.process import read_proc, task_state
 from mlenv.core.waiting import poll
@@ -39,7 +36,6 @@ KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 _PR_SET_PDEATHSIG = 1
 _IONBF = 2
 _ARGUMENTS_ADDRESSES = slice(45, 47)  # arg_start and arg_end of proc(5), counted after the name
-_TIME_FOR_THREADS = 0.5
 _TIME_FOR_TRACKERS = 3.0
 _TIME_TO_DIE = 30.0  # freeing a GPU's memory takes a while
 
@@ -97,21 +93,6 @@ def inherited_traits() -> tuple[object, ...]:
     # `os.umask()` reads by writing, under other threads' feet.
     traits += re.findall(r"(?:Umask|Cpus_allowed):.*", read_proc("thread-self/status"))
     return tuple(traits)
-
-
-def wait_for_native_threads() -> None:
-    """Leave the GIL to the threads of C libraries until all of them sleep."""
-    of_python = {threading.get_native_id(), *(each.native_id for each in threading.enumerate())}
-    threads = [int(task.name) for task in Path("/proc/self/task").glob("*")]
-    native = [thread for thread in threads if thread not in of_python]
-
-    def are_asleep() -> bool:
-        time.sleep(0.001)
-        return not any(task_state(f"self/task/{thread}") in ("R", "D") for thread in native)
-
-    if native:
-        # Twice in a row, since one that waits for the GIL also sleeps.
-        poll(lambda: are_asleep() and are_asleep(), _TIME_FOR_THREADS)
 
 
 def die_with_parent() -> None:

@@ -141,6 +141,8 @@ def _is_fixed_by_zygote(variable: str) -> bool:
 
 
 class _Handle(NamedTuple):
+    """A zygote as its caller knows it."""
+
     settings: _Settings
     requests: socket.socket
     process: starting.Child

@@ -5,7 +5,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-rank, attempt = os.environ["RANK"], int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+rank = os.environ["RANK"]
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 place = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 store = dist.TCPStore(*place, is_master=False, timeout=timedelta(seconds=60))
 visits = store.add(f"visits/{rank}", 1)

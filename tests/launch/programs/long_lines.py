@@ -1,7 +1,8 @@
 import os
 import random
 
-digit, chance = os.environ["RANK"].encode(), random.Random(os.environ["RANK"])
+digit = os.environ["RANK"].encode()
+chance = random.Random(os.environ["RANK"])
 for _ in range(150):
     stream = chance.choice((1, 2))
     for _ in range(3):

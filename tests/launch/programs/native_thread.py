@@ -5,7 +5,7 @@ import hashlib
 import os
 import time
 
-from mlenv.launch.processes import system
+from mlenv.core import native_threads
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -16,7 +16,7 @@ def work(_):
 
 
 def start():
-    system._TIME_FOR_THREADS = 60  # on a busy machine the work takes longer than the real limit
+    native_threads._LONGEST_WAIT = 60  # on a busy machine the work may outlast the real limit
     ctypes.CDLL(None).pthread_create(ctypes.byref(ctypes.c_ulong()), None, work, None)
     while not os.path.exists("started"):
         time.sleep(0.001)

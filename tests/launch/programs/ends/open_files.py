@@ -6,8 +6,10 @@ import os
 import sys
 import threading
 
-plain, packed = open("plain.txt", "w"), gzip.open("packed.gz", "wt")  # noqa: SIM115
-plain.write("text"), packed.write("text")
+plain = open("plain.txt", "w")  # noqa: SIM115
+packed = gzip.open("packed.gz", "wt")  # noqa: SIM115
+plain.write("text")
+packed.write("text")
 libc = ctypes.CDLL(None)
 libc.fopen.restype = ctypes.c_void_p
 libc.fputs(b"text", ctypes.c_void_p(libc.fopen(b"c.txt", b"w")))
