@@ -210,7 +210,7 @@ def _checks_of_meeting(context: Context, reports: list[_RankReport]) -> list[_Ch
     if hosts == 1:
         checks.append(_Check("interface", "none", "one host, so no network was tried"))
     else:
-        checks.append(_Check("interface", "ok", f"the all-reduce has crossed {hosts} hosts"))
+        checks.append(_Check("interface", "ok", f"ranks on {hosts} hosts have exchanged data"))
     if has_roll_call:
         checks.append(_Check("agreement", "ok", "torch's settings are the same on every rank"))
     return checks

@@ -1,4 +1,6 @@
-"""From `init()` to `shutdown()`: the group, stalls, stopping together, and values across ranks.
+"""From `init()` to `shutdown()`: the device, the group, and the `Session` that owns them.
+
+Start with `startup.py`, which has `init()`.
 
 What can run before there is a group takes `torch` and `dist` from here, where they load on first
 use. So a bad setting is reported, and `stop_on()` takes effect, before that wait.
@@ -11,6 +13,8 @@ __all__ = ["dist", "torch"]
 
 
 class _OnFirstUse:
+    """Stands for a module, and imports it when one of its attributes is first read."""
+
     def __init__(self, module: str) -> None:
         self._module = module
 
@@ -22,4 +26,5 @@ if TYPE_CHECKING:
     import torch
     import torch.distributed as dist
 else:
-    torch, dist = _OnFirstUse("torch"), _OnFirstUse("torch.distributed")
+    torch = _OnFirstUse("torch")
+    dist = _OnFirstUse("torch.distributed")

@@ -245,6 +245,8 @@ def test_doctor_prints_one_table(shell):
     assert [line.split() for line in lines if "all-reduce" in line] == [
         ["all-reduce", "ok", "gloo"]
     ]
+    assert "name resolution  ok    node01" in lines
+    assert "interface        ok    ranks on 2 hosts have exchanged data" in lines
 
 
 @pytest.mark.parametrize(
