@@ -11,16 +11,19 @@ import signal
 import socket
 
 from mlenv.core.log import debug
+from mlenv.core.wording import name_ranks
 from mlenv.errors import MlenvError, RendezvousError
 from mlenv.launch.attempts import (
+    Attempt,
     Interrupted,
+    JobOver,
     NodeReport,
     Nodes,
     RankControls,
-    RestartCounts,
     Verdict,
     exit_status,
     is_failure,
+    main_cause,
 )
 from mlenv.launch.flags import BadValue, Flags
 from mlenv.launch.launcher_signals import LauncherSignals
@@ -30,10 +33,11 @@ from mlenv.launch.plan import Plan
 from mlenv.launch.processes import system, zygote
 from mlenv.launch.processes.caller import launch
 from mlenv.launch.processes.console import Console
-from mlenv.launch.processes.failure import Failure, Reason
-from mlenv.launch.processes.folder import CANNOT_MEET, FAILING, new_folder
-from mlenv.launch.processes.layout import Layout
+from mlenv.launch.processes.failure import Failure, Outcome, Reason
+from mlenv.launch.processes.folder import CANNOT_MEET, FAILING, Folder, new_folder
 from mlenv.launch.processes.local_job import LocalJob
+from mlenv.launch.record import Record
+from mlenv.launch.record.history import Ending, Result
 
 # These end the command with a status of their own, and no traceback.
 _EXPECTED_ERRORS = (MlenvError, BrokenPipeError, KeyboardInterrupt)
@@ -66,12 +70,19 @@ def run(flags: Flags, words: list[str]) -> int:
 
 
 def _status_after(error: BaseException, console: Console) -> int:
+    ending = _ending_by_error(error)
+    if ending.remark:
+        console.say(ending.remark)
+    return ending.status
+
+
+def _ending_by_error(error: BaseException) -> Ending:
     if isinstance(error, BrokenPipeError):
-        return 128 + getattr(signal, "SIGPIPE", 13)  # Windows has none
+        return Ending(Result.STOPPED, 128 + getattr(signal, "SIGPIPE", 13))  # Windows has none
     if isinstance(error, KeyboardInterrupt):
-        return 128 + signal.SIGINT
-    console.say(str(error))
-    return 2 if isinstance(error, BadValue) else 1
+        return Ending(Result.STOPPED, 128 + signal.SIGINT)
+    status = 2 if isinstance(error, BadValue) else 1
+    return Ending(Result.FAILED, status, remark=str(error), is_own_news=True)
 
 
 def _find_nodes(plan: Plan, signals: LauncherSignals) -> Nodes:
@@ -102,10 +113,10 @@ class _Stage(enum.Enum):
 class _Agent:
     """One node's life. Each stage has a method, which returns the next stage."""
 
-    # Of the present attempt.
-    _layout: Layout
-    _counts: RestartCounts
+    # Each is set by one stage for those after it.
+    _attempt: Attempt
     _report: NodeReport
+    _ending: Ending
 
     def __init__(
         self, plan: Plan, nodes: Nodes, console: Console, signals: LauncherSignals
@@ -114,12 +125,23 @@ class _Agent:
         self._nodes = nodes
         self._console = console
         self._signals = signals
+        self._record = Record(nodes, console, plan.output.directory)
         self._ranks_store = contextlib.ExitStack()
         self._restarts_for: Failure | None = None
-        self._status = 0
-        self._error = ""  # with which this node ends
+        self._error = ""  # with which this node ends, for the other nodes to know
 
     def run(self) -> int:
+        try:
+            self._go_through_stages()
+            self._signals.ignore_all()
+            self._record.job_ended(self._ending)  # before a wait for other nodes can be cut short
+        finally:
+            debug("this node %s", _Stage.LEAVING.value)
+            self._ranks_store.close()
+            self._nodes.leave(self._error)
+        return self._ending.status or self._console.status
+
+    def _go_through_stages(self) -> None:
         stage = _Stage.MEETING
         try:
             while stage is not _Stage.LEAVING:
@@ -130,121 +152,154 @@ class _Agent:
                     stage = self._run_ranks()
                 elif stage is _Stage.CONCLUDING:
                     stage = self._conclude()
-        except MlenvError as error:
-            self._error = str(error)
-            raise
-        finally:
-            debug("this node %s", _Stage.LEAVING.value)
-            self._signals.ignore_all()
-            self._ranks_store.close()
-            self._nodes.leave(self._error)
-        return self._status
+        except _EXPECTED_ERRORS as error:
+            self._ending = _ending_by_error(error)
+            self._error = self._ending.remark
 
     def _meet(self) -> _Stage:
         try:
-            self._layout, self._counts = self._nodes.meet()
+            self._attempt = self._nodes.meet()
         except Interrupted:
-            return self._leave_with(128 + self._signals.ending[0])
+            return self._leave(self._ending_by_signal())
+        except JobOver as over:
+            return self._leave(self._ending_by_verdict(over.verdict))
         except RendezvousError as error:
             if self._restarts_for is None:
                 raise
             self._error = str(error)
-            self._console.say(f"cannot restart. {error}")
-            return self._leave_with(exit_status(self._restarts_for))
+            status = exit_status(self._restarts_for)
+            result = Result.FAILED if is_failure(self._restarts_for) else Result.STOPPED
+            return self._leave(Ending(result, status, remark=f"cannot restart. {error}"))
         return _Stage.RUNNING
 
     def _run_ranks(self) -> _Stage:
         held = self._signals.begin_attempt()
         if self._signals.ending:
-            return self._leave_with(128 + self._signals.ending[0])
-        has_input = self._layout.node_rank == 0 or os.isatty(0)
+            return self._leave(self._ending_by_signal())
+        layout = self._attempt.layout
+        debug("attempt %d has %s here", self._attempt.number, name_ranks(layout.ranks))
+        self._ranks_store.enter_context(self._plan.serve_store(layout))
+        with new_folder() as folder:
+            job = self._plan.job(self._attempt, folder, held)
+            setups = zip(layout.ranks, job.ranks, strict=True)
+            logs = {rank: setup.log for rank, setup in setups if setup.log}
+            self._record.attempt_began(self._attempt, logs)
+            outcome = self._wait_for_ranks(job, folder)
+        if outcome.has_lost_output:
+            self._console.status = 1
+        first = main_cause(self._described(failure, job) for failure in outcome.failures)
+        cause = self._in_view_of_signals(first) if first else None
+        if cause and self._has_died_of_warning(cause) and self._attempt.number == 1:
+            self._signals.ending.append(-cause.status)  # the script has no handler
+        self._report = NodeReport(
+            cause, bool(outcome.unfinished), outcome.ran_to_end, outcome.stop_reason
+        )
+        return _Stage.CONCLUDING
+
+    def _wait_for_ranks(self, job: LocalJob, folder: Folder) -> Outcome:
+        has_input = self._attempt.layout.node_rank == 0 or os.isatty(0)
         stdout = functools.partial(self._console.write, 1)
         stderr = functools.partial(self._console.write, 2)
-        self._ranks_store.enter_context(self._plan.serve_store(self._layout))
-        with new_folder() as folder:
-            job = self._plan.job(self._layout, self._counts, folder, held)
-            with launch(folder, job, stdin=0 if has_input else -1) as running:
-                controls = RankControls(
-                    is_failing=functools.partial(folder.has, FAILING),
-                    call_off=functools.partial(folder.mark, CANNOT_MEET),
-                    end=running.end_the_ranks,
-                )
-                with self._signals.passed_to(running.pass_on), self._nodes.watch(controls):
-                    outcome = running.wait(stdout, stderr)
-        self._console.status |= outcome.has_lost_output
-        cause = self._explain(outcome.failures[0], job) if outcome.failures else None
-        if cause and self._has_died_of_warning(outcome.failures[0]) and not self._counts.restarts:
-            self._signals.ending.append(-outcome.failures[0].status)  # the script has no handler
-        self._report = NodeReport(cause, bool(outcome.unfinished), outcome.ran_to_end)
-        return _Stage.CONCLUDING
+        with launch(folder, job, stdin=0 if has_input else -1) as running:
+            controls = RankControls(
+                is_failing=functools.partial(folder.has, FAILING),
+                call_off=functools.partial(folder.mark, CANNOT_MEET),
+                end=running.end_the_ranks,
+            )
+            with self._signals.passed_to(running.pass_on), self._nodes.watch(controls):
+                return running.wait(stdout, stderr)
 
     def _conclude(self) -> _Stage:
         verdict = self._nodes.conclude(self._report)
         self._ranks_store.close()  # only now, since other nodes' ranks use it
         if self._signals.ending:
-            return self._leave_after_signal(verdict)
+            return self._end_job(verdict, self._ending_after_signal(verdict))
         if verdict.cause is None or verdict.next_counts is None:
-            return self._leave_after(verdict)
+            return self._end_job(verdict, self._ending_by_verdict(verdict))
 
-        cause = self._restarts_for = verdict.cause
-        if is_failure(cause):
-            _, failures, max_restarts = verdict.next_counts
-            self._console.say(f"restart {failures} of {max_restarts}: {_in_full(cause)}")
-        else:
-            self._console.say(f"restarting the ranks, since {cause.text}.")
+        result = Result.FAILED if is_failure(verdict.cause) else Result.RESTARTED
+        self._record.attempt_ended(verdict, result, verdict.cause.text)
+        self._record.restarting(verdict)
+        self._restarts_for = verdict.cause
         return _Stage.MEETING
 
-    def _leave_after(self, verdict: Verdict) -> _Stage:
-        cause = verdict.cause
-        if cause and cause.text not in verdict.remark:
-            is_spent = is_failure(cause) and self._counts.failures >= self._counts.max_restarts > 0
-            self._console.say(
-                f"no restart is left: {_in_full(cause)}" if is_spent else _in_full(cause)
-            )
-        if verdict.remark:
-            self._console.say(verdict.remark)
-        return self._leave_with(exit_status(cause) if cause else self._console.status)
+    def _end_job(self, verdict: Verdict, ending: Ending) -> _Stage:
+        cause = ""
+        if ending.result is Result.STOPPED:
+            cause = self._why_stopped(verdict)
+        elif ending.cause:
+            cause = ending.cause.text
+            if ending.is_own_news:
+                verdict = Verdict(ending.cause, host=socket.gethostname())
+        self._record.attempt_ended(verdict, ending.result, cause)
+        return self._leave(ending)
 
-    def _leave_after_signal(self, verdict: Verdict) -> _Stage:
-        """Status 0 means that the ranks have stopped as they were asked to."""
-        has_failed = verdict.cause is not None and is_failure(verdict.cause)
-        cause = verdict.cause if has_failed else self._report.cause
-        if cause is None and verdict.cause and self._report.was_cut_short:
-            return self._leave_with(128 + self._signals.ending[0])
-        if cause:
-            self._console.say(_in_full(cause))
-        return self._leave_with(exit_status(cause) if cause else self._console.status)
-
-    def _leave_with(self, status: int) -> _Stage:
-        self._status = status
+    def _leave(self, ending: Ending) -> _Stage:
+        self._ending = ending
         return _Stage.LEAVING
 
-    def _explain(self, failure: Failure, job: LocalJob) -> Failure:
+    # How this node ends
+
+    def _ending_by_signal(self) -> Ending:
+        return Ending(Result.STOPPED, 128 + self._signals.ending[0])
+
+    def _ending_by_verdict(self, verdict: Verdict) -> Ending:
+        cause = verdict.cause
+        if cause:
+            result = Result.FAILED if is_failure(cause) else Result.STOPPED
+            return Ending(result, exit_status(cause), cause, verdict.remark)
+        if verdict.remark:
+            return Ending(Result.LEFT, self._console.status, remark=verdict.remark)
+        result = Result.STOPPED if verdict.stop_reason else Result.FINISHED
+        return Ending(result, self._console.status)
+
+    def _ending_after_signal(self, verdict: Verdict) -> Ending:
+        """Go by how the ranks have ended. Status 0 means that they stopped as they were asked."""
+        report = self._report
+        has_job_failed = verdict.cause is not None and is_failure(verdict.cause)
+        cause = verdict.cause if has_job_failed else report.cause
+        if cause is None:
+            if verdict.cause and report.was_cut_short:
+                return self._ending_by_signal()
+            has_finished = report.ran_to_end and verdict.cause is None
+            return Ending(Result.FINISHED if has_finished else Result.STOPPED, self._console.status)
+        status = exit_status(cause)
+        if cause.is_consequence or status - 128 in self._signals.ending:
+            return Ending(Result.STOPPED, status, cause)
+        return Ending(Result.FAILED, status, cause, is_own_news=not has_job_failed)
+
+    def _why_stopped(self, verdict: Verdict) -> str:
+        if verdict.stop_reason:
+            return f"stopped for {verdict.stop_reason}"
+        if self._signals.ending:
+            return f"stopped for {system.signal_name(self._signals.ending[0])}"
+        return f"stopped, since {verdict.cause.text}" if verdict.cause else "stopped"
+
+    # Why ranks have failed
+
+    def _described(self, failure: Failure, job: LocalJob) -> Failure:
         """Return a rank's failure as the other nodes need it: they know no local numbers."""
         assert failure.index is not None
-        rank = self._layout.ranks[failure.index]
-        place = f" on {socket.gethostname()}" if len(self._layout.sizes) > 1 else ""
-        text = failure.text or f"rank {rank}{place} {failure.ending()}"
-        reason = self._reason_for(failure)
-        if reason is Reason.EARLY_WARNING:
-            text += " before it had a handler"
+        layout = self._attempt.layout
+        rank = layout.ranks[failure.index]
         is_hidden = job.ranks[failure.index].prefixes[1] is None
-        traceback = failure.traceback if is_hidden else ""
-        return dataclasses.replace(failure, reason=reason, text=text, traceback=traceback)
-
-    def _reason_for(self, failure: Failure) -> Reason:
+        failure = dataclasses.replace(failure, traceback=failure.traceback if is_hidden else "")
         if failure.reason is Reason.STALL:
-            return Reason.STALL
-        if failure.is_consequence or (self._signals.ending and not failure.is_crash):
-            return Reason.CONSEQUENCE
+            return failure  # it tells of other ranks than the one that has left
+
+        place = f" on {socket.gethostname()}" if len(layout.sizes) > 1 else ""
+        text = f"rank {rank}{place} {failure.ending()}"
+        return dataclasses.replace(failure, text=text, ranks_at_fault=[rank])
+
+    def _in_view_of_signals(self, failure: Failure) -> Failure:
+        """Correct a rank's own account by the signals that this node has had."""
+        if self._signals.ending and not failure.is_crash:
+            return dataclasses.replace(failure, reason=Reason.CONSEQUENCE)
         # A scheduler warns every process, and may catch ranks that we have only just started again.
-        if self._has_died_of_warning(failure) and self._counts.restarts:
-            return Reason.EARLY_WARNING
-        return Reason.FAILURE
+        if self._has_died_of_warning(failure) and self._attempt.number > 1:
+            text = f"{failure.text} before it had a handler"
+            return dataclasses.replace(failure, reason=Reason.EARLY_WARNING, text=text)
+        return failure
 
     def _has_died_of_warning(self, failure: Failure) -> bool:
-        return -failure.status in self._signals.fresh_warnings
-
-
-def _in_full(cause: Failure) -> str:
-    return f"{cause.text}\n{cause.traceback}".rstrip()
+        return failure.killed_by in self._signals.fresh_warnings

@@ -44,9 +44,27 @@ FLAGS = (
     Flag("local-addr", "HOST", "the address at which the other nodes reach this one"),
     Flag("exit-barrier-timeout", "SECONDS", "how long a node waits for the others (default: 300)"),
     Flag("max-restarts", "N", "start all ranks again after a failure, up to N times (default: 0)"),
+    Flag(
+        "stall-warning",
+        "SECONDS",
+        "report a rank that keeps the others waiting this long (default: 120; 0 for never)",
+        has_variable=False,
+    ),
+    Flag(
+        "stall-limit",
+        "SECONDS",
+        "end the ranks when one has kept the others waiting this long",
+        has_variable=False,
+    ),
+    Flag(
+        "progress-limit",
+        "SECONDS",
+        "end the ranks when none has made progress for this long",
+        has_variable=False,
+    ),
     Flag("virtual-local-rank", "", "show each rank only its own GPU, as local rank 0"),
     Flag("prefix", "", "put the rank before each line", has_variable=False),
-    Flag("log-dir", "DIR", "also append each rank's output to DIR/rank-N.log"),
+    Flag("log-dir", "DIR", "also append the ranks' output and the job's events to files there"),
     Flag("local-ranks-filter", "I,J", "show only these local ranks on the console"),
     Flag("tee", "STREAMS", "prefix 1 (stdout), 2 (stderr) or 3 (both) as torchrun does", "t"),
     Flag("redirects", "STREAMS", "keep these streams off the console; 0:1,1:3 is by rank", "r"),
@@ -166,7 +184,7 @@ class Flags:
 
         handler = self.get("event-log-handler")
         if handler and handler.text != "null":
-            handler.refuse("mlenv run logs no events")
+            handler.refuse("mlenv run writes its events only to --log-dir")
 
         if signals := self.get("signals-to-handle"):
             wanted = {name.strip() for name in signals.text.split(",")}

@@ -24,9 +24,8 @@ class LauncherSignals:
 
     def listen_for_warnings(self) -> None:
         """Call this first of all: the default for a warning is to end the process."""
-        for number in system.PASSED_ON:
-            if number not in system.ENDING:
-                signal.signal(number, self._on_signal)
+        for number in system.WARNINGS:
+            signal.signal(number, self._on_signal)
 
     def listen_for_the_rest(self) -> None:
         """Call this once there are waits that look at `ending`."""

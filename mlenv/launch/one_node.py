@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import socket
+import time
 
-from mlenv.launch.attempts import NodeReport, RankControls, RestartCounts, Verdict, judge
+from mlenv.launch.attempts import Attempt, NodeReport, RankControls, RestartCounts, Verdict, judge
 from mlenv.launch.placement import Alone
 from mlenv.launch.ports import reserve_port
 from mlenv.launch.processes.layout import Layout, new_run_id
@@ -18,9 +21,10 @@ class OneNode:
         port = self._reservation.enter_context(reserve_port(placement.port))
         self._layout = Layout([ranks], 0, placement.host, port, placement.run_id or new_run_id())
         self._counts = RestartCounts(0, 0, max_restarts)
+        self._began = time.time()
 
-    def meet(self) -> tuple[Layout, RestartCounts]:
-        return self._layout, self._counts
+    def meet(self) -> Attempt:
+        return Attempt(self._layout, self._counts, [socket.gethostname()], self._began)
 
     def watch(self, ranks: RankControls) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
@@ -28,7 +32,14 @@ class OneNode:
     def conclude(self, report: NodeReport) -> Verdict:
         verdict = judge(report.cause, self._counts)
         self._counts = verdict.next_counts or self._counts
-        return verdict
+        host = socket.gethostname() if report.cause and report.cause.ranks_at_fault else ""
+        return dataclasses.replace(verdict, stop_reason=report.stop_reason, host=host)
 
     def leave(self, why: str) -> None:
         self._reservation.close()
+
+    def keeps_record(self) -> bool:
+        return True
+
+    def speaks_for_itself(self) -> bool:
+        return True

@@ -5,10 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 
-from mlenv.core.fields import parse_count, parse_index, parse_seconds_or_zero
+from mlenv.core.fields import (
+    PROGRESS_LIMIT,
+    STALL_LIMIT,
+    STALL_WARNING,
+    WATCH,
+    parse_count,
+    parse_index,
+    parse_seconds_or_zero,
+)
 from mlenv.detection.base import Source
+from mlenv.detection.torchrun import STARTED
 from mlenv.errors import ConfigError, warn
-from mlenv.launch.attempts import RestartCounts
+from mlenv.launch.attempts import Attempt
 from mlenv.launch.command import Command, Kind
 from mlenv.launch.flags import BadValue, Flags, Given
 from mlenv.launch.placement import find_placement
@@ -23,10 +32,16 @@ from mlenv.launch.processes.preloading import COMPILER, Preload
 from mlenv.launch.processes.rank_environment import rank_environ, shared_environ
 from mlenv.launch.rank_output import RankOutput
 from mlenv.launch.spawning import visible_gpus
+from mlenv.registry.current import current
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _COUNTS_BY_NAME = ("auto", "cpu", "gpu", "xpu")
 _SHUTDOWN_TIMEOUT = 30.0  # as under torchrun
+_WATCH_FLAGS = {
+    "stall-warning": STALL_WARNING,
+    "stall-limit": STALL_LIMIT,
+    "progress-limit": PROGRESS_LIMIT,
+}
 
 
 class Plan:
@@ -46,6 +61,7 @@ class Plan:
         self.exit_barrier_timeout = flags.exit_barrier_timeout()
         given = flags.get("shutdown-timeout", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
         self._shutdown_timeout = given.parse(parse_seconds_or_zero) if given else None
+        self._watch_variables = _watch_variables(flags)
 
         outer = outer_launcher()
         self.placement = find_placement(flags, outer)
@@ -72,15 +88,13 @@ class Plan:
             return contextlib.nullcontext()
         return store.serving(layout, self.start_method, self.environ, self.preload)
 
-    def job(
-        self, layout: Layout, counts: RestartCounts, folder: Folder, held: tuple[int, ...]
-    ) -> LocalJob:
+    def job(self, attempt: Attempt, folder: Folder, held: tuple[int, ...]) -> LocalJob:
         """Return this node's part of an attempt. The ranks are owed the signals in `held`."""
         timeout = self._shutdown_timeout
         return LocalJob(
             self._command.work,
             "program" if self._command.kind is Kind.PROGRAM else "script",
-            [self._rank(layout, counts, folder, index) for index in range(self.rank_count)],
+            [self._rank(attempt, folder, index) for index in range(self.rank_count)],
             self.start_method,
             self.environ,
             self.preload,
@@ -92,9 +106,9 @@ class Plan:
             path=self._path,
         )
 
-    def _rank(
-        self, layout: Layout, counts: RestartCounts, folder: Folder, local_rank: int
-    ) -> RankSetup:
+    def _rank(self, attempt: Attempt, folder: Folder, local_rank: int) -> RankSetup:
+        layout = attempt.layout
+        counts = attempt.counts
         rank = layout.ranks[local_rank]
         variables = {
             "ROLE_NAME": self.output.role,
@@ -102,6 +116,8 @@ class Plan:
             "TORCHELASTIC_MAX_RESTARTS": str(counts.max_restarts),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             ERROR_FILE: self.output.error_file(folder, rank, counts.restarts),
+            STARTED: f"{attempt.job_began:.3f}",
+            **self._watch_variables,
         }
         if self._own_gpus:
             variables["LOCAL_RANK"] = "0"
@@ -154,6 +170,23 @@ class Plan:
             raise ConfigError(f"{problem}.")
         warn(f"{problem}; starting one rank.")
         return 1
+
+
+def _watch_variables(flags: Flags) -> dict[str, str]:
+    """Return the watch's flags as variables, and check the variables that no flag replaces.
+
+    A rank that has never heard of mlenv would have no good way to refuse a bad one.
+    """
+    variables = {}
+    for name, field in _WATCH_FLAGS.items():
+        if given := flags.get(name):
+            given.parse(field.parse)
+            variables[field.variable] = given.text
+        elif setting := current().setting(field):
+            setting.get()
+    if setting_of_watch := current().setting(WATCH):
+        setting_of_watch.get()
+    return variables
 
 
 def _is_node_count_given(flags: Flags) -> bool:

@@ -13,7 +13,25 @@ CHECKPOINTS = PROGRAMS / "checkpoints.py"
 def said(*jobs):
     """Return the launchers' own lines, without their dates."""
     output = "".join(job.output for job in jobs)
-    return re.findall(r"(?m)^mlenv run: (?:\d{4}-\S+ \S+: )?(.*)", output)
+    return re.findall(r"(?m)^mlenv run: \d{4}-\S+ \S+: (.*)", output)
+
+
+def summary_of(job):
+    """Return the lines of the job's summary, without the date and the indent."""
+    pattern = r"(?m)^mlenv run: \S+ \S+: (\w+ after \d+ attempts.*(?:\n  .*)*)"
+    (text,) = re.findall(pattern, job.output)
+    return text.split("\n  ")
+
+
+def events(*names):
+    """Return those events of logs/events.jsonl, or all."""
+    path = Path("logs/events.jsonl")
+    found = map(json.loads, path.read_text().splitlines() if path.exists() else [])
+    return [event for event in found if not names or event["event"] in names]
+
+
+def ends_of_attempts():
+    return [event["result"] for event in events("attempt_ended")]
 
 
 def launcher_pid(job):

@@ -34,7 +34,8 @@ def test_the_commands_flags_are_pinned(processes):
         "--nnodes --node-rank --master-addr --master-port --rdzv-endpoint --rdzv-backend --rdzv-id "
         "--log-dir --local-ranks-filter -t --tee -r --redirects --role --shutdown-timeout "
         "--preload --rdzv-conf --local-addr --max-restarts --virtual-local-rank "
-        "--log-line-prefix-template --exit-barrier-timeout",
+        "--log-line-prefix-template --exit-barrier-timeout --stall-warning --stall-limit "
+        "--progress-limit",
     }.items():
         text = processes.start("mlenv", command, "--help").succeeds()
         listed = " ".join(re.findall(r"(?m)^  (-\S+(?: \S+)*)", text))
@@ -73,6 +74,23 @@ def test_variables_stand_in_for_flags(run):
     assert lines(run("-n1", "--rdzv-id=b", "printenv", "TORCHELASTIC_RUN_ID", **settings)) == ["b"]
     (warning,) = lines(run("true", PET_EVENT_LOG_HANDLER="console", **settings))
     assert "ignoring PET_EVENT_LOG_HANDLER=console" in warning and "torchrun" in warning
+
+
+def test_the_watchs_flags_beat_its_variables(run):
+    Path(".env").write_text("MLENV_PROGRESS_LIMIT=bad")
+    names = ("MLENV_STALL_WARNING", "MLENV_STALL_LIMIT", "MLENV_PROGRESS_LIMIT")
+    flags = ("-n1", "--stall-limit=0", "--progress_limit", "2.5", "--no-python")
+    job = run(*flags, "printenv", *names, MLENV_STALL_WARNING=7, MLENV_STALL_LIMIT=8)
+    assert job.succeeds().split() == ["7", "0", "2.5"]
+
+
+def test_a_bad_variable_of_the_watch_is_refused_before_anything_runs(run):
+    command = ("-n1", "--no-python", "touch", "ran")
+    assert re.search(r"MLENV_STALL_LIMIT.*5m", run(*command, MLENV_STALL_LIMIT="5m").fails())
+    assert re.search(r"MLENV_WATCH.*is not a switch", run(*command, MLENV_WATCH="2").fails())
+    Path(".env").write_text("MLENV_PROGRESS_LIMIT=soon")
+    assert re.search(r"MLENV_PROGRESS_LIMIT.*\.env:1", run(*command).fails())
+    assert not Path("ran").exists()
 
 
 def test_counting_ranks_without_gpus(run):
@@ -141,6 +159,9 @@ def test_a_hidden_ranks_failure_is_shown(run):
         ("--standalone --nnodes 2", "--standalone means one node"),
         ("--master-port 70000", "--master-port: '70000' is out of range"),
         ("--shutdown-timeout soon", "'soon' is not a time"),
+        ("--stall-warning soon", "--stall-warning: 'soon' is not a time"),
+        ("--stall-limit=-1", "--stall-limit: '-1' is not a time"),
+        ("--progress-limit inf", "--progress-limit: 'inf' is not a time"),
         ("-n1 --tee 4", "'4' names no streams"),
         ("-n1 --local-ranks-filter a", "'a' is not a list"),
         ("-n1 --log-dir /dev/null/x", "cannot write /dev/null/x"),

@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 import pytest
-from launch.helpers import family
+from launch.helpers import family, signal_members
 from launch.journal import CHECKPOINTS, notes, said, whole_attempts
-from support import WARM_RUN, eventually, is_running, script
+from support import WARM_RUN, eventually, script
 
 from mlenv import env
 
@@ -93,7 +93,7 @@ def test_a_failure_before_the_group_exists_ends_every_node(node, culprit):
     program = script(source)
     for job in [node(number, PAIR, program) for number in (0, 1)]:
         assert job.wait(60) == 1
-        assert re.fullmatch(rf"rank {culprit} on \S+ raised AssertionError: no data", said(job)[-1])
+        assert re.search(rf": rank {culprit} on \S+ raised AssertionError: no data$", said(job)[-1])
 
 
 @pytest.mark.parametrize("killed", [0, 1])
@@ -102,7 +102,7 @@ def test_a_killed_node_ends_ranks_that_would_not_notice(node, killed):
     eventually(lambda: all("RAN" in job.output for job in jobs))
     os.kill(jobs[killed].pid, signal.SIGKILL)
     assert jobs[1 - killed].wait(60) == 1
-    assert said(jobs[1 - killed])[0].startswith(f"lost node {killed} ")
+    assert f": lost node {killed} " in said(jobs[1 - killed])[0]
 
 
 def test_a_stopped_launcher_does_not_harm_its_healthy_job(node):
@@ -180,10 +180,9 @@ def test_a_node_joins_two_others_and_leaves_them_at_no_cost(node, stop_on):
     assert third.wait() == (0 if stop_on == "SIGTERM" else 128 + signal.SIGTERM)
     wait_until_training(2)
     Path("enough").touch()
-    for job in jobs:
-        assert job.succeeds()
-        came, left = said(job)
-        assert "another node has come" in came and "got SIGTERM" in left
+    assert all(job.succeeds() for job in jobs)
+    came, left = said(*jobs)
+    assert "another node has come" in came and "got SIGTERM" in left
     assert whole_attempts("finished") == {2: 2}
 
 
@@ -224,7 +223,7 @@ def test_the_others_meet_without_a_node_that_goes_during_a_restart(node, number)
     command = shell(f"echo ran $WORLD_SIZE; {all_have_run}; [ $TORCHELASTIC_RESTART_COUNT = 1 ]")
     flags = "--nnodes=3:5 --max-restarts=1"
     jobs = [node(n, flags, *command, settings="last_call_timeout=3") for n in range(4)]
-    wait_for_step(jobs[3], "restart 1 of 1")
+    wait_for_step(jobs[3], "waits for an attempt to begin", 2)
     os.kill(jobs[3].pid, number)
     assert [re.findall(r"ran (\d)", job.succeeds()) for job in jobs[:3]] == [["4", "3"]] * 3
 
@@ -233,7 +232,7 @@ CRASHES_TWICE = """
     import os, signal, sys, time
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     def on_warning(*_):
-        print("saved" if attempt == 2 else "crashed")
+        os.write(1, b"saved " if attempt == 2 else b"crashed ")  # print() may be under way
         sys.exit(attempt < 2)
     signal.signal(signal.SIGUSR1, on_warning)
     print("ready")
@@ -261,7 +260,13 @@ def test_a_warning_is_held_across_two_crashes(run):
 def test_a_warning_to_every_process_that_kills_restarted_ranks_is_held_for_the_next(run):
     job = run(script(SLOW_TO_START), "-n1", "--max-restarts=1", method="fork")
     wait_for_step(job, "RAN")
-    for pid in filter(is_running, reversed(family(job.pid))):
-        os.kill(pid, signal.SIGUSR1)
+    signal_members(job, reversed(family(job.pid)), signal.SIGUSR1)
     assert "saved" in job.succeeds(60)
     assert said(job)[1].endswith("rank 0 was killed by SIGUSR1 before it had a handler.")
+
+
+def test_the_debug_log_shows_no_word_of_the_command_line(node):
+    command = ("--rdzv-id=hush1", script("raise KeyError('hush2')"), "--key=hush3")
+    for job in [node(number, PAIR, *command) for number in (0, 1)]:
+        steps = "".join(re.findall(r"(?m)^mlenv\[\d+\] .*", job.fails()))
+        assert "have ended: FAILURE" in steps and "hush" not in steps

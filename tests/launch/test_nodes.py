@@ -94,17 +94,6 @@ def test_c10d_says_which_nodes_came(processes, number, words):
     assert words in processes.start(*line.split(), *PLACE).fails()
 
 
-def test_a_spare_node_runs_nothing_and_says_why(processes):
-    flags = f"--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=localhost:{env.get_random_port()}"
-    line = f"{WARM_RUN} -n1 {flags} --max-restarts=1 --no-python sh -c".split()
-    work = "echo ran; while [ ! -e go ]; do sleep 0.1; done"
-    jobs = [processes.start(*line, work) for _ in range(2)]
-    eventually(lambda: all("ran" in job.output for job in jobs))
-    output = processes.start(*line[:-3], "--rdzv-conf=join_timeout=1", *line[-3:], work).fails()
-    Path("go").touch()
-    assert "no place" in output and [job.succeeds() for job in jobs] == ["ran\n"] * 2
-
-
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mlenv.core.wording import listed, name_ranks
 from mlenv.launch.attempts import (
@@ -17,6 +17,8 @@ from mlenv.launch.attempts import (
 from mlenv.launch.nodes.events import Confirmed, NodeProfile
 from mlenv.launch.processes.failure import Failure, Reason
 
+_MAY_BE_A_NODES_FAULT = (Reason.FAILURE, Reason.STALL, Reason.LOST_NODE)
+
 
 @dataclass
 class AttemptState:
@@ -25,6 +27,7 @@ class AttemptState:
     id: int
     members: dict[str, NodeProfile]  # in the order of their ranks
     counts: RestartCounts
+    left_out: list[str]  # the hosts of the bad nodes that were passed over
     confirmed: dict[str, Confirmed] = field(default_factory=dict)
 
     # A node's coming or leaving, if nothing had gone wrong before. It ends ranks, whose peers then
@@ -51,6 +54,11 @@ class AttemptState:
     @property
     def has_ended(self) -> bool:
         return len(self.reports) + len(self.missing) == len(self.members)
+
+    @property
+    def is_last(self) -> bool:
+        """Tell whether the job has ended with this attempt."""
+        return self.verdict is not None and self.verdict.next_counts is None
 
     @property
     def has_lost_ranks(self) -> bool:
@@ -104,14 +112,67 @@ class AttemptState:
     def decide(self, why_closed: str) -> Verdict:
         """Return the verdict, once the attempt has ended."""
         if len(self.finished) == len(self.members):
-            return Verdict(None)
-        if self.finished and len(self.finished) + len(self.in_doubt) == len(self.members):
+            verdict = Verdict(None)
+        elif self.finished and len(self.finished) + len(self.in_doubt) == len(self.members):
             why = "The other nodes have finished, so the job may have too."
-            return judge(self.loss_of(self.in_doubt), self.counts, why)
-        return judge(self.cause(), self.counts, why_closed)
+            verdict = judge(self.loss_of(self.in_doubt), self.counts, why)
+        else:
+            verdict = judge(self.cause(), self.counts, why_closed)
+        return self.completed(verdict)
+
+    def completed(self, verdict: Verdict) -> Verdict:
+        """Add where the cause lies, and whether the ranks had been told to stop."""
+        node = self._node_of(verdict.cause) if verdict.cause else None
+        stop_reasons = (report.stop_reason for report in self.reports.values())
+        return replace(
+            verdict,
+            host=node.host if node else "",
+            stop_reason=next(filter(None, stop_reasons), ""),
+        )
+
+    def node_at_fault(self, cause: Failure | None) -> NodeProfile | None:
+        """Return the node to hold `cause` against, if it points at one and not at the script."""
+        if cause is None or cause.reason not in _MAY_BE_A_NODES_FAULT:
+            return None
+        errors = [report.cause.summary for report in self.reports.values() if report.cause]
+        if cause.summary and errors.count(cause.summary) > 1:
+            return None  # other nodes have raised the same, and this one was only the first
+        return self._node_of(cause)
+
+    def _node_of(self, cause: Failure) -> NodeProfile | None:
+        """Return the node that has all the ranks at fault."""
+        at_fault = set(cause.ranks_at_fault)
+        for node, ranks in self._ranks_by_node().items():
+            if at_fault and at_fault.issubset(ranks):
+                return self.members[node]
+        return None
+
+    def _ranks_by_node(self) -> dict[str, range]:
+        ranks = {}
+        first = 0
+        for node, profile in self.members.items():
+            ranks[node] = range(first, first + profile.ranks)
+            first += profile.ranks
+        return ranks
+
+    def ranks_of(self, nodes: Collection[str]) -> list[int]:
+        by_node = self._ranks_by_node()
+        return sorted(rank for node in nodes for rank in by_node[node])
 
     def loss_of(self, nodes: Collection[str]) -> Failure:
-        return node_failure(Reason.LOST_NODE, f"lost {self.name(nodes)}")
+        text = f"lost {self.name(nodes)}"
+        return node_failure(Reason.LOST_NODE, text, ranks=self.ranks_of(nodes))
+
+    def record_keeper(self) -> str:
+        """Return the member that writes the job's record.
+
+        That is the store's node, the only one that is sure to see every attempt. If there is none
+        or it has died, it is the first that stays.
+        """
+        present = [node for node in self.members if node not in self.missing]
+        serving = [node for node in present if self.members[node].serves_store]
+        staying = [node for node in present if node not in self.leavers]
+        return (serving or staying or present or list(self.members))[0]
 
     def name(self, nodes: Collection[str]) -> str:
         """Return `nodes 1-2 (node02, node03)`."""

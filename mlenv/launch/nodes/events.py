@@ -86,6 +86,7 @@ class Confirmed:
 
     node: str
     attempt: int
+    time: float  # by its own clock
     master_port: int  # from node 0
     is_cut_off: bool  # see `InterfaceTrial`
 

@@ -6,14 +6,12 @@ An event may come too late to matter, since its node wrote it on older news. It 
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from mlenv.launch.attempts import (
-    RestartCounts,
-    node_failure,
-)
+from mlenv.launch.attempts import RestartCounts, node_failure
 from mlenv.launch.nodes import events
 from mlenv.launch.nodes.attempt_state import AttemptState
+from mlenv.launch.nodes.bad_nodes import BadNodes
 from mlenv.launch.nodes.events import JobEvent, NodeProfile
 from mlenv.launch.processes import system
 from mlenv.launch.processes.failure import Reason
@@ -45,7 +43,10 @@ class JobState:
         self.attempt: AttemptState | None = None  # the last that was proposed
         self.why_closed = ""
         self.given_up: set[int | None] = set()  # the numbers of nodes that left with an error
-        self.run_id = ""  # from the first attempt on
+        self.bad_nodes = BadNodes()
+        # From the first attempt on.
+        self.run_id = ""
+        self.began = 0.0
         self._counts = RestartCounts(0, 0, 0)
 
     def candidates(self) -> list[KnownNode]:
@@ -54,6 +55,16 @@ class JobState:
 
     def running_attempt(self) -> AttemptState | None:
         return self.attempt if self.phase is JobPhase.RUNNING else None
+
+    def attempt_without(self, node_id: str) -> AttemptState | None:
+        """Return the attempt that runs, or has ended the job, while this node is a spare."""
+        node = self.nodes.get(node_id)
+        attempt = self.attempt
+        if node is None or not node.is_admitted or node.refusal:
+            return None
+        if attempt is None or node_id in attempt.members:
+            return None
+        return attempt if self.phase is JobPhase.RUNNING or attempt.is_last else None
 
     def apply(self, event: JobEvent) -> None:
         match event:
@@ -84,6 +95,8 @@ class JobState:
         attempt = self.attempt
         if attempt is None or len(attempt.members) >= node.profile.max_nodes or self.why_closed:
             return
+        if self.bad_nodes.is_avoided(node.profile):
+            return
         if self.phase is JobPhase.CONFIRMING:
             self.phase = JobPhase.MEETING
         elif self.phase is JobPhase.RUNNING and not (attempt.is_disturbed or attempt.reports):
@@ -103,9 +116,10 @@ class JobState:
             self.nodes[node_id].is_admitted = True
         max_restarts = max(profile.max_restarts for profile in members.values())
         number = self.attempt.id + 1 if self.attempt else 0
-        self.attempt = AttemptState(
-            number, members, self._counts._replace(max_restarts=max_restarts)
-        )
+        counts = self._counts._replace(max_restarts=max_restarts)
+        others = (node.profile for node in self.candidates() if node.profile.id not in members)
+        left_out = [profile.host for profile in others if self.bad_nodes.is_avoided(profile)]
+        self.attempt = AttemptState(number, members, counts, left_out)
         self.phase = JobPhase.CONFIRMING
 
     def _confirm(self, event: events.Confirmed) -> None:
@@ -116,6 +130,7 @@ class JobState:
         if attempt.has_begun:
             self.phase = JobPhase.RUNNING
             self.run_id = self.run_id or next(iter(attempt.members.values())).run_id
+            self.began = self.began or event.time
 
     def _note_ending(self, event: events.Failing | events.Ended) -> None:
         attempt = self.running_attempt()
@@ -145,9 +160,12 @@ class JobState:
         if why:
             text += f": {why.removesuffix('.')}"
             self.given_up.add(profile.number)
+        if node.is_signalled:
+            self.bad_nodes.forgive(profile)  # whoever starts it again may have repaired it
         if attempt := self.running_attempt():
             if attempt.is_running(profile.id):
-                attempt.missing[profile.id] = node_failure(Reason.FAILURE, text)
+                ranks = attempt.ranks_of([profile.id])
+                attempt.missing[profile.id] = node_failure(Reason.FAILURE, text, ranks=ranks)
             elif profile.id in attempt.leavers and profile.id not in attempt.finished:
                 attempt.has_leaver_gone = True
         if profile.serves_store or (self._is_needed(node) and not profile.can_be_replaced):
@@ -186,7 +204,11 @@ class JobState:
         attempt = self.running_attempt()
         if attempt is None or not attempt.has_ended:
             return
-        attempt.verdict = attempt.decide(self.why_closed)
+        verdict = attempt.decide(self.why_closed)
+        at_fault = attempt.node_at_fault(verdict.cause)
+        self.bad_nodes.note_attempt(attempt, at_fault)
+        is_node_bad = at_fault is not None and self.bad_nodes.is_bad(at_fault)
+        attempt.verdict = replace(verdict, is_node_bad=is_node_bad)
         if attempt.verdict.next_counts:
             self._counts = attempt.verdict.next_counts
             self.phase = JobPhase.MEETING

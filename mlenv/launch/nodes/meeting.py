@@ -75,21 +75,26 @@ class Meeting:
             return None
         if self._last_call_ends is None:
             self._last_call_ends = time.monotonic() + self._placement.last_call
-        is_due = (
-            len(members) == self._placement.max_nodes or time.monotonic() > self._last_call_ends
-        )
+        # A bad node counts here, since no other is expected in its place.
+        have_all_come = len(self._available(state)) >= self._placement.max_nodes
+        is_due = have_all_come or time.monotonic() > self._last_call_ends
         if state.phase is JobPhase.MEETING and is_due:
             return events.Proposed([profile.id for profile in members])
         return None
 
     def choose_members(self, state: JobState) -> list[NodeProfile]:
         """Return the nodes that an attempt would have now, in the order of their ranks."""
-        profiles = [node.profile for node in state.candidates()]
-        if not self._placement.is_c10d:
-            profiles = _first_of_each_number(profiles)
+        available = self._available(state)
         # The store's node always takes part: the job cannot go on without it anyway.
-        profiles.sort(key=lambda each: not each.serves_store)
-        return _in_rank_order(profiles[: self._placement.max_nodes])
+        available.sort(key=lambda each: not each.serves_store)
+        good = [each for each in available if not state.bad_nodes.is_avoided(each)]
+        bad = [each for each in available if state.bad_nodes.is_avoided(each)]
+        lacking = max(0, self._placement.min_nodes - len(good))
+        return _in_rank_order(good[: self._placement.max_nodes] + bad[:lacking])
+
+    def _available(self, state: JobState) -> list[NodeProfile]:
+        profiles = [node.profile for node in state.candidates()]
+        return profiles if self._placement.is_c10d else _first_of_each_number(profiles)
 
     def what_is_lacking(self, state: JobState) -> str:
         """Return a sentence on why no attempt with this node has begun."""

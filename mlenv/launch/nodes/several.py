@@ -10,15 +10,15 @@ import threading
 import time
 from collections.abc import Iterator
 
-from mlenv.core.fields import is_loopback
 from mlenv.core.threads import say, start_thread
 from mlenv.core.waiting import poll
 from mlenv.errors import ConfigError, MlenvError, RendezvousError, warn
 from mlenv.launch.attempts import (
+    Attempt,
     Interrupted,
+    JobOver,
     NodeReport,
     RankControls,
-    RestartCounts,
     Verdict,
     judge,
     main_cause,
@@ -34,12 +34,12 @@ from mlenv.launch.nodes.meeting import Meeting
 from mlenv.launch.nodes.node_store import NodeStore
 from mlenv.launch.nodes.one_job import NodeCommand
 from mlenv.launch.nodes.participant import Participant
+from mlenv.launch.nodes.ranks_network import RanksNetwork
 from mlenv.launch.placement import Several
-from mlenv.launch.ports import reserve_port
 from mlenv.launch.processes import system
 from mlenv.launch.processes.failure import Reason
-from mlenv.launch.processes.layout import Layout, new_run_id
-from mlenv.rendezvous.network import TIME_TO_TRY_HOST, InterfaceTrial, is_cut_off
+from mlenv.launch.processes.layout import new_run_id
+from mlenv.launch.processes.output import launcher_line
 
 _TICK = 0.02
 _WATCH_INTERVAL = 0.1
@@ -66,18 +66,17 @@ class SeveralNodes:
         self._command = command
         self._signals = signals
         self._ranks = ranks
-        self._budget = max_restarts
+        self._max_restarts = max_restarts
         self._exit_barrier_timeout = exit_barrier_timeout
 
         self._id = os.urandom(6).hex()
-        self._trial = InterfaceTrial()
-        self._is_cut_off_from: dict[str, bool] = {}  # each node is tried once
+        self._network = RanksNetwork(self._id, placement.host)
         self._probe_listener: socket.socket | None = None
-        self._master_port = contextlib.ExitStack()
         self._confirmed: AttemptState | None = None
         self._has_run = False
         self._refusal = ""
         self._has_store_failed = False
+        self._has_stopped_waiting = False
 
         self._store = NodeStore(placement)
         self._meeting = Meeting(placement, command)
@@ -90,7 +89,7 @@ class SeveralNodes:
         place = self._placement
         store = self._store
         host = socket.gethostname()
-        probe_address = store.address or self._trial.place[0]  # a file gives no route
+        probe_address = store.address or self._network.trial.place[0]  # a file gives no route
         self._probe_listener = self._probe_listener or listen_for_probes(probe_address)
         return NodeProfile(
             id=self._id,
@@ -102,11 +101,11 @@ class SeveralNodes:
             master_addr=self._address_as_master(),
             probe_address=probe_address,
             probe_port=self._probe_listener.getsockname()[1] if self._probe_listener else 0,
-            trial_address=self._trial.place[0],
-            trial_port=self._trial.place[1],
+            trial_address=self._network.trial.place[0],
+            trial_port=self._network.trial.place[1],
             min_nodes=place.min_nodes,
             max_nodes=place.max_nodes,
-            max_restarts=self._budget,
+            max_restarts=self._max_restarts,
             can_be_replaced=place.can_replace_a_node,
             given_id=place.run_id or "",
             run_id=place.run_id or new_run_id(),
@@ -150,28 +149,32 @@ class SeveralNodes:
 
     # Meeting
 
-    def meet(self) -> tuple[Layout, RestartCounts]:
+    def meet(self) -> Attempt:
         self._participant.may_join = True
         try:
-            self._attempt = self._wait_for_attempt()
+            attempt = self._wait_for_attempt()
         except RendezvousError as error:
             if self._has_run or self._participant.state.why_closed:
                 raise
             raise RendezvousError(f"{error}\n{self._placement.explanation}".strip()) from None
-        layout = self._layout()
+        state = self._participant.state
+        layout = self._network.layout(attempt, state.run_id)
         number = layout.node_rank
         place = self._placement
         if place.number not in (None, number) and not (place.is_elastic or self._has_run):
             warn(f"this is node {number}, not {place.number}: the numbers given are not unique.")
+        self._attempt = attempt
         self._has_run = True
-        return layout, self._attempt.counts
+        hosts = [member.host for member in attempt.members.values()]
+        return Attempt(layout, attempt.counts, hosts, state.began, attempt.left_out)
 
     def _wait_for_attempt(self) -> AttemptState:
-        place = self._placement
+        """Confirm each proposal that has this node in it, until one of them begins."""
         ticks = self._ticks()
+        waiting_since = 0.0  # a spare's time does not run while the job does
         has_said = False
         while True:
-            waited = next(ticks)
+            now = next(ticks)
             if self._signals.ending:
                 raise Interrupted
             with self._participant.lock:
@@ -180,13 +183,27 @@ class SeveralNodes:
                 if attempt and attempt.has_begun:
                     self._participant.may_join = False
                     return attempt
-                self._check_hope(state, waited)
+                others = state.attempt_without(self._id)
+                if others is None:
+                    self._check_hope(state, now - waiting_since)
+                elif others.verdict:
+                    raise JobOver(others.verdict)
+                else:
+                    waiting_since = now
+                # A newcomer for which the ranks are being ended is no spare.
+                is_spare = others is not None and not others.is_disturbed
             if attempt and attempt is not self._confirmed:
-                self._confirm(attempt)
-            if waited > _TIME_IN_SILENCE and not has_said:
+                self._confirmed = attempt
+                self._participant.post(self._network.prepare(attempt))
+            if not has_said and (is_spare or now - waiting_since > _TIME_IN_SILENCE):
                 has_said = True
-                notice = f"waiting for the other nodes at {place.where}. {place.explanation}"
-                say(f"mlenv run: {notice}".strip())
+                say(launcher_line(self._what_is_awaited(is_spare)))
+
+    def _what_is_awaited(self, is_spare: bool) -> str:
+        place = self._placement
+        if is_spare:
+            return f"the job runs without {socket.gethostname()}, which waits as a spare."
+        return f"waiting for the other nodes at {place.where}. {place.explanation}".strip()
 
     def _is_member_of_live_attempt(self, state: JobState) -> bool:
         is_live = state.phase in (JobPhase.CONFIRMING, JobPhase.RUNNING)
@@ -223,42 +240,6 @@ class SeveralNodes:
         has_enough = len(self._meeting.choose_members(state)) >= self._placement.min_nodes
         is_in_time = overtime < self._placement.last_call + self._placement.read_timeout
         return has_enough and is_in_time and state.phase is not JobPhase.RUNNING
-
-    def _confirm(self, attempt: AttemptState) -> None:
-        """Each attempt has a new port, so a node that was frozen cannot get into a later one."""
-        self._confirmed = attempt
-        members = list(attempt.members.values())
-        number = list(attempt.members).index(self._id)
-        earlier = self._master_port
-        self._master_port = contextlib.ExitStack()
-        with earlier:  # held until now, so that the new port is another
-            port = self._master_port.enter_context(reserve_port(0)) if number == 0 else 0
-
-        neighbour = members[(number + 1) % len(members)]
-        if _spans_machines(attempt) and neighbour.id not in self._is_cut_off_from:
-            self._is_cut_off_from[neighbour.id] = is_cut_off(
-                neighbour.trial_address, neighbour.trial_port, TIME_TO_TRY_HOST
-            )
-        has_failed = self._is_cut_off_from.get(neighbour.id, False)
-        self._participant.post(events.Confirmed(self._id, attempt.id, port, has_failed))
-
-    def _layout(self) -> Layout:
-        attempt = self._attempt
-        members = list(attempt.members.values())
-        return Layout(
-            sizes=[member.ranks for member in members],
-            node_rank=list(attempt.members).index(self._id),
-            master_addr=members[0].master_addr or self._placement.host,
-            master_port=attempt.confirmed[members[0].id].master_port,
-            run_id=self._participant.state.run_id,
-            interface=self._interface() if _spans_machines(attempt) else None,
-        )
-
-    def _interface(self) -> str | None:
-        attempt = self._attempt
-        peer = min(m.address for m in attempt.members.values() if not is_loopback(m.address))
-        has_failed = any(each.is_cut_off for each in attempt.confirmed.values())
-        return self._trial.interface(self._store.address, peer, has_failed=has_failed)
 
     # Running
 
@@ -306,7 +287,7 @@ class SeveralNodes:
                 if attempt.verdict:
                     return attempt.verdict
                 if len(self._signals.ending) > earlier_signals:
-                    return Verdict(attempt.cause() or report.cause)
+                    return attempt.completed(Verdict(attempt.cause() or report.cause))
                 if waited > self._patience() and not attempt.is_running(self._id):
                     return self._verdict_without_waiting()
 
@@ -318,6 +299,7 @@ class SeveralNodes:
         return self._exit_barrier_timeout
 
     def _verdict_without_waiting(self) -> Verdict:
+        self._has_stopped_waiting = True
         attempt = self._attempt
         running = attempt.running()
         waited = f"waited {self._patience():g} s for {attempt.name(running)}"
@@ -327,7 +309,8 @@ class SeveralNodes:
         cause = attempt.cause()
         if cause is None and set(running) <= set(self._participant.silent_members):
             cause = attempt.loss_of(running)
-        return Verdict(cause, remark=f"{waited}. To wait longer, raise --exit-barrier-timeout.")
+        remark = f"{waited}. To wait longer, raise --exit-barrier-timeout."
+        return attempt.completed(Verdict(cause, remark=remark))
 
     def _verdict_without_store(self, report: NodeReport, why: str) -> Verdict:
         """Judge by what this node knows. No other can be heard, and nothing can restart."""
@@ -339,7 +322,20 @@ class SeveralNodes:
                 causes.append(attempt.loss_of([server]))
         if report.was_cut_short and not causes:
             causes.append(node_failure(Reason.CONSEQUENCE, "the ranks were ended for another node"))
-        return judge(attempt.change or main_cause(causes), attempt.counts, why)
+        return attempt.completed(judge(attempt.change or main_cause(causes), attempt.counts, why))
+
+    # The record
+
+    def keeps_record(self) -> bool:
+        with self._participant.lock:
+            if self._participant.state.attempt_without(self._id):
+                return False  # the job has gone on without this node
+            return self._attempt.record_keeper() == self._id
+
+    def speaks_for_itself(self) -> bool:
+        """Under srun or mpirun all nodes' lines go to one place. Otherwise each has its own log."""
+        is_on_its_own = self._has_store_failed or self._has_stopped_waiting
+        return is_on_its_own or not self._placement.is_started_together
 
     # Leaving
 
@@ -362,8 +358,3 @@ class SeveralNodes:
 
     def _is_last(self) -> bool:
         return not self._participant.state.nodes or self._participant.error is not None
-
-
-def _spans_machines(attempt: AttemptState) -> bool:
-    addresses = {member.address for member in attempt.members.values()}
-    return len(addresses) > 1 and not all(map(is_loopback, addresses))

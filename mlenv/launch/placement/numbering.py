@@ -88,7 +88,14 @@ def find_numbering(flags: Flags, outer: Source | None) -> Numbering | None:
 
     _check_count_against_starter(claims)
     if claims.is_c10d and not (claims.number or claims.starters_rank):
-        return _unnumbered(claims)
+        return Numbering(
+            number=None,
+            nodes=claims.nodes,
+            is_c10d=True,
+            starter=claims.starter,
+            is_from_starter=False,
+            explanation="",
+        )
     return _numbered(claims)
 
 
@@ -160,15 +167,6 @@ def _check_count_against_starter(claims: _Claims) -> None:
             f"{claims.count} is at odds with {size}. Start mlenv run once on each node, as with "
             "srun --ntasks-per-node=1, or give each its --node-rank."
         )
-
-
-def _unnumbered(claims: _Claims) -> Numbering:
-    explanation = ""
-    if claims.count:
-        explanation = (
-            f"If more nodes have come than {claims.count} allows, this one may have no place."
-        )
-    return Numbering(None, claims.nodes, claims.is_c10d, claims.starter, False, explanation)
 
 
 def _numbered(claims: _Claims) -> Numbering | None:

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=10**9, help="or until the file `enough` exists")
 parser.add_argument("--stop-on", default="SIGUSR1,SIGTERM")
 parser.add_argument("--shard", type=float, default=0, help="the last rank's seconds at the end")
+parser.add_argument("--bad-host", help="its ranks raise after a few steps of each attempt")
 options = parser.parse_args()
 env.stop_on(*(getattr(signal, name) for name in options.stop_on.split(",")))
 checkpoint = Path("checkpoint")
@@ -34,10 +36,13 @@ def save(step):
 
 def train():
     step = env.broadcast(int(checkpoint.read_text()) if checkpoint.exists() else 0)
+    first_step = step
     note("training", step=step)
     while step < options.steps and not env.all_reduce(int(os.path.exists("enough")), "sum"):
         if env.should_stop(step):
             return "stopped", step
+        if socket.gethostname() == options.bad_host and step == first_step + 3:
+            raise RuntimeError("uncorrectable ECC error")
         time.sleep(0.05)
         step += 1
         if step % 5 == 0:
