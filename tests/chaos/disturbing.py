@@ -4,6 +4,7 @@ import contextlib
 import heapq
 import itertools
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -18,6 +19,7 @@ from mlenv.launch.processes.system import has_handler
 # The ranks keep their own long timeouts, so that a wait for one of those shows as a hang.
 SETTINGS = "keep_alive_interval=1,keep_alive_max_attempt=2,last_call_timeout=1,join_timeout=8"
 FLAGS = f"--rdzv-endpoint={HOSTS[0]}:29400 --rdzv-conf={SETTINGS} --shutdown-timeout=8"
+FLAGS += " --log-dir=logs"
 
 
 def own_processes():
@@ -57,6 +59,11 @@ class Launcher:
         """Tell whether the other nodes know how its last ranks have ended."""
         since_ranks_began = self.process.output.rpartition("this node runs its ranks")[2]
         return "have ended: " in since_ranks_began.partition("ranks to end")[2]
+
+    def has_ended_without_ranks(self):
+        """Tell whether it was waiting for an attempt when it left, as a spare does."""
+        stages = re.findall(r"this node (waits for an attempt|runs its ranks)", self.process.output)
+        return stages[-1:] == ["waits for an attempt"]
 
     def pids(self, to_all):
         while to_all and is_running(self.pid):

@@ -6,16 +6,28 @@ from typing import NamedTuple
 HOSTS = ("node01", "node02", "node03")  # the first serves the nodes' store
 SECONDS_A_STEP = 0.05
 
-# The flags, and how many nodes are started at first.
+
+class Job(NamedTuple):
+    weight: int
+    flags: str
+    min_nodes: int
+    first_nodes: int  # how many are started at first
+    has_bad_node: bool = False
+    extra_steps: int = 0
+
+
+_SPARE = "--nnodes=2 --rdzv-backend=c10d --max-restarts=9"
+_PAST_JOIN_TIMEOUT = 160  # steps, which a spare must outwait
 JOBS = {
-    "any number": ("--nnodes=1:3 --max-restarts=9", 2),
-    "two or three": ("--nnodes=2:3 --max-restarts=9", 3),
-    "range without restarts": ("--nnodes=1:3", 2),
-    "two and a spare": ("--nnodes=2 --rdzv-backend=c10d --max-restarts=9", 3),
-    "numbered": ("--nnodes=3 --node-rank={number} --max-restarts=9", 3),
-    "numbered without restarts": ("--nnodes=2 --node-rank={number}", 2),
+    "any number": Job(5, "--nnodes=1:3 --max-restarts=9", 1, 2),
+    "two or three": Job(3, "--nnodes=2:3 --max-restarts=9", 2, 3),
+    "range without restarts": Job(1, "--nnodes=1:3", 1, 2),
+    "two and a spare": Job(2, _SPARE, 2, 3, extra_steps=_PAST_JOIN_TIMEOUT),
+    "a bad node": Job(3, "--nnodes=2:3 --max-restarts=9", 2, 3, has_bad_node=True),
+    "a bad node and a spare": Job(2, _SPARE, 2, 3, has_bad_node=True),
+    "numbered": Job(2, "--nnodes=3 --node-rank={number} --max-restarts=9", 3, 3),
+    "numbered without restarts": Job(1, "--nnodes=2 --node-rank={number}", 2, 2),
 }
-JOB_WEIGHTS = (6, 3, 1, 1, 2, 1)
 ACTIONS = {"join": 5, "leave": 3, "kill": 3, "kill a rank": 2, "stop": 3, "warn": 1}
 
 
@@ -37,19 +49,24 @@ class Scenario(NamedTuple):
 
 def draw(seed):
     chance = random.Random(seed)
-    (job,) = chance.choices(list(JOBS), JOB_WEIGHTS)
-    flags, first_nodes = JOBS[job]
-    hosts = HOSTS[:first_nodes] if job.startswith("numbered") else HOSTS
-    steps = chance.randint(20, 80)
+    (kind,) = chance.choices(list(JOBS), [job.weight for job in JOBS.values()])
+    job = JOBS[kind]
+    hosts = HOSTS[: job.first_nodes] if kind.startswith("numbered") else HOSTS
+    steps = chance.randint(20, 80) + job.extra_steps
     arguments = [
         f"--steps={steps}",
         f"--stop-on={chance.choice(['SIGUSR1,SIGTERM', 'SIGUSR1,SIGTERM', 'SIGUSR1'])}",
         f"--shard={chance.choice([0, 0, 1, 3])}",
     ]
+    if job.has_bad_node:
+        arguments.append(f"--bad-host={chance.choice(HOSTS[1:])}")
 
     actions = [Action(0, "join", HOSTS[0])]
-    actions += [Action(chance.uniform(0, 0.5), "join", host) for host in hosts[1:first_nodes]]
+    for host in hosts[1 : job.first_nodes]:
+        actions.append(Action(chance.uniform(0, 0.5), "join", host))
     span = 4 + steps * SECONDS_A_STEP  # from the first meeting to about the job's end
+    if job.has_bad_node:
+        span += 6  # for its two attempts
     for name in chance.choices(list(ACTIONS), list(ACTIONS.values()), k=chance.randint(2, 6)):
         # The store's node is not started again, which would begin another job.
         spares_store = name == "join" or (name in ("leave", "kill") and chance.random() < 0.85)
@@ -59,4 +76,4 @@ def draw(seed):
         if name == "kill" and host != HOSTS[0] and chance.random() < 0.6:
             actions.append(Action(when + chance.uniform(0.2, 3), "join", host))
     ranks = {host: chance.choice([1, 1, 2]) for host in hosts}
-    return Scenario(job, flags, ranks, arguments, sorted(actions))
+    return Scenario(kind, job.flags, ranks, arguments, sorted(actions))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 from chaos.disturbing import Disturber, own_processes, send
-from chaos.scenario import draw
-from launch.journal import notes, whole_attempts
+from chaos.scenario import HOSTS, JOBS, draw
+from launch.journal import events, notes, said, whole_attempts
 from support import eventually
 
 SEEDS = range(*map(int, os.environ.get("CHAOS_SEEDS", "0:3").split(":")))
@@ -31,6 +31,9 @@ def test_a_disturbed_job(cluster, seed):
     no_rank_runs_twice()
     no_finished_job_runs_again(disturber.attempts_with_a_kill)
     status_0_means_finished_or_stopped_on_request(launchers)
+    the_record_is_whole_and_comes_once(launchers)
+    a_bad_node_is_used_only_if_it_is_needed(JOBS[scenario.job].min_nodes, launchers)
+    a_spare_waits_for_the_end(launchers)
     if scenario.job == "any number":
         the_job_goes_on_while_its_first_node_does(launchers)
 
@@ -61,13 +64,56 @@ def status_0_means_finished_or_stopped_on_request(launchers):
     for launcher in launchers:
         if launcher.process.wait() != 0:
             continue
+        endings = ("finished", "stopped") if was_warned else ("finished",)
+        if launcher.has_ended_without_ranks():
+            assert max(whole_attempts("started")) in whole_attempts(*endings), launcher.name
+            continue
         own = [note for note in notes("started") if note["node"] == launcher.name]
         last = own[-1]["attempt"]
         pids = {note["pid"] for note in own if note["attempt"] == last}
         assert pids <= {note["pid"] for note in notes("stopped", "finished")}, launcher.name
         if "leave" not in launcher.suffered:
-            endings = ("finished", "stopped") if was_warned else ("finished",)
             assert last in whole_attempts(*endings), launcher.name
+
+
+def the_record_is_whole_and_comes_once(launchers):
+    first = launchers[0]
+    recorded = [event["attempt"] for event in events("attempt_started")]
+    assert recorded == sorted(set(recorded))
+    lines = said(*(launcher.process for launcher in launchers))
+    restarts = [line.partition(":")[0] for line in lines if line.startswith("restart ")]
+    assert len(restarts) == len(set(restarts))
+    if "kill" in first.suffered or not recorded:
+        return
+    if "leave" not in first.suffered:  # or it may have gone just before its own ranks began
+        assert set(recorded) >= {note["attempt"] + 1 for note in notes("started")}
+    (end,) = events("job_ended")
+    assert end == events()[-1] and end["status"] == first.process.wait()
+    if end["result"] == "finished":
+        assert end["attempt"] - 1 in whole_attempts("finished")
+
+
+def a_bad_node_is_used_only_if_it_is_needed(min_nodes, launchers):
+    may_be_repaired = {launcher.host for launcher in launchers if "leave" in launcher.suffered}
+    at_fault = {
+        event["attempt"]: event.get("host")
+        for event in events("attempt_ended")
+        if event.get("kind") in ("failure", "stall", "lost_node")
+    }
+    for event in events("attempt_started"):
+        host = at_fault.get(event["attempt"] - 1)
+        is_bad = host in HOSTS[1:] and host == at_fault.get(event["attempt"] - 2)
+        if is_bad and host not in may_be_repaired:
+            assert host not in event["hosts"] or len(event["hosts"]) == min_nodes
+
+
+def a_spare_waits_for_the_end(launchers):
+    ends = events("job_ended")
+    if not ends or ends[0]["result"] != "finished" or launchers[0].suffered:
+        return
+    for launcher in launchers:
+        if "waits as a spare" in launcher.process.output and not launcher.suffered:
+            assert launcher.process.wait() == 0, launcher.name
 
 
 def the_job_goes_on_while_its_first_node_does(launchers):
@@ -82,6 +128,7 @@ def tell_story(scenario, disturber):
     print(scenario.job, scenario.ranks, scenario.arguments, *disturber.diary, sep="\n")
     statuses = {each.name: each.process.popen.poll() for each in disturber.launchers}
     print(f"RESULT {scenario.job}: attempts {whole_attempts('started')}, statuses {statuses}")
+    print(*events(), sep="\n")
     print(Path("journal").read_text() if Path("journal").exists() else "no rank has started")
     for launcher in disturber.launchers:
         print(f"--- {launcher.name}\n{launcher.process.output}")
