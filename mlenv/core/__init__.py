@@ -1,3 +1,3 @@
-"""What every layer shares: fields, values, parsers, wording and threads."""
+"""What every layer shares: fields, values, parsers, wording, threads, waits and the log."""
 
 RELEASE = "0.4.0"

@@ -25,8 +25,9 @@ def _number_between(text: str, lowest: int, highest: int = _LARGEST_INT) -> int:
     if is_digits(text) and lowest <= int(text) <= highest:
         return int(text)
     problem = "is out of range" if is_digits(text.removeprefix("-")) else "is not a whole number"
-    limit = "up" if highest == _LARGEST_INT and not is_digits(text) else f"to {highest}"
-    raise ValueError(f"{problem}. Use a number from {lowest} {limit}")
+    if highest == _LARGEST_INT and not is_digits(text):
+        raise ValueError(f"{problem}. Use a number from {lowest} up")
+    raise ValueError(f"{problem}. Use a number from {lowest} to {highest}")
 
 
 def parse_index(text: str) -> int:
@@ -38,23 +39,28 @@ def parse_count(text: str) -> int:
 
 
 def parse_switch(text: str) -> bool:
-    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise ValueError("is not a switch. Use 1, true, yes or on, or 0, false, no or off")
-    return text.lower() in ("1", "true", "yes", "on")
+    if text.lower() in ("1", "true", "yes", "on"):
+        return True
+    if text.lower() in ("0", "false", "no", "off"):
+        return False
+    raise ValueError("is not a switch. Use 1, true, yes or on, or 0, false, no or off")
 
 
 def parse_seconds(text: str) -> float:
     try:
-        if 0 < float(text) < float("inf"):
-            return min(float(text), LONGEST_WAIT)
+        seconds = float(text)
     except ValueError:
-        pass
-    raise ValueError("is not a time. Use a positive number of seconds")
+        seconds = 0
+    if not 0 < seconds < float("inf"):
+        raise ValueError("is not a time. Use a positive number of seconds")
+    return min(seconds, LONGEST_WAIT)
 
 
 def parse_seconds_or_zero(text: str) -> float:
-    is_zero = set(text.replace(".", "", 1)) == {"0"}
-    return 0.0 if is_zero else parse_seconds(text)
+    digits = text.replace(".", "", 1)
+    if set(digits) == {"0"}:
+        return 0.0
+    return parse_seconds(text)
 
 
 def parse_port(text: str) -> int:
@@ -70,22 +76,27 @@ def _is_name(text: str) -> bool:
     return bool(text) and all(character.isalnum() or character in ".-_" for character in text)
 
 
+def _is_ipv6(text: str) -> bool:
+    if ":" not in text or "/" in text:
+        return False
+    import ipaddress
+
+    try:
+        interface = ipaddress.IPv6Address(text).scope_id
+    except ValueError:
+        return False
+    # `ipaddress` takes any text for the interface, a second address included.
+    return interface is None or _is_name(interface)
+
+
 def parse_host(text: str) -> str:
     """Return a host name or an address; an IPv6 address loses its brackets."""
-    if text.count(":") > 1 and "/" not in text:
-        import ipaddress
-
-        address = text[1:-1] if text[0] + text[-1] == "[]" else text
-        try:
-            ipaddress.IPv6Address(address)
-        except ValueError:
-            pass
-        else:
-            # `ipaddress` takes any text for the interface, a second address included.
-            if _is_name(address.partition("%")[2] or "none"):
-                return address
-    elif _is_name(text):
+    if _is_name(text):
         return text
+    has_brackets = text.startswith("[") and text.endswith("]")
+    address = text[1:-1] if has_brackets else text
+    if _is_ipv6(address):
+        return address
     raise ValueError(
         "is not a host. Use one host name or IP address, such as node01, 10.0.0.1 or ::1, "
         "with no scheme; the port goes in MASTER_PORT"
@@ -93,7 +104,9 @@ def parse_host(text: str) -> str:
 
 
 def split_tcp_url(url: str) -> tuple[str, int]:
-    host, _, port = url.removeprefix("tcp://").partition("?")[0].rstrip("/").rpartition(":")
+    """Return the host and the port of `tcp://HOST:PORT`."""
+    address, _, _query = url.removeprefix("tcp://").partition("?")
+    host, _, port = address.rstrip("/").rpartition(":")
     try:
         return parse_host(host), parse_port(port)
     except ValueError:
@@ -101,13 +114,14 @@ def split_tcp_url(url: str) -> tuple[str, int]:
 
 
 def parse_init_method(text: str) -> str:
+    """Accept any scheme, since a program can register its own with torch."""
     scheme, separator, rest = text.partition("://")
-    if not (separator and scheme[:1].isalpha() and text.isprintable() and " " not in scheme) or (
-        scheme == "file" and not rest
-    ):
+    has_scheme = bool(separator) and scheme[:1].isalpha() and " " not in scheme
+    lacks_path = scheme == "file" and not rest
+    if not has_scheme or lacks_path or not text.isprintable():
         raise ValueError("is not an init method. Use env://, tcp://HOST:PORT or file:///PATH")
     if scheme == "tcp":
-        split_tcp_url(text)
+        split_tcp_url(text)  # which raises if it is malformed
     return text
 
 
@@ -124,7 +138,16 @@ T = TypeVar("T")
 
 
 class Field(Generic[T]):
-    """Something that has a value of type `T`, and the variable that holds it as text."""
+    """Something that has a value of type `T`, and the variable that holds it as text.
+
+    Attributes:
+        name: as in the getter and in `Topology`.
+        variable: the environment variable.
+        parse: turns the variable's text into the value.
+        default: the value for a lone process; `...` if there is none.
+        if_unset: how the error goes on if there is neither a value nor a default.
+        secret: whether the value must never be shown.
+    """
 
     def __init__(
         self,
@@ -139,8 +162,8 @@ class Field(Generic[T]):
         self.name: Final = name
         self.variable: Final = variable
         self.parse: Final = parse
-        self.default: Final = default  # `...` if there is none
-        self.if_unset: Final = if_unset  # what the error then says
+        self.default: Final = default
+        self.if_unset: Final = if_unset
         self.secret: Final = secret
 
     def not_set(self) -> NotSetError:
@@ -153,6 +176,7 @@ class Field(Generic[T]):
 # For tables and loops over fields of several types. No getter's value passes through one.
 AnyField = Field[Any]
 
+# The standard variables, as torch and torchrun know them.
 RANK = Field("rank", "RANK", parse_index, default=0)
 LOCAL_RANK = Field("local_rank", "LOCAL_RANK", parse_index, default=0)
 WORLD_SIZE = Field("world_size", "WORLD_SIZE", parse_count, default=1)
@@ -183,6 +207,7 @@ NUM_NODES = Field("num_nodes", "NUM_NODES", parse_count, default=1)
 JOB_ID: Field[str] = Field("job_id", "JOB_ID", str)
 RESTART_COUNT = Field("restart_count", "RESTART_COUNT", parse_index)
 
+# The settings of mlenv itself.
 LAUNCHER = Field("launcher", "MLENV_LAUNCHER", str.lower)
 DOTENV: Field[str] = Field("dotenv", "MLENV_DOTENV", str)
 RENDEZVOUS_TIMEOUT = Field("rendezvous_timeout", "MLENV_RENDEZVOUS_TIMEOUT", parse_seconds)
@@ -192,12 +217,14 @@ STALL_LIMIT = Field("stall_limit", "MLENV_STALL_LIMIT", parse_seconds_or_zero)
 PROGRESS_LIMIT = Field("progress_limit", "MLENV_PROGRESS_LIMIT", parse_seconds_or_zero)
 WATCH = Field("watch", "MLENV_WATCH", parse_switch, default=True)
 
+# Groups of fields
 WORLD = (RANK, WORLD_SIZE)
 LOCAL = (LOCAL_RANK, LOCAL_WORLD_SIZE)
 NODE = (NODE_RANK, NUM_NODES)
-NUMBERS = (RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, *NODE)
-ENDPOINT: tuple[AnyField, ...] = (MASTER_ADDR, MASTER_PORT, INIT_METHOD)
-STANDARD: tuple[AnyField, ...] = (RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE, *ENDPOINT)
+IDENTITY = (RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE)  # who the process is
+NUMBERS = (*IDENTITY, *NODE)
+ENDPOINT: tuple[AnyField, ...] = (MASTER_ADDR, MASTER_PORT, INIT_METHOD)  # where the ranks meet
+STANDARD: tuple[AnyField, ...] = (*IDENTITY, *ENDPOINT)  # each has a setter
 TOPOLOGY: tuple[AnyField, ...] = (*STANDARD, *NODE)
 JOB: tuple[AnyField, ...] = (JOB_ID, RESTART_COUNT)
 SETTINGS: tuple[AnyField, ...] = (

@@ -12,11 +12,18 @@ from mlenv.core.values import Environment
 if TYPE_CHECKING:
     import socket
 
+_STATE_COLUMN = 0
+_PARENT_COLUMN = 1
+
 
 def environment() -> Environment:
     """Return a copy of `os.environ`, with the facts that launchers go by."""
     # Not `dict(os.environ)`, which fails if another thread deletes a variable meanwhile.
-    texts = {name: text for name in list(os.environ) if (text := os.environ.get(name)) is not None}
+    texts = {}
+    for name in list(os.environ):
+        text = os.environ.get(name)
+        if text is not None:
+            texts[name] = text
     hostname = os.uname().nodename if hasattr(os, "uname") else None
     return Environment(texts, hostname=hostname, peer_pid=_peer_pid)
 
@@ -35,6 +42,7 @@ def working_directory() -> str | None:
 
 
 def after_fork(in_child: Callable[[], object]) -> None:
+    """Have each forked child call `in_child`. Windows has no fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=in_child)
 
@@ -49,24 +57,33 @@ def read_proc(path: str) -> str:
 
 
 def _stat(task: int | str, column: int) -> str:
-    columns = read_proc(f"{task}/stat").rpartition(")")[2].split()  # the name before is any text
+    """Return a column of the task's `stat` file, counted from after its name, which is any text."""
+    _, _, after_name = read_proc(f"{task}/stat").rpartition(")")
+    columns = after_name.split()
     return columns[column] if column < len(columns) else ""
 
 
 def task_state(task: int | str) -> str:
     """Return the letter that Linux has for a process or thread, such as S for asleep."""
-    return _stat(task, 0)
+    return _stat(task, _STATE_COLUMN)
 
 
 def loaded_library(prefix: str, *, or_by_ancestor: bool = False) -> str | None:
     """Return the path of a shared library that this process has loaded, by its name's start."""
-    pid = "self"
-    while pid not in ("", "0"):
-        for line in filter(None, read_proc(f"{pid}/maps").split("\n")):
-            if os.path.basename(path := line.split(maxsplit=5)[-1]).startswith(prefix):
-                return path
-        pid = _stat(pid, 1) if or_by_ancestor else ""
-    return None
+    path = _library_of("self", prefix)
+    if path is not None or not or_by_ancestor:
+        return path
+    ancestor = _stat("self", _PARENT_COLUMN)
+    while path is None and ancestor not in ("", "0"):
+        path = _library_of(ancestor, prefix)
+        ancestor = _stat(ancestor, _PARENT_COLUMN)
+    return path
+
+
+def _library_of(pid: str, prefix: str) -> str | None:
+    lines = read_proc(f"{pid}/maps").split("\n")
+    paths = (line.split(maxsplit=5)[-1] for line in lines if line)
+    return next((path for path in paths if os.path.basename(path).startswith(prefix)), None)
 
 
 @contextlib.contextmanager
@@ -95,6 +112,7 @@ def peer_of(connection: socket.socket) -> tuple[int, int]:
 def _peer_pid(descriptor: str) -> int | None:
     try:
         with borrowed_socket(int(descriptor)) as connection:
-            return peer_of(connection)[0]
+            pid, _ = peer_of(connection)
+            return pid
     except (OSError, ValueError, OverflowError, AttributeError):
         return None

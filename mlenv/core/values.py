@@ -12,6 +12,7 @@ from mlenv.core.fields import LOCAL_RANK, AnyField, Field, T
 from mlenv.errors import ConfigError
 
 HIDDEN = "***"
+_LONGEST_SHOWN = 200
 
 
 def without_other_keys(text: str) -> str:
@@ -21,11 +22,21 @@ def without_other_keys(text: str) -> str:
     """
     start, line_break, _ = text.partition("\n")
     start, equals, rest = start.partition("=")
-    return f"{start}{equals}{HIDDEN}" if line_break or rest.strip("=") else text
+    if line_break or rest.strip("="):  # base64 may end in `=`
+        return f"{start}{equals}{HIDDEN}"
+    return text
 
 
 class Value(Generic[T]):
-    """A variable's text, parsed only on demand, so that a bad one breaks only its readers."""
+    """A variable's text, parsed only on demand, so that a bad one breaks only its readers.
+
+    Args:
+        field: what it is a value of.
+        variable: where the text was read, such as SLURM_PROCID for the rank.
+        text: the variable's text.
+        source: what `mlenv show` prints as its source. By default, the variable.
+        parse: gets the value out of the text. By default, the field's parser.
+    """
 
     def __init__(
         self,
@@ -42,6 +53,7 @@ class Value(Generic[T]):
         self._parse: Final = parse or field.parse
 
     def get(self) -> T:
+        """Return the value, or raise a `ConfigError` with the text, its source and the fix."""
         try:
             return self._parse(self.text)
         except ConfigError:
@@ -56,14 +68,19 @@ class Value(Generic[T]):
 
     @property
     def shown(self) -> str:
+        """The text as a message may have it."""
         if self.field.secret:
             return HIDDEN
         text = without_other_keys(self.text)
-        text = text if len(text) <= 200 else text[:200] + "..."
-        return text if text.isprintable() and text and " " not in text else repr(text)
+        if len(text) > _LONGEST_SHOWN:
+            text = text[:_LONGEST_SHOWN] + "..."
+        if text and text.isprintable() and " " not in text:
+            return text
+        return repr(text)
 
     @property
     def origin(self) -> str:
+        """The source as a message has it, after naming the variable."""
         inherited = self.source in (self.variable, f"derived from {self.variable}")
         return "the environment" if inherited else self.source
 
@@ -120,6 +137,8 @@ class Values:
         return Values(*(value for value in self if value.field in fields))
 
     def where(self, counts: Callable[[Value[Any]], bool]) -> Values:
+        """Return the values that `counts` accepts. If it raises for one, so does reading that."""
+
         def kept(value: Value[T]) -> Value[T] | None:
             return deferred(value.field, lambda _: value if counts(value) else None)
 
@@ -128,8 +147,10 @@ class Values:
 
 def significant(variable: str, text: str | None) -> str | None:
     """Return `text` without outer spaces, or None where it means unset."""
-    text = text and text.strip()
-    return None if not text or (variable, text) == (LOCAL_RANK.variable, "-1") else text
+    text = (text or "").strip()
+    if variable == LOCAL_RANK.variable and text == "-1":  # many scripts' word for "not distributed"
+        return None
+    return text or None
 
 
 class Environment:
@@ -149,6 +170,7 @@ class Environment:
         self.peer_pid: Final = peer_pid  # of an inherited socket, by its descriptor
 
     def text(self, variable: str) -> str | None:
+        """Return the variable's text; None if it is unset or empty."""
         return significant(variable, self.texts.get(variable))
 
     def source(self, variable: str) -> str | None:
@@ -163,15 +185,18 @@ class Environment:
         return Value(field, variable, text, self.source(variable), parse) if text else None
 
     def derive(self, field: Field[T], variable: str, how: Callable[[str], T]) -> Value[T] | None:
+        """Work out `field` from a variable that holds something else, such as a list of hosts."""
         text = self.text(variable)
         return Value(field, variable, text, f"derived from {variable}", how) if text else None
 
     def read_table(self, table: Mapping[AnyField, str]) -> Values:
+        """Read each field from the variable that `table` names for it."""
         return Values(*(self.read(field, variable) for field, variable in table.items()))
 
     def changed(self, changes: Mapping[str, str | None]) -> Environment:
         """Return a copy with other texts. None unsets a variable."""
-        texts = {name: text for name, text in {**self.texts, **changes}.items() if text is not None}
+        merged = {**self.texts, **changes}
+        texts = {name: text for name, text in merged.items() if text is not None}
         return Environment(
             texts, sources=self._sources, hostname=self.hostname, peer_pid=self.peer_pid
         )

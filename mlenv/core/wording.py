@@ -19,22 +19,24 @@ def grouped(pairs: Iterable[tuple[_Key, T]]) -> dict[_Key, list[T]]:
 
 
 def listed(items: Sequence[str], separator: str = ", ", most: int = 12) -> str:
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return separator.join(items[:most]) + more
+    """Join the first items, and say how many more there are."""
+    if len(items) <= most:
+        return separator.join(items)
+    return f"{separator.join(items[:most])} and {len(items) - most} more"
 
 
 def name_ranks(ranks: Iterable[int], most: int = 12) -> str:
     """Return `rank 3` or `ranks 1, 3-7`."""
-    spans: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if spans and spans[-1][1] == rank - 1:
-            spans[-1][1] = rank
+    distinct = sorted(set(ranks))
+    runs: list[list[int]] = []  # of consecutive ranks
+    for rank in distinct:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
         else:
-            spans.append([rank, rank])
-    texts = [str(first) if first == last else f"{first}-{last}" for first, last in spans]
-    return ("rank " if len(texts) == 1 and "-" not in texts[0] else "ranks ") + listed(
-        texts, most=most
-    )
+            runs.append([rank])
+    texts = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+    noun = "rank" if len(distinct) == 1 else "ranks"
+    return f"{noun} {listed(texts, most=most)}"
 
 
 def who_has(texts_by_rank: Iterable[tuple[int, str]]) -> list[str]:
@@ -44,8 +46,13 @@ def who_has(texts_by_rank: Iterable[tuple[int, str]]) -> list[str]:
 
 
 def format_table(rows: list[list[str]]) -> str:
+    """Return the rows with their columns aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    lines = []
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
 
 
 def on_one_line(text: str) -> str:
