@@ -37,21 +37,43 @@ def test_a_malformed_list_names_its_variable(nodelist):
         master(nodelist)
 
 
-def test_a_billion_hosts_take_no_memory():
+def test_hosts_come_in_slurms_order():
+    assert list(hostlist.hosts("a[1-2]b[3-4]c[09,10]-ib,solo"))[:5] == [
+        "a1b3c09-ib",
+        "a1b3c10-ib",
+        "a2b3c09-ib",
+        "a2b3c10-ib",
+        "a1b4c09-ib",
+    ]
+
+
+def test_the_longest_list_is_read():
+    assert master("n[1-100000]") == "n1"
+    assert hostlist.position_of("n100000", "n[1-100000]") == 99_999
+
+
+@pytest.mark.parametrize(
+    "nodelist", ["n[1-100000],solo", "a[1-400]b[1-400]", "n[1-1000000000]x[0-9999999999999999999]"]
+)
+def test_a_longer_list_is_refused_before_it_is_expanded(nodelist):
     master("warm[1-2]")
     tracemalloc.start()
-    first = master("n[1-1000000000]x[1-1000000000]")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert first == "n1x1"
+    try:
+        with pytest.raises(ConfigError, match=r"SLURM_STEP_NODELIST.*over 100,000 hosts"):
+            master(nodelist)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
     assert peak < 1 << 20
 
 
 def test_task_counts():
-    assert [hostlist.tasks_on_node("3(x2),1,4(x1000000000)", n) for n in range(4)] == [3, 3, 1, 4]
+    assert [hostlist.tasks_on_node("3(x2),1,4(x99997)", n) for n in range(4)] == [3, 3, 1, 4]
 
 
-@pytest.mark.parametrize("counts", ["3(x2", "3(2)", "x", "3,,1", "2(x2)", "1,1,0"])
+@pytest.mark.parametrize(
+    "counts", ["3(x2", "3(2)", "x", "3,,1", "2(x2)", "1,1,0", "4(x1000000000)"]
+)
 def test_bad_task_counts(counts):
     with pytest.raises(ConfigError, match="SLURM_STEP_TASKS_PER_NODE"):
         env.resolve(captured("srun-block", 5, SLURM_STEP_TASKS_PER_NODE=counts))
