@@ -12,7 +12,8 @@ from mlenv.errors import ConfigError
 
 # Above most services; below torch's own 29400 and 29500, Kubernetes' node ports (from 30000)
 # and the ephemeral range (from 32768), in which any outgoing connection might hold our port.
-_FIRST_PORT, _PORT_COUNT = 15000, 14000
+_FIRST_PORT = 15000
+_PORT_COUNT = 14000
 LEAVE_IT = "Leave it as the platform set it"
 _GPU_VISIBILITY = (
     "CUDA_VISIBLE_DEVICES",
@@ -24,13 +25,14 @@ _GPU_VISIBILITY = (
 
 def visible_gpus_named(environ: Environment) -> str:
     """Return the variables that hide GPUs, as `NAME=value`."""
-    return " ".join(f"{name}={text}" for name in _GPU_VISIBILITY if (text := environ.text(name)))
+    names = [name for name in _GPU_VISIBILITY if environ.text(name)]
+    return " ".join(f"{name}={environ.text(name)}" for name in names)
 
 
 def names_one_gpu(environ: Environment) -> bool:
     """Tell whether a variable leaves this process a single GPU."""
-    texts = filter(None, map(environ.text, _GPU_VISIBILITY))
-    return any("," not in text and text not in ("-1", "NoDevFiles") for text in texts)
+    texts = [environ.text(name) for name in _GPU_VISIBILITY]
+    return any(text and "," not in text and text not in ("-1", "NoDevFiles") for text in texts)
 
 
 class Launcher:
@@ -39,18 +41,18 @@ class Launcher:
     name = "none"
     markers: tuple[str, ...] = ()  # `detect` is called if one of these variables is set
     table: Mapping[AnyField, str] = {}  # the variable that it sets for each field
-    also_reads: tuple[str, ...] = ()
+    also_reads: tuple[str, ...] = ()  # the other variables that `detect` goes by
     prefixes: tuple[str, ...] = ()  # of all its variables, which a fake launcher hides
 
     is_plain = False  # it is only the standard variables, whoever set them
     is_unmarked = False  # it has no variable of its own, so leftovers can pass for it
     starts_workers = False  # its processes are a node's ranks, and never stand for the nodes
-    is_single_node = False
+    is_single_node = False  # it starts no process on another node
     # It sets every standard variable, the endpoint too, so `.env` has nothing to add.
     sets_every_variable = False
     copies: Mapping[str, str] = {}  # where it keeps a second copy of a standard variable
     clears_settings = False  # its ranks never inherit MLENV_LAUNCHER
-    shows_all_the_same_gpus = False
+    shows_all_the_same_gpus = False  # it never gives a rank its own list of visible GPUs
     master_option = ""  # the argument with which a user names the master to it
 
     def detect(self, environ: Environment) -> Source | None:
@@ -82,6 +84,7 @@ class Launcher:
         return ""
 
     def variables(self) -> set[str]:
+        """Return every variable that mlenv reads for this launcher."""
         return {*self.markers, *self.table.values(), *self.also_reads}
 
 
@@ -91,7 +94,7 @@ class Source(NamedTuple):
     values: Values
     launcher: Launcher = Launcher()
     kind: Literal["group", "assigned", "launcher", "dotenv", "derived", "conflict"] = "launcher"
-    why: str = ""
+    why: str = ""  # what shows that the launcher is there
     # It started this very rank, so nothing further out may supply rank or world size.
     defines_world: bool = False
     # Endpoint fields that it does not state but that follow from it; `.env` outranks them.
@@ -116,30 +119,32 @@ class Source(NamedTuple):
     gpus: str | None = None
 
     def where(self, counts: Callable[[Value[Any]], bool]) -> Source:
+        """Return this with only the values that `counts` accepts."""
         return self._replace(values=self.values.where(counts))
 
 
 class RankLauncher(Launcher):
-    """Starts each rank."""
+    """A launcher that starts each rank."""
 
     def detect(self, environ: Environment) -> Source | None:
         return self.source(environ.read_table(self.table))
 
     def source(self, values: Values, *derived: Value[str] | Value[int] | None) -> Source:
-        """`values` holds a rank. Unless `derived` has a port, that follows from the job."""
+        """Make a source of `values`, which hold a rank. The port is the job's unless `derived`."""
         job = values.get(fields.JOB_ID)
+        job_id = None if job is None else job.text
         return Source(
             values,
             self,
             why=f"{values[fields.RANK].variable} is set",
             defines_world=True,
             derived=Values(port_from(job or values.get(fields.WORLD_SIZE)), *derived),
-            process_id=f"{job and job.text} {values[fields.RANK].text}",
+            process_id=f"{job_id} {values[fields.RANK].text}",
         )
 
 
 class NodeLauncher(Launcher):
-    """Starts one process on each node, which counts as a rank."""
+    """A launcher that starts one process on each node, which counts as a rank."""
 
     def detect(self, environ: Environment) -> Source | None:
         return self.source(environ, environ.read_table(self.table))
@@ -152,9 +157,11 @@ class NodeLauncher(Launcher):
         promised_ranks: Value[int] | None = None,
         gpus: str | None = None,
     ) -> Source | None:
+        """Make a source in which the node's number is the rank, and their count the size."""
         if not values.has(*fields.NODE):
             return None  # a node rank without a count only hints at a job
-        node, nodes = values[fields.NODE_RANK], values[fields.NUM_NODES]
+        node = values[fields.NODE_RANK]
+        nodes = values[fields.NUM_NODES]
         alone = f"derived: {self.name} starts one process a node"
         counts_nodes = _standard_variables_count_nodes(environ, node, nodes, promised_ranks)
         return Source(
@@ -179,18 +186,22 @@ class NodeLauncher(Launcher):
 def _standard_variables_count_nodes(
     environ: Environment, node: Value[int], nodes: Value[int], promised: Value[int] | None
 ) -> bool:
+    """Tell whether RANK and WORLD_SIZE are the platform's own, and no inner launcher's."""
     if environ.text("LOCAL_RANK"):
         return False
     try:
-        ranks = (None, str(node.get()))
-        sizes = (None, str(nodes.get()), str(nodes.get() * (promised.get() if promised else 1)))
+        number = node.get()
+        count = nodes.get()
+        ranks_per_node = promised.get() if promised else 1
     except ConfigError:
         return False
-    return environ.text("RANK") in ranks and environ.text("WORLD_SIZE") in sizes
+    rank_fits = environ.text("RANK") in (None, str(number))
+    size_fits = environ.text("WORLD_SIZE") in (None, str(count), str(count * ranks_per_node))
+    return rank_fits and size_fits
 
 
 class Allocator(Launcher):
-    """Makes a job but starts no rank. It lends its id, and a port, to a launcher inside."""
+    """A scheduler that starts no rank. It lends its job id, and a port, to a launcher inside."""
 
     is_single_node = True
 
@@ -202,6 +213,7 @@ class Allocator(Launcher):
 
 
 def listed_host(text: str) -> str:
+    """Parse a host that is only one part of a variable."""
     try:
         return parse_host(text)
     except ValueError:

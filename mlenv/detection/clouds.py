@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 from mlenv.core import fields
 from mlenv.core.fields import Field, parse_count, parse_host, parse_index, split_tcp_url
@@ -74,14 +74,18 @@ class Kubernetes(NodeLauncher):
         if environ.text("WORLD_SIZE") == "1":
             return None  # the pods are independent tasks
         source = super().detect(environ)
+        if source is None:
+            return None
         # If a launcher inside the pod has set WORLD_SIZE, it no longer counts pods. But no such
         # launcher has rank 0 in a later pod, where it can only be an image's.
         rank = environ.text("RANK")
         is_left_over = rank == "0" and environ.text("JOB_COMPLETION_INDEX") != "0"
-        return source if source and (source.explains or not rank or is_left_over) else None
+        return source if source.explains or not rank or is_left_over else None
 
 
 class SkyPilot(NodeLauncher):
+    """SkyPilot lists its nodes' addresses, with the head node first."""
+
     name = "skypilot"
     markers = ("SKYPILOT_NODE_RANK",)
     table = {
@@ -101,7 +105,7 @@ class SkyPilot(NodeLauncher):
 
 
 def _parse_hosts(text: str) -> list[str]:
-    """Keep the order, which all nodes share: the master is first, and algo-10 before algo-2."""
+    """Return the hosts in their given order, which all nodes share: algo-10 is before algo-2."""
     hosts = _parse_json(text)
     if not (hosts and _is_list_of_text(hosts)):
         raise ValueError(f"is not a list of hosts. {LEAVE_IT}")
@@ -109,7 +113,8 @@ def _parse_hosts(text: str) -> list[str]:
 
 
 _HOSTS = Field("hosts", "SM_HOSTS", _parse_hosts)
-_TRAINING_GROUPS, _GROUPS = "SM_DISTRIBUTION_INSTANCE_GROUPS", "SM_INSTANCE_GROUPS_DICT"
+_TRAINING_GROUPS = "SM_DISTRIBUTION_INSTANCE_GROUPS"
+_GROUPS = "SM_INSTANCE_GROUPS_DICT"
 
 
 def _other_hosts(environ: Environment) -> set[str]:
@@ -125,7 +130,16 @@ def _other_hosts(environ: Environment) -> set[str]:
         ) from None
 
 
+def _with_first(master: str | None, hosts: list[str]) -> list[str]:
+    """Return `hosts` with `master` moved to the front, if it is among them."""
+    front = [host for host in hosts if host == master]
+    rest = [host for host in hosts if host != master]
+    return front + rest
+
+
 class SageMaker(NodeLauncher):
+    """Amazon SageMaker lists the hosts as JSON. A node's rank is its place in that list."""
+
     name = "sagemaker"
     markers = ("SM_HOSTS",)
     table = {fields.MASTER_ADDR: "SM_MASTER_ADDR", fields.MASTER_PORT: "SM_MASTER_PORT"}
@@ -140,10 +154,10 @@ class SageMaker(NodeLauncher):
 
         def ordered() -> list[str]:
             # The toolkit sets MASTER_ADDR, to a host that need not come first. It must be rank 0.
-            masters = environ.text("MASTER_ADDR"), environ.text("SM_MASTER_ADDR")
             others = _other_hosts(environ)
             training = [host for host in hosts.get() if host not in others]
-            return sorted(training, key=lambda host: [host != master for master in masters])
+            training = _with_first(environ.text("SM_MASTER_ADDR"), training)
+            return _with_first(environ.text("MASTER_ADDR"), training)
 
         def first(_: str) -> str:
             return listed_host(next(iter(ordered()), ""))
@@ -166,11 +180,18 @@ class SageMaker(NodeLauncher):
 _WORKER_POOLS = ("workerpool0", "chief", "master", "workerpool1", "worker")
 
 
-def _parse_spec(text: str) -> tuple[int | None, list[str]]:
-    """Return this node's position among the workers, if it is one, and their addresses."""
+class _Workers(NamedTuple):
+    """The machines of a Vertex job that train."""
+
+    addresses: list[str]
+    own_position: int | None  # None if this machine is not among them
+
+
+def _parse_spec(text: str) -> _Workers:
     spec = _parse_json(text)
     try:
-        pool, index = spec["task"]["type"], spec["task"]["index"]
+        pool = spec["task"]["type"]
+        index = spec["task"]["index"]
         pools = {name: spec["cluster"].get(name, []) for name in _WORKER_POOLS}
         if not all(map(_is_list_of_text, pools.values())):
             raise TypeError
@@ -178,11 +199,11 @@ def _parse_spec(text: str) -> tuple[int | None, list[str]]:
         position = workers.index((pool, index)) if pool in _WORKER_POOLS else None
     except (KeyError, TypeError, AttributeError, ValueError):
         raise ValueError(f"does not place this task in a cluster. {LEAVE_IT}") from None
-    return position, [pools[name][number] for name, number in workers]
+    return _Workers([pools[name][number] for name, number in workers], position)
 
 
 def _vertex_master(text: str) -> tuple[str, int]:
-    address = _parse_spec(text)[1][0]
+    address = _parse_spec(text).addresses[0]
     try:
         return split_tcp_url(address)
     except ValueError:
@@ -190,17 +211,24 @@ def _vertex_master(text: str) -> tuple[str, int]:
 
 
 class Vertex(NodeLauncher):
+    """Google's Vertex AI describes its pools of machines, and this one's place, as JSON."""
+
     name = "vertex"
     markers = ("CLUSTER_SPEC",)
     table = {fields.JOB_ID: "CLOUD_ML_JOB_ID"}
 
     def detect(self, environ: Environment) -> Source | None:
-        job, spec = environ.read_table(self.table), self.markers[0]
+        job = environ.read_table(self.table)
+        spec = "CLUSTER_SPEC"
         with contextlib.suppress(ValueError):  # the getter that needs the bad value reports it
-            if _parse_spec(environ.text(spec) or "")[0] is None:
+            if _parse_spec(environ.text(spec) or "").own_position is None:
                 return Source(job, self, why="this Vertex task is no worker")
-        node = environ.derive(fields.NODE_RANK, spec, lambda text: _parse_spec(text)[0] or 0)
-        nodes = environ.derive(fields.NUM_NODES, spec, lambda text: len(_parse_spec(text)[1]))
+        node = environ.derive(
+            fields.NODE_RANK, spec, lambda text: _parse_spec(text).own_position or 0
+        )
+        nodes = environ.derive(
+            fields.NUM_NODES, spec, lambda text: len(_parse_spec(text).addresses)
+        )
         host = environ.derive(fields.MASTER_ADDR, spec, lambda text: _vertex_master(text)[0])
         port = environ.derive(fields.MASTER_PORT, spec, lambda text: _vertex_master(text)[1])
         return self.source(environ, Values(*job, node, nodes), host, port)
@@ -211,10 +239,13 @@ MAIN_ADDRESS = "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS"
 
 
 def _without_node(job_id: str) -> str:
+    """Return the id that all nodes share. Each has its own number after a `#`."""
     return job_id.partition("#")[0]
 
 
 class AwsBatch(NodeLauncher):
+    """A multi-node parallel job of AWS Batch."""
+
     name = "awsbatch"
     markers = ("AWS_BATCH_JOB_NODE_INDEX",)
     table = {
@@ -227,13 +258,18 @@ class AwsBatch(NodeLauncher):
     prefixes = ("AWS_BATCH_",)
 
     def detect(self, environ: Environment) -> Source | None:
-        node, _, job, attempt = self.table.values()
+        node = self.table[fields.NODE_RANK]
+        job = self.table[fields.JOB_ID]
+        attempt = self.table[fields.RESTART_COUNT]
         main = environ.read(fields.NODE_RANK, MAIN_INDEX)
 
         def main_first(text: str) -> int:
-            """Only the main node has an address that the others know, so it must hold rank 0."""
-            index, main_index = parse_index(text), main.get() if main else 0
-            return 0 if index == main_index else index + (index < main_index)
+            """Number the nodes with the main one first: only its address is known to the others."""
+            index = parse_index(text)
+            main_index = main.get() if main else 0
+            if index == main_index:
+                return 0
+            return index + 1 if index < main_index else index
 
         values = Values(
             *environ.read_table(self.table),

@@ -9,6 +9,8 @@ from mlenv.errors import ConfigError
 
 
 class DeepSpeed(RankLauncher):
+    """The `deepspeed` command, which sets the standard variables and a few of its own."""
+
     name = "deepspeed"
     markers = ("CROSS_RANK",)
     table = {
@@ -66,29 +68,38 @@ class Lightning(Launcher):
 
 
 def _implied(values: Values) -> Values:
-    """Lightning gives each node the same number of ranks, but does not say how many."""
-    numbers = (fields.NODE_RANK, fields.LOCAL_RANK, fields.WORLD_SIZE, fields.LOCAL_WORLD_SIZE)
-    for value in filter(None, map(values.get, numbers)):
+    """Work out the rank that Lightning does not state.
+
+    Each node has the same number of ranks, but Lightning does not say how many. Often only one
+    number fits the node rank, the local rank and the world size.
+    """
+    for field in (fields.NODE_RANK, fields.LOCAL_RANK, fields.WORLD_SIZE, fields.LOCAL_WORLD_SIZE):
         try:
-            value.get()
+            if field in values:
+                values[field].get()
         except ConfigError:
-            return Values(value.as_field(fields.RANK))  # which raises when it is read
-    node, local, size = (values[field].get() for field in numbers[:3])
+            return Values(values[field].as_field(fields.RANK))  # which raises when it is read
+    node = values[fields.NODE_RANK].get()
+    local = values[fields.LOCAL_RANK].get()
+    size = values[fields.WORLD_SIZE].get()
     stated = values.get(fields.LOCAL_WORLD_SIZE)
     possible = [stated.get()] if stated else range(local + 1, min(size, _MOST_RANKS_A_NODE) + 1)
     fitting = [count for count in possible if size % count == 0 and size // count > node]
     source = "derived from NODE_RANK and LOCAL_RANK"
-    if len(fitting) != 1:
-        return Values(known(fields.RANK, local, source) if node == 0 else None)
-    return Values(
-        known(fields.RANK, node * fitting[0] + local, source),
-        known(fields.LOCAL_WORLD_SIZE, fitting[0], source),
-        known(fields.NUM_NODES, size // fitting[0], source),
-    )
+    if len(fitting) == 1:
+        (per_node,) = fitting
+        return Values(
+            known(fields.RANK, node * per_node + local, source),
+            known(fields.LOCAL_WORLD_SIZE, per_node, source),
+            known(fields.NUM_NODES, size // per_node, source),
+        )
+    if node == 0:
+        return Values(known(fields.RANK, local, source))
+    return Values()
 
 
 class Submitit(RankLauncher):
-    """Its local executor. On a cluster, submitit starts its tasks through srun."""
+    """Submitit's local executor. On a cluster, it starts its tasks through srun."""
 
     name = "submitit"
     markers = ("SUBMITIT_LOCAL_GLOBALID",)

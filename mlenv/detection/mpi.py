@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import struct
 from typing import Any
@@ -24,10 +25,10 @@ def _top_hosts(path: str) -> list[str]:
     except OSError as error:
         raise ValueError(f"cannot be read: {error.strerror}. {fix}") from None
     names = [line.split()[0] for line in lines if line.strip()][:2]
-    try:
-        return [parse_host(name) for name in names or [""]]
-    except ValueError:
-        raise ValueError("does not list hosts. Name the master in MASTER_ADDR") from None
+    with contextlib.suppress(ValueError):
+        if names:
+            return [parse_host(name) for name in names]
+    raise ValueError("does not list hosts. Name the master in MASTER_ADDR")
 
 
 class OpenMPI(RankLauncher):
@@ -57,7 +58,7 @@ class OpenMPI(RankLauncher):
             master = environ.derive(fields.MASTER_ADDR, "SLURM_JOB_NODELIST", hostlist.first_host)
         namespace = environ.text("PMIX_NAMESPACE") or ""
         return self.source(values, master, base.port_from(job))._replace(
-            launch_id=namespace and f"Open MPI job {namespace}",
+            launch_id=f"Open MPI job {namespace}" if namespace else "",
             process_id=f"{namespace} {values[fields.RANK].text}",
             protocol="pmix",
         )
@@ -101,7 +102,7 @@ class Hydra(Launcher):
 
 
 def _port_on_one_host(environ: Environment) -> Value[int] | None:
-    """Hydra names no job. The id of its proxy process tells two jobs on one host apart."""
+    """Derive a port from the id of Hydra's proxy process, since Hydra names no job."""
     size = environ.text("PMI_SIZE")
     if not size or size != environ.text("MPI_LOCALNRANKS"):
         return None
@@ -142,7 +143,8 @@ class Mvapich(RankLauncher):
 # The start of the launch's apinfo file, as pals.h declares it: version and size, then entry size,
 # offset and count for each of the tables of profiles, commands, ranks and nodes.
 _HEADER = "iN" + "NNi" * 4
-_RANK, _NODE = "iii", "i64s"  # local rank, command and node; id and host name
+_RANK = "iii"  # local rank, command and node
+_NODE = "i64s"  # id and host name
 
 
 class Pals(RankLauncher):
@@ -184,6 +186,8 @@ def _pals_master(environ: Environment) -> Value[str] | None:
 
 
 def _host_of_rank_0(path: str) -> str:
+    """Read rank 0's host from the apinfo file of a PALS launch."""
+
     def read(layout: str, offset: int) -> tuple[Any, ...]:
         file.seek(offset)
         return struct.unpack(layout, file.read(struct.calcsize(layout)))
@@ -191,14 +195,16 @@ def _host_of_rank_0(path: str) -> str:
     try:
         with open(path, "rb") as file:
             *_, ranks_offset, _, node_size, nodes_offset, _ = read(_HEADER, 0)
-            node = read(_RANK, ranks_offset)[2]
-            name = read(_NODE, nodes_offset + node * node_size)[1]
+            _, _, node = read(_RANK, ranks_offset)
+            _, name = read(_NODE, nodes_offset + node * node_size)
         return base.listed_host(name.partition(b"\0")[0].decode())
     except (OSError, OverflowError, ValueError, struct.error):
         raise ValueError("does not tell rank 0's host. Name the master in MASTER_ADDR") from None
 
 
 class Jsrun(RankLauncher):
+    """IBM's jsrun, in an LSF job."""
+
     name = "jsrun"
     markers = ("JSM_NAMESPACE_RANK",)
     table = {
@@ -222,6 +228,8 @@ class Jsrun(RankLauncher):
 
 
 class Flux(RankLauncher):
+    """The tasks of `flux run`."""
+
     name = "flux"
     markers = ("FLUX_TASK_RANK",)
     table = {
@@ -239,6 +247,8 @@ class Flux(RankLauncher):
 
 
 class Pbs(Allocator):
+    """A PBS job."""
+
     name = "pbs"
     markers = ("PBS_JOBID",)
     table = {fields.JOB_ID: "PBS_JOBID"}
@@ -246,6 +256,8 @@ class Pbs(Allocator):
 
 
 class Lsf(Allocator):
+    """An LSF job."""
+
     name = "lsf"
     markers = ("LSB_JOBID",)
     table = {fields.JOB_ID: "LSB_JOBID"}

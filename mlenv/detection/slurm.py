@@ -1,9 +1,9 @@
-"""Slurm: a task of an srun step, a lone process in an allocation, and its lists of hosts."""
+"""Slurm: a task of an srun step, or a lone process in an allocation."""
 
 from __future__ import annotations
 
-import itertools
 import re
+from collections.abc import Callable
 from typing import Literal
 
 from mlenv.core import fields
@@ -26,6 +26,8 @@ _STEP = Field("step", "SLURM_STEP_ID", _parse_step)
 
 
 class Slurm(Launcher):
+    """Only srun starts ranks. A batch script has SLURM_PROCID too, but is one process."""
+
     name = "slurm"
     markers = ("SLURM_PROCID", "SLURM_JOB_ID", "SLURM_JOBID")
     table = {
@@ -38,13 +40,28 @@ class Slurm(Launcher):
         fields.RESTART_COUNT: "SLURM_RESTART_COUNT",
     }
     also_reads = (
-        *("SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE", "SLURM_GTIDS"),
-        *("SLURM_JOB_NODELIST", "SLURM_JOB_NUM_NODES", "SLURM_NTASKS", "SLURMD_NODENAME"),
-        *("SLURM_HET_SIZE", "SLURM_PACK_SIZE", "SLURM_STEPID", "SLURM_PTY_PORT"),
-        *("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK"),
-        *("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND"),
-        *("SLURM_JOB_START_TIME", "SLURM_JOB_END_TIME"),
-        *("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"),
+        "SLURM_STEP_ID",
+        "SLURM_STEP_NODELIST",
+        "SLURM_STEP_TASKS_PER_NODE",
+        "SLURM_GTIDS",
+        "SLURM_JOB_NODELIST",
+        "SLURM_JOB_NUM_NODES",
+        "SLURM_NTASKS",
+        "SLURMD_NODENAME",
+        "SLURM_HET_SIZE",
+        "SLURM_PACK_SIZE",
+        "SLURM_STEPID",
+        "SLURM_PTY_PORT",
+        "SLURM_GPUS_ON_NODE",
+        "SLURM_GPUS_PER_TASK",
+        "SLURM_TRES_PER_TASK",
+        "SLURMD_TRES_BIND",
+        "SLURM_TRES_BIND",
+        "SLURM_GPU_BIND",
+        "SLURM_JOB_START_TIME",
+        "SLURM_JOB_END_TIME",
+        "SLURM_ARRAY_JOB_ID",
+        "SLURM_ARRAY_TASK_ID",
     )
     prefixes = ("SLURM_", "SLURMD_")
 
@@ -67,8 +84,11 @@ class Slurm(Launcher):
         return allocation._replace(values=Values(rank, *allocation.values), problem=problem)
 
     def _task(self, environ: Environment, values: Values, step: Value[int] | None) -> Source:
+        """Describe a process that srun has started."""
         job = values.get(fields.JOB_ID)
-        launch_id = f"Slurm step {job.text if job else '?'}.{step.text if step else '?'}"
+        job_id = job.text if job else "?"
+        step_id = step.text if step else "?"
+        launch_id = f"Slurm step {job_id}.{step_id}"
         master = environ.derive(fields.MASTER_ADDR, "SLURM_STEP_NODELIST", first_host)
         return Source(
             Values(environ.read(fields.WORLD_SIZE, "SLURM_NTASKS"), _local_size(environ), *values),
@@ -81,6 +101,7 @@ class Slurm(Launcher):
         )
 
     def _allocation(self, environ: Environment, values: Values) -> Source:
+        """Describe a process in a job but in no step, such as the batch script."""
         advice = ""
         for variable, unit in (("SLURM_JOB_NUM_NODES", "nodes"), ("SLURM_NTASKS", "tasks")):
             count = environ.text(variable) or ""
@@ -107,19 +128,21 @@ class Slurm(Launcher):
         return not is_only_one or _has_gpus_per_task(environ)
 
     def gpu_binding(self, environ: Environment, visible: int) -> Literal["own", "some", None]:
-        on_node, rule = environ.text("SLURM_GPUS_ON_NODE") or "", _binding_rule(environ)
         if _has_gpus_per_task(environ):
             return "own"
+        on_node = environ.text("SLURM_GPUS_ON_NODE") or ""
         sees_fewer = is_digits(on_node) and int(on_node) > visible
-        return "some" if sees_fewer or rule not in (None, "none") else None
+        is_bound = _binding_rule(environ) not in (None, "none")
+        return "some" if sees_fewer or is_bound else None
 
     def serves_store(self, environ: Environment, host: str) -> bool | None:
         # The node list is sorted, so its first host need not hold rank 0.
         first = environ.derive(fields.MASTER_ADDR, "SLURM_STEP_NODELIST", first_host)
-        local_rank, position = environ.text("SLURM_LOCALID"), _own_position(environ)
+        local_rank = environ.text("SLURM_LOCALID")
+        position = _own_position(environ)
         if first is None or local_rank is None or position is None or host != first.get():
             return None
-        return (position, local_rank) == (0, "0")
+        return position == 0 and local_rank == "0"
 
     def tasks_by_host(self, environ: Environment) -> dict[str, int]:
         counts = environ.text("SLURM_STEP_TASKS_PER_NODE")
@@ -127,8 +150,7 @@ class Slurm(Launcher):
         if not (counts and nodelist):
             return {}
         try:
-            pairs = zip(hosts(nodelist), task_counts(counts), strict=True)
-            return dict(itertools.islice(pairs, 100_000))
+            return dict(zip(hosts(nodelist), task_counts(counts), strict=True))
         except ValueError:
             return {}
 
@@ -142,12 +164,16 @@ def job_reference(environ: Environment) -> str | None:
     """Return the name under which Slurm's commands know this job, or this task of an array."""
     job = environ.text("SLURM_JOB_ID") or environ.text("SLURM_JOBID") or ""
     task = environ.text("SLURM_ARRAY_TASK_ID") or ""
+    if not is_digits(job):
+        return None
     # One task has the array's own id, which to Slurm means all of them.
-    is_ambiguous = job == environ.text("SLURM_ARRAY_JOB_ID") and is_digits(task)
-    return None if not is_digits(job) else f"{job}_{task}" if is_ambiguous else job
+    if job == environ.text("SLURM_ARRAY_JOB_ID") and is_digits(task):
+        return f"{job}_{task}"
+    return job
 
 
 def _in_step(environ: Environment, step: Value[int] | None) -> bool:
+    """Tell whether srun has started this process."""
     if not environ.text("SLURM_PROCID"):
         return False
     if step is None:
@@ -158,10 +184,14 @@ def _in_step(environ: Environment, step: Value[int] | None) -> bool:
 
 
 def _step_is_the_submitters(environ: Environment) -> bool:
-    """A job submitted from inside a step inherits that step's variables, which do not fit it."""
+    """Tell whether this is a batch script that has inherited the step that it was submitted from.
+
+    A batch script is the only task on its node, which those variables then contradict.
+    """
     if environ.text("SLURM_GTIDS") != "0" or environ.text("ENVIRONMENT") != "BATCH":
         return False
-    node, nodelist = environ.text("SLURMD_NODENAME"), environ.text("SLURM_STEP_NODELIST")
+    node = environ.text("SLURMD_NODENAME")
+    nodelist = environ.text("SLURM_STEP_NODELIST")
     counts = environ.text("SLURM_STEP_TASKS_PER_NODE")
     if not (node and nodelist and counts) or environ.text("SLURM_PROCID") != "0":
         return False
@@ -175,9 +205,9 @@ def _step_is_the_submitters(environ: Environment) -> bool:
 def _binding_rule(environ: Environment) -> str | None:
     """Return the word of `--gpu-bind`, such as `closest`, or `per_task` for `--gpus-per-task`."""
     text = environ.text("SLURMD_TRES_BIND") or environ.text("SLURM_TRES_BIND")
-    rule = re.search(
-        r"gpu:(?:verbose,)?(\w+)", text or f"gpu:{environ.text('SLURM_GPU_BIND') or ''}"
-    )
+    if text is None:  # an older Slurm
+        text = "gpu:" + (environ.text("SLURM_GPU_BIND") or "")
+    rule = re.search(r"gpu:(?:verbose,)?(\w+)", text)
     return rule[1] if rule else None
 
 
@@ -189,34 +219,41 @@ def _has_gpus_per_task(environ: Environment) -> bool:
 
 
 def _port(job: Value[str] | None, step: Value[int] | None) -> Value[int] | None:
+    """Derive a port that differs between the steps of a job, which may run side by side."""
     if job is None:
         return None
-    return Value(
-        fields.MASTER_PORT,
-        job.variable,
-        job.text,
-        f"derived from {job.variable}" + (f" and {step.variable}" if step else ""),
-        lambda job_id: derive_port(job_id, step.get() if step else -1),
-    )
+
+    def port(job_id: str) -> int:
+        return derive_port(job_id, step.get() if step else -1)
+
+    variables = f"{job.variable} and {step.variable}" if step else job.variable
+    return Value(fields.MASTER_PORT, job.variable, job.text, f"derived from {variables}", port)
 
 
 def _local_size(environ: Environment) -> Value[int] | None:
+    """Return the number of the step's tasks on this node."""
     # A heterogeneous job numbers nodes by component but lists task counts by host name.
-    mixed = environ.text("SLURM_HET_SIZE") or environ.text("SLURM_PACK_SIZE")
-    if mixed and environ.text("SLURM_GTIDS"):
+    is_heterogeneous = environ.text("SLURM_HET_SIZE") or environ.text("SLURM_PACK_SIZE")
+    if is_heterogeneous and environ.text("SLURM_GTIDS"):
+        return environ.read(fields.LOCAL_WORLD_SIZE, "SLURM_GTIDS", _count_listed)
+
+    def tasks_at(position: Callable[[], int]) -> Value[int] | None:
         return environ.read(
-            fields.LOCAL_WORLD_SIZE, "SLURM_GTIDS", lambda ranks: len(ranks.split(","))
+            fields.LOCAL_WORLD_SIZE,
+            "SLURM_STEP_TASKS_PER_NODE",
+            lambda counts: tasks_on_node(counts, position()),
         )
+
     node = environ.read(fields.NODE_RANK, "SLURM_NODEID")
-    position = None if node and not mixed else _own_position(environ)
-    if node is None and position is None:
-        return None
+    if node is None or is_heterogeneous:
+        by_name = _own_position(environ)
+        if by_name is not None:
+            return tasks_at(lambda: by_name)
+    return None if node is None else tasks_at(node.get)
 
-    def count(counts: str) -> int:
-        index = node.get() if node and position is None else position
-        return tasks_on_node(counts, index or 0)
 
-    return environ.read(fields.LOCAL_WORLD_SIZE, "SLURM_STEP_TASKS_PER_NODE", count)
+def _count_listed(text: str) -> int:
+    return len(text.split(","))
 
 
 def _own_position(environ: Environment) -> int | None:

@@ -13,7 +13,7 @@ NODE_COUNT = "NNODES"  # launch scripts set it for torchrun, beside NODE_RANK
 
 
 class Torchrun(Launcher):
-    """Also torch's elastic agent under another name."""
+    """torchrun, and whatever else runs torch's elastic agent."""
 
     name = "torchrun"
     markers = ("TORCHELASTIC_RUN_ID",)
@@ -72,6 +72,7 @@ class MlenvRun(Torchrun):
 
 
 def _is_mlenvs(environ: Environment) -> bool:
+    """Tell whether torchrun's variables are mlenv's. A torchrun inside it has a new run id."""
     return environ.text("MLENV_RUN_ID") == environ.text("TORCHELASTIC_RUN_ID")
 
 
@@ -100,7 +101,9 @@ class Plain(Launcher):
 
 
 def _other_nodes(environ: Environment) -> str:
-    nodes, node = environ.text(NODE_COUNT), environ.text("NODE_RANK")
+    """Return what shows that a launch script has started this command on other nodes too."""
+    nodes = environ.text(NODE_COUNT)
+    node = environ.text("NODE_RANK")
     if nodes in (None, "1") or node is None:
         return ""
     return (
