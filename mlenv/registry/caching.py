@@ -1,4 +1,4 @@
-"""The cache in front of each getter."""
+"""The cache in front of each getter, which a training loop may call at every step."""
 
 from __future__ import annotations
 
@@ -12,38 +12,49 @@ from mlenv.registry.compiling import for_tracing, is_compiling
 from mlenv.registry.current import current
 from mlenv.registry.state import state
 
+# Tells whether an answer still holds. It is made just before the answer is worked out.
+Check = Callable[[], bool]
 
-def watch_everything() -> Callable[[], bool]:
+
+def check_everything() -> Check:
+    """Return the check for an answer that may depend on any variable, or on torch's group."""
     return current().is_current
 
 
-def watch_variable(name: str) -> Callable[[], bool]:
-    """Watch a field that no launcher has a say in, as quickly in any size of environment."""
+def check_variable(name: str) -> Check:
+    """Return the check for a user's variable, which is as quick in any size of environment."""
     now = current()
     if any(file.may_expand(name) for file in now.dotenv.found.files):
         return now.is_current
-    data, text = now.data, now.texts.get(name)
+    data = now.data
+    text = now.texts.get(name)
     return lambda: state.data is data and os.environ.get(name) == text
 
 
-class _Memo(Generic[T]):
-    last: tuple[Callable[[], bool], T] | None = None
+class _Cache(Generic[T]):
+    """Holds the last answer. A closure's variable would not do, since torch may guard on that."""
+
+    last: tuple[Check, T] | None = None  # one object, so that no thread sees half of a new pair
 
 
 def getter(
-    compute: Callable[[], T], watch: Callable[[], Callable[[], bool]] = watch_everything
+    compute: Callable[[], T], new_check: Callable[[], Check] = check_everything
 ) -> Callable[[], T]:
     """Keep the answer of `compute` until something changes, and let `torch.compile` call it."""
-    memo = _Memo[T]()
+    cache = _Cache[T]()
 
     @functools.wraps(compute)
     def get() -> T:
         if is_compiling():
             return traced()
-        last = memo.last
-        if last is None or not last[0]():
-            last = memo.last = watch(), compute()
-        return last[1]
+        if cache.last is not None:
+            still_holds, answer = cache.last
+            if still_holds():
+                return answer
+        check = new_check()
+        answer = compute()
+        cache.last = (check, answer)
+        return answer
 
     traced = for_tracing(get)
     return get

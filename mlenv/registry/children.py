@@ -7,7 +7,6 @@ import os
 from mlenv.core.fields import ENDPOINT, WORLD
 from mlenv.errors import ConfigError
 from mlenv.registry.current import current
-from mlenv.registry.journal import held
 from mlenv.registry.state import state, world_variables
 from mlenv.registry.topology import topology
 from mlenv.registry.torch_bridge import default_group
@@ -20,7 +19,7 @@ def is_child_of_rank() -> bool:
     """
     if state.session is not None:
         return False
-    written = held(state.data.writes, os.environ)
+    written = state.data.journal.without_exports().held(os.environ)
     if any(field.variable in written for field in WORLD):
         return False
     try:

@@ -1,4 +1,14 @@
-"""Letting code under `torch.compile` call a getter."""
+"""Letting code under `torch.compile` call a getter.
+
+Torch cannot trace a getter, which takes locks and reads files. Hiding the getter with
+`torch.compiler.disable` breaks the graph at each call. Declaring its result a constant keeps the
+graph whole, but the compiled code then keeps the old answer after a setter or a new `init()`.
+
+When traced code reads an attribute of a module, however, torch takes the result as a constant, and
+guards it by reading the attribute again before each later run. So traced code reads the attribute
+of a made-up module, whose `__getattr__` calls the real getter. The graph stays whole, and is
+compiled anew exactly when the answer has changed.
+"""
 
 from __future__ import annotations
 
@@ -19,18 +29,17 @@ def is_compiling() -> bool:
 
 
 def for_tracing(get: Callable[[], T]) -> Callable[[], T]:
-    """Return what traced code calls in place of `get`, which torch cannot trace.
+    """Return what traced code calls in place of `get`."""
 
-    When traced code reads a module's attribute, torch takes the result as a constant, and reads
-    the attribute again before each later call. Here that calls the real getter, so the graph is
-    compiled anew exactly when the answer has changed.
-    """
-    never_traced = functools.cache(lambda: modules["torch.compiler"].disable(get))
+    @functools.cache
+    def hidden_from_torch() -> Callable[[], T]:
+        hidden: Callable[[], T] = modules["torch.compiler"].disable(get)
+        return hidden
 
     def attribute(name: str) -> object:
         if name != "answer":
             raise AttributeError(name)
-        return never_traced()()
+        return hidden_from_torch()()
 
     holder = ModuleType(f"{__name__}.holder")
     vars(holder)["__getattr__"] = attribute
@@ -40,4 +49,9 @@ def for_tracing(get: Callable[[], T]) -> Callable[[], T]:
 def traceable(get: Callable[[], T]) -> Callable[[], T]:
     """Let `torch.compile` call a getter whose answer cannot be cached."""
     traced = for_tracing(get)
-    return functools.wraps(get)(lambda: traced() if is_compiling() else get())
+
+    @functools.wraps(get)
+    def wrapper() -> T:
+        return traced() if is_compiling() else get()
+
+    return wrapper

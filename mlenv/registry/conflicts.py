@@ -7,7 +7,7 @@ what MLENV_LAUNCHER in the environment has settled, is never in doubt.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlenv.core.fields import (
@@ -34,36 +34,39 @@ class _Conflict(NamedTuple):
     fields: Sequence[Field[int]] = NUMBERS  # those that it leaves in doubt
 
 
-def with_conflicts(layers: Resolution) -> Resolution:
+def with_conflicts(resolution: Resolution) -> Resolution:
     """Make each field that is in doubt raise when it is read, unless a setter has assigned it."""
     try:
-        conflicts = list(_conflicts(layers))
+        conflicts = _conflicts(resolution)
     except ConfigError:
-        return layers  # a malformed value, which its own readers report
+        return resolution  # a malformed value, which its own readers report
     if not conflicts:
-        return layers
+        return resolution
     errors = [failing(field, each.message) for each in conflicts for field in each.fields]
-    position = len(layers.own)
-    sources = list(layers.sources)
-    sources.insert(position, Source(Values(*errors), kind="conflict"))
+    sources = list(resolution.sources)
+    sources.insert(len(resolution.own), Source(Values(*errors), kind="conflict"))
     about_the_rank = (each.message for each in conflicts if RANK in each.fields)
-    return layers._replace(sources=sources, conflict=next(about_the_rank, ""))
+    return resolution._replace(sources=sources, conflict=next(about_the_rank, ""))
 
 
-def _conflicts(layers: Resolution) -> Iterator[_Conflict]:
+def _conflicts(resolution: Resolution) -> list[_Conflict]:
+    """Return the first conflict about the world. Without one, return those about local numbers."""
     for check in (_alone_by_dotenv, _alone_among_nodes, _other_world, _pod_or_worker, _not_first):
-        if conflict := check(layers):
-            yield conflict
-            return
-    yield from filter(None, (_stray_local(layers, field) for field in LOCAL))
+        if conflict := check(resolution):
+            return [conflict]
+    local = [_stray_local(resolution, field) for field in LOCAL]
+    return [conflict for conflict in local if conflict]
 
 
 def evidence_of_several(source: Source) -> Value[int] | None:
     """Return what shows that a launcher has started more ranks than this one."""
-    size, rank = source.values.get(WORLD_SIZE), source.values.get(RANK)
+    size = source.values.get(WORLD_SIZE)
     if size:
         return size if source.defines_world and size.get() > 1 else None
-    return rank if rank and rank.get() > 0 and not source.launcher.is_plain else None
+    rank = source.values.get(RANK)
+    if rank and rank.get() > 0 and not source.launcher.is_plain:
+        return rank
+    return None
 
 
 def may_be_first_worker(source: Source, environ: Environment) -> bool:
@@ -74,6 +77,7 @@ def may_be_first_worker(source: Source, environ: Environment) -> bool:
 
 
 def _one_world_or_tasks(source: Source) -> str:
+    """Return the end of the message for a world of one under a launcher of several ranks."""
     return (
         f"although {source.launcher.name} has started several ranks, as "
         f"{evidence_of_several(source)} shows. In the job's environment, set "
@@ -82,27 +86,26 @@ def _one_world_or_tasks(source: Source) -> str:
     )
 
 
-def _alone_by_dotenv(layers: Resolution) -> _Conflict | None:
-    """A file that was meant for a laptop would make every task a master."""
-    forced = layers.forced
-    if forced is None or not layers.inputs.is_from_dotenv(LAUNCHER) or not layers.is_alone():
+def _alone_by_dotenv(resolution: Resolution) -> _Conflict | None:
+    """Find a laptop's MLENV_LAUNCHER=none in `.env`, which would make every task a master."""
+    if resolution.forced is None or not resolution.inputs.is_from_dotenv(LAUNCHER):
         return None
-    if any(source.defines_world for source in layers.own):
+    if not resolution.is_alone() or any(source.defines_world for source in resolution.own):
         return None
-    starter = next(filter(evidence_of_several, layers.found), None)
+    starter = next(filter(evidence_of_several, resolution.found), None)
     if starter is None:
         return None
-    in_file = layers.inputs.from_dotenv(LAUNCHER)
+    in_file = resolution.inputs.from_dotenv(LAUNCHER)
     return _Conflict(f"{in_file} makes this process a world of one, {_one_world_or_tasks(starter)}")
 
 
-def _alone_among_nodes(layers: Resolution) -> _Conflict | None:
-    """Every node would be the master of a world of one."""
-    nodes = next((source.other_nodes for source in layers.found if source.other_nodes), None)
-    if nodes is None or _is_settled(layers) or not layers.is_alone():
+def _alone_among_nodes(resolution: Resolution) -> _Conflict | None:
+    """Find a job of several nodes without ranks, where each node would be a world of one."""
+    nodes = next((source.other_nodes for source in resolution.found if source.other_nodes), None)
+    if nodes is None or _is_settled(resolution) or not resolution.is_alone():
         return None
-    supplier = layers.supplier(WORLD_SIZE)
-    if supplier and supplier.kind != "dotenv" and not _unexplained(layers, WORLD_SIZE):
+    supplier = resolution.supplier(WORLD_SIZE)
+    if supplier and supplier.kind != "dotenv" and not _unexplained(resolution, WORLD_SIZE):
         return None  # the program, or a launcher, has made this world of one
     return _Conflict(
         f"{nodes}, but no launcher has numbered its ranks. Start the script with `mlenv run` on "
@@ -110,44 +113,45 @@ def _alone_among_nodes(layers: Resolution) -> _Conflict | None:
     )
 
 
-def _is_settled(layers: Resolution) -> bool:
+def _is_settled(resolution: Resolution) -> bool:
     """Tell whether MLENV_LAUNCHER has chosen. One in `.env` may itself be left over."""
-    return layers.forced is not None and not layers.inputs.is_from_dotenv(LAUNCHER)
+    return resolution.forced is not None and not resolution.inputs.is_from_dotenv(LAUNCHER)
 
 
-def _unexplained(layers: Resolution, field: Field[int]) -> Value[int] | None:
+def _unexplained(resolution: Resolution, field: Field[int]) -> Value[int] | None:
     """Return a standard variable that wins, and that neither program nor known launcher has set."""
-    supplier = layers.supplier(field)
-    if supplier is None or not supplier.launcher.is_unmarked or _is_settled(layers):
+    supplier = resolution.supplier(field)
+    if supplier is None or not supplier.launcher.is_unmarked or _is_settled(resolution):
         return None
     value = supplier.values[field]
-    is_variable = layers.inputs.inherited.text(field.variable) is not None
-    return value if is_variable and not layers.is_programs(field) else None
+    is_variable = resolution.inputs.inherited.text(field.variable) is not None
+    return value if is_variable and not resolution.is_programs(field) else None
 
 
-def _marked_starter(layers: Resolution) -> Source | None:
+def _marked_starter(resolution: Resolution) -> Source | None:
     """Return the innermost launcher that is known by variables of its own."""
-    starters = (source for source in layers.launchers if source.defines_world or source.problem)
+    starters = (source for source in resolution.launchers if source.defines_world or source.problem)
     return next((source for source in starters if not source.launcher.is_unmarked), None)
 
 
-def _other_world(layers: Resolution) -> _Conflict | None:
+def _other_world(resolution: Resolution) -> _Conflict | None:
     """Check an inherited RANK and WORLD_SIZE against the launcher's."""
-    starter = _marked_starter(layers)
+    starter = _marked_starter(resolution)
     if starter is None:
         return None
-    suppliers = [layers.supplier(field) for field in WORLD]
+    suppliers = [resolution.supplier(field) for field in WORLD]
     if any(supplier and supplier.launcher.name == "lightning" for supplier in suppliers):
-        return _not_lightning(layers, starter)
+        return _not_lightning(resolution, starter)
     if all(supplier and supplier.launcher is not starter.launcher for supplier in suppliers):
-        return _inner_world(layers, starter)
+        return _inner_world(resolution, starter)
 
     # Half a world cannot be a launcher's inside this one.
     for field in WORLD:
-        stray, launched = _unexplained(layers, field), starter.values.get(field)
+        stray = _unexplained(resolution, field)
+        launched = starter.values.get(field)
         if stray and launched and stray.get() != launched.get():
             return _Conflict(_at_odds(stray, launched, starter))
-    if size := _unexplained(layers, WORLD_SIZE):  # for a launcher that gives none
+    if size := _unexplained(resolution, WORLD_SIZE):  # for a launcher that gives none
         try:
             check_ranges(Values(starter.values.get(RANK), size))
         except ConfigError as error:
@@ -155,20 +159,25 @@ def _other_world(layers: Resolution) -> _Conflict | None:
     return None
 
 
-def _inner_world(layers: Resolution, starter: Source) -> _Conflict | None:
-    """A launcher inside each task makes a larger world, and no rank is below its task's number."""
-    rank, size = (_unexplained(layers, field) for field in WORLD)
-    task, tasks = starter.values.get(RANK), starter.values.get(WORLD_SIZE)
+def _inner_world(resolution: Resolution, starter: Source) -> _Conflict | None:
+    """Check whether RANK and WORLD_SIZE can come from a launcher inside each of `starter`'s tasks.
+
+    That would make a world at least as large, in which no rank is below its task's number.
+    """
+    rank = _unexplained(resolution, RANK)
+    size = _unexplained(resolution, WORLD_SIZE)
+    task = starter.values.get(RANK)
+    tasks = starter.values.get(WORLD_SIZE)
     if task is None or not evidence_of_several(starter):
         return None
     if size and size.get() == 1:
-        stated = f"{layers.value(RANK)} and {size}"
+        stated = f"{resolution.value(RANK)} and {size}"
         return _Conflict(
             f"{stated} make this process a world of one, {_one_world_or_tasks(starter)}"
         )
     if rank is None:
         return None
-    if tasks and tasks.get() == layers.get(WORLD_SIZE):
+    if tasks and tasks.get() == resolution.get(WORLD_SIZE):
         is_at_odds = rank.get() != task.get()
         return _Conflict(_at_odds(rank, task, starter)) if is_at_odds else None
     if size and tasks and size.get() < tasks.get():
@@ -178,31 +187,34 @@ def _inner_world(layers: Resolution, starter: Source) -> _Conflict | None:
     return None
 
 
-def _not_lightning(layers: Resolution, starter: Source) -> _Conflict | None:
-    """A batch script that exports NODE_RANK, LOCAL_RANK and WORLD_SIZE looks like Lightning."""
-    stray, launched = _unexplained(layers, LOCAL_RANK), starter.values.get(LOCAL_RANK)
-    size = _unexplained(layers, WORLD_SIZE)
+def _not_lightning(resolution: Resolution, starter: Source) -> _Conflict | None:
+    """Find a batch script's NODE_RANK, LOCAL_RANK and WORLD_SIZE, which look like Lightning's."""
+    stray = _unexplained(resolution, LOCAL_RANK)
+    launched = starter.values.get(LOCAL_RANK)
+    size = _unexplained(resolution, WORLD_SIZE)
     if stray is None or size is None or not evidence_of_several(starter):
         return None
     if size.get() == 1:
         return _Conflict(
             f"{size} makes this process a world of one, {_one_world_or_tasks(starter)}"
         )
-    if launched is None or not layers.agrees(starter, [WORLD_SIZE]):
+    if launched is None or not resolution.agrees(starter, [WORLD_SIZE]):
         return None
     if not starter.per_node:
         return _Conflict(_at_odds(stray, launched, starter))
     # Lightning's local rank 0 is the first process, which sets these variables itself.
-    node, platforms = layers.value(NODE_RANK), starter.values[NODE_RANK]
+    node = resolution.value(NODE_RANK)
+    platforms = starter.values[NODE_RANK]
     if node and stray.get() == 0 and node.get() != platforms.get():
         return _Conflict(_at_odds(node, platforms, starter))
     return None
 
 
-def _pod_or_worker(layers: Resolution) -> _Conflict | None:
-    platform = layers.supplier(WORLD_SIZE)
-    environ = layers.inputs.inherited
-    if layers.forced or platform is None or not may_be_first_worker(platform, environ):
+def _pod_or_worker(resolution: Resolution) -> _Conflict | None:
+    """Find a RANK=0 that may be a platform's first pod, or the first worker in that pod."""
+    platform = resolution.supplier(WORLD_SIZE)
+    environ = resolution.inputs.inherited
+    if resolution.forced or platform is None or not may_be_first_worker(platform, environ):
         return None
     return _Conflict(
         f"{environ.read(WORLD_SIZE)} counts the ranks that {platform.promised_ranks} promises, and "
@@ -213,11 +225,15 @@ def _pod_or_worker(layers: Resolution) -> _Conflict | None:
     )
 
 
-def _not_first(layers: Resolution) -> _Conflict | None:
-    """Lightning's launcher sets no RANK, so its processes would all keep an image's RANK=0."""
-    rank, environ = _unexplained(layers, RANK), layers.inputs.inherited
-    node, local_rank = environ.read(NODE_RANK), environ.read(LOCAL_RANK)
-    if not (rank and node and local_rank) or rank.get() != 0 or layers.is_alone():
+def _not_first(resolution: Resolution) -> _Conflict | None:
+    """Find a RANK=0 on a process that is not the first of the first node.
+
+    Lightning's launcher sets no RANK, so its processes would all keep an image's.
+    """
+    rank = _unexplained(resolution, RANK)
+    node = resolution.inputs.inherited.read(NODE_RANK)
+    local_rank = resolution.inputs.inherited.read(LOCAL_RANK)
+    if not (rank and node and local_rank) or rank.get() != 0 or resolution.is_alone():
         return None
     if node.get() == 0 and local_rank.get() == 0:
         return None
@@ -227,17 +243,21 @@ def _not_first(layers: Resolution) -> _Conflict | None:
     )
 
 
-def _stray_local(layers: Resolution, field: Field[int]) -> _Conflict | None:
-    """`export LOCAL_RANK=$SLURM_LOCALID` in a batch script is 0 for every task."""
-    starter, stray = _marked_starter(layers), _unexplained(layers, field)
+def _stray_local(resolution: Resolution, field: Field[int]) -> _Conflict | None:
+    """Find a local number that differs from the launcher's.
+
+    For example, `export LOCAL_RANK=$SLURM_LOCALID` in a batch script is 0 for every task.
+    """
+    starter = _marked_starter(resolution)
+    stray = _unexplained(resolution, field)
     launched = starter.values.get(field) if starter else None
-    if not (starter and stray and launched) or not layers.agrees(starter):
+    if not (starter and stray and launched) or not resolution.agrees(starter):
         return None
-    supplier = layers.supplier(RANK)
+    supplier = resolution.supplier(RANK)
     if starter.per_node and (supplier is None or supplier.launcher is not starter.launcher):
         return None  # a launcher inside may have as many ranks as the platform has nodes
     # A wrapper that shows each rank one GPU also makes it the first and only one on its node.
-    is_wrappers = stray.get() == field.default and names_one_gpu(layers.inputs.inherited)
+    is_wrappers = stray.get() == field.default and names_one_gpu(resolution.inputs.inherited)
     if is_wrappers or stray.get() == launched.get():
         return None
     return _Conflict(_at_odds(stray, launched, starter), [field])

@@ -1,4 +1,4 @@
-"""What a call of `declare()` says, and how text becomes a value of its type."""
+"""What a call of `declare()` says, and the checks on that."""
 
 from __future__ import annotations
 
@@ -19,9 +19,11 @@ Place = SimpleNamespace  # in which 0.2.0 has pickled a declaration's last three
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Declaration(Generic[T]):
+    """The arguments of a `declare()`, and where it was called. Stored pickles name this class."""
+
     name: str
-    kind: object
-    default: T | EllipsisType
+    kind: object  # the argument `type`
+    default: T | EllipsisType  # `...` if there is none
     doc: str
     same_on_all_ranks: bool
     secret: bool
@@ -30,6 +32,7 @@ class Declaration(Generic[T]):
     file: str
 
     def __setstate__(self, state: dict[str, object]) -> None:
+        """Load a pickle, also one that has a `Place`."""
         place = state.pop("place", Place())
         vars(self).update(state | vars(place))
 
@@ -62,9 +65,8 @@ class Declaration(Generic[T]):
                 "own, and close every quote"
             )
 
-        if_unset = f", and {self.call} gives it no default. Set it" + (
-            f": {self.doc}" if self.doc else "."
-        )
+        ending = f": {self.doc}" if self.doc else "."
+        if_unset = f", and {self.call} gives it no default. Set it{ending}"
         return Field(
             self.name, self.name, parse, default=self.default, if_unset=if_unset, secret=self.secret
         )
@@ -85,14 +87,16 @@ class Declaration(Generic[T]):
         if self.conversion.is_custom or self.default is None or self.default is ...:
             return self
         if typing.get_origin(self.kind) is list and isinstance(self.default, list | tuple):
-            item = replace(self, kind=typing.get_args(self.kind)[0])
+            (item_kind,) = typing.get_args(self.kind)
+            item = replace(self, kind=item_kind)
             items = [item._of_its_type(each) for each in self.default]
             return replace(self, default=cast(T, items))
         return replace(self, default=cast(T, self._of_its_type(self.default)))
 
     def _of_its_type(self, default: object) -> object:
         """Return a default as the declared type, if it can be that without a loss."""
-        kind, conversion = self.kind, self.conversion
+        kind = self.kind
+        conversion = self.conversion
         is_bool_for_number = isinstance(default, bool) and kind is not bool
         is_class = isinstance(kind, type) and typing.get_origin(kind) is None
         if is_class and isinstance(default, cast(type, kind)) and not is_bool_for_number:
@@ -113,7 +117,7 @@ class Declaration(Generic[T]):
 
     def after(self, earlier: AnyDeclaration | None) -> Declaration[T]:
         """Return what holds for the name once this has followed `earlier`."""
-        # By file too, since a script can also be imported.
+        # A module may change its mind. It is known by file too, since a script can be imported.
         if earlier is None or self.module == earlier.module or self.file == earlier.file:
             return self
         merged = replace(
@@ -123,7 +127,8 @@ class Declaration(Generic[T]):
             same_on_all_ranks=self.same_on_all_ranks or earlier.same_on_all_ranks,
         )
         if self.kind != earlier.kind or self.default != earlier.default:
-            now, then = (_summary(each, merged.secret) for each in (self, earlier))
+            now = _summary(self, merged.secret)
+            then = _summary(earlier, merged.secret)
             raise ConfigError(
                 f"{self.call} gives {now}, but {earlier.call} gave {then}. "
                 "Declare it once, and import it from there."
@@ -142,4 +147,6 @@ def _summary(declaration: AnyDeclaration, is_secret: bool) -> str:
 
 
 def _name_of(kind: object) -> str:
-    return repr(kind) if hasattr(kind, "__args__") else getattr(kind, "__name__", repr(kind))
+    if hasattr(kind, "__args__"):  # such as list[int]
+        return repr(kind)
+    return getattr(kind, "__name__", repr(kind))

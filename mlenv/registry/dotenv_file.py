@@ -29,6 +29,7 @@ class File:
         self._keys_with_references: set[str] = set()
 
     def entries(self) -> list[Entry]:
+        """Return the entries in the file's order, with their references not yet expanded."""
         if self._entries is None:
             entries = parse(self.text, self._name)
             self._keys_with_references = {entry.key for entry in entries if "$" in entry.text}
@@ -55,7 +56,8 @@ class Dotenv(NamedTuple):
     unreadable: str = ""  # a file that was found, and why it cannot be read
 
     def with_file(self, file: File) -> Dotenv:
-        others = [old for old in self.files if (old.path, old.text) != (file.path, file.text)]
+        """Return this with `file` last, where its keys beat the others'."""
+        others = [old for old in self.files if old.path != file.path or old.text != file.text]
         return self._replace(files=(*others, file))
 
     def whereabouts(self) -> str:
@@ -64,18 +66,22 @@ class Dotenv(NamedTuple):
 
 
 class Search(NamedTuple):
+    """The outcome of looking for the file."""
+
     path: str | None
-    searched: str
-    is_named: bool = False
+    searched: str  # where mlenv looked, or why it did not
+    is_named: bool = False  # by MLENV_DOTENV, so that the user counts on it
     warnings: tuple[str, ...] = ()
-    unreadable: str = ""
+    unreadable: str = ""  # the first file that was passed over, and why it cannot be read
 
 
 def is_disabled() -> bool:
+    """Tell whether python-dotenv's own switch has turned `.env` off."""
     return os.environ.get("PYTHON_DOTENV_DISABLED", "").lower() in ("1", "true", "t", "yes", "y")
 
 
 def find_and_read(import_directory: str | None) -> Dotenv:
+    """Return the process's file. One that cannot be read is an error only if it was named."""
     search = find(import_directory)
     nothing = Dotenv((), search.searched, search.warnings, search.unreadable)
     if search.path is None:
@@ -93,7 +99,7 @@ def find(import_directory: str | None) -> Search:
     """Look from the working directory, then from the one at import, which Hydra, say, has left."""
     if is_disabled():
         return Search(None, "PYTHON_DOTENV_DISABLED is set")
-    starts = list(filter(None, (process.working_directory(), import_directory)))
+    starts = [start for start in (process.working_directory(), import_directory) if start]
     named = os.environ.get(DOTENV.variable)
     if named is not None and not named.strip():
         return Search(None, f"{DOTENV.variable} is empty")
@@ -103,7 +109,8 @@ def find(import_directory: str | None) -> Search:
 
     directories = dict.fromkeys(each for start in starts for each in _up_to_checkout(start))
     search = Search(None, f"looked in {', '.join(directories)}")
-    for path in (os.path.join(directory, ".env") for directory in directories):
+    for directory in directories:
+        path = os.path.join(directory, ".env")
         if not os.path.lexists(path) or os.path.isdir(path):  # that is a virtual environment
             continue
         if _is_a_strangers(path):
@@ -132,7 +139,8 @@ def _is_a_strangers(path: str) -> bool:
     if not hasattr(os, "geteuid"):
         return False
     try:
-        directory, file = os.stat(os.path.dirname(path)), os.lstat(path)
+        directory = os.stat(os.path.dirname(path))
+        file = os.lstat(path)
     except OSError:
         return False  # it has just gone, which reading it will tell
     is_open_to_all = bool(directory.st_mode & stat.S_IWOTH)
@@ -142,13 +150,15 @@ def _is_a_strangers(path: str) -> bool:
 def require(path: str, named_by: str, starts: Collection[str] = ()) -> str:
     """Return the full path of a regular file; a relative one may be below one of `starts`."""
     candidates = [os.path.join(start, os.path.expanduser(path)) for start in starts or [""]]
-    full_path = os.path.abspath(next(filter(os.path.lexists, candidates), candidates[0]))
+    existing = [candidate for candidate in candidates if os.path.lexists(candidate)]
+    full_path = os.path.abspath(existing[0] if existing else candidates[0])
     if not os.path.isfile(full_path) and full_path != os.devnull:
         raise ConfigError(f"{named_by} names {path!r}, but {_what_it_is(full_path)}. Fix the path.")
     return full_path
 
 
 def _what_it_is(path: str) -> str:
+    """Return why `path` is not a file that can be read."""
     try:
         mode = os.stat(path).st_mode
     except FileNotFoundError:
@@ -180,6 +190,7 @@ def unreadable(path: str, error: OSError) -> ConfigError:
 
 
 def read(path: str, *, override: bool = False) -> File:
+    """Read and decode a file. Raise `OSError`, or `ConfigError` if it is too large."""
     import json
 
     with open(path, "rb") as file:

@@ -12,7 +12,7 @@ from mlenv.registry.dotenv_syntax import Entry
 
 
 class Keys:
-    """Expands each file once, and only when it is asked for a key that the file mentions."""
+    """Looks keys up. It expands each file once, and only for a key that the file mentions."""
 
     def __init__(self, found: Dotenv, scope: Scope) -> None:
         self.found: Final = found
@@ -36,6 +36,7 @@ class Keys:
         return None
 
     def read(self, field: Field[T]) -> Value[T] | None:
+        """Return the field's value. An empty one means unset, and a faulty one raises when read."""
         entry = self.entry(field.variable)
         if entry and (entry.problem or significant(entry.key, entry.text)):
             return entry.value(field)

@@ -53,7 +53,7 @@ def expand(entries: Sequence[Entry], scope: Scope, *, override: bool) -> dict[st
 
 
 class _Expansion:
-    """Expands one entry."""
+    """Expands one entry, from the environment and the entries above it in the file."""
 
     def __init__(
         self, entry: Entry, earlier: Mapping[str, Entry], scope: Scope, override: bool
@@ -68,7 +68,8 @@ class _Expansion:
 
     def result(self, room: int) -> Entry:
         """Return the entry with its references replaced, in at most `room` characters."""
-        key, source = self._entry.key, self._entry.source
+        key = self._entry.key
+        source = self._entry.source
         try:
             parts = self._parts()
         except _Untrusted as problem:
@@ -81,6 +82,7 @@ class _Expansion:
         return Entry(key, "".join(parts), source, is_per_rank=self._is_per_rank)
 
     def _parts(self) -> list[str]:
+        """Return the pieces of the expanded text, so that its length is known before it is made."""
         from dotenv.variables import Variable, parse_variables
 
         text = self._entry.text
@@ -97,6 +99,7 @@ class _Expansion:
         return parts
 
     def _resolve(self, name: str, default: str | None) -> str:
+        """Return the text for `${name}`, or for `${name:-default}`."""
         text = self._look_up(name, or_default=default is None)
         if default is not None:
             return text or self._check_literal(default)  # as in a shell, also for an empty one
@@ -106,7 +109,8 @@ class _Expansion:
             raise _Untrusted(f"has a reference that only a shell expands. {_FORMS}")
         if self._may_be_unset(name):
             return ""
-        name = name if name.isupper() else "NAME"  # or it may be a part of a password
+        if not name.isupper():
+            name = "NAME"  # it may be a part of a password
         if name in _FIELDS and self._ask:
             raise _Untrusted(f"refers to ${{{name}}}, which is not known yet. Read it after init()")
         raise _Untrusted(
@@ -116,12 +120,15 @@ class _Expansion:
 
     def _may_be_unset(self, name: str) -> bool:
         """Tell whether nothing is the right text, as in `RANK=${TASK}` and `PATH=/bin:${PATH}`."""
-        key, text, reference = self._entry.key, self._entry.text, f"${{{name}}}"
+        key = self._entry.key
+        text = self._entry.text
+        reference = f"${{{name}}}"
         if key in STANDARD_VARIABLES and text == reference:
             return True
         return name == key and reference in re.split(r"[:;, ]", text)
 
     def _look_up(self, name: str, *, or_default: bool) -> str | None:
+        """Return a getter's answer, a variable or an earlier key; None if `name` is unset."""
         if name in _FIELDS and self._ask:
             self._is_per_rank = True
             try:
@@ -133,11 +140,12 @@ class _Expansion:
             import socket
 
             return socket.gethostname()  # srun passes on the variable of the submitting host
-        if entry is None or (name in self._environ and not self._override):
-            if entry is not None and entry.is_per_rank:
-                self._is_per_rank = True  # the variable may be this process's own export of it
+        if entry is None:
             return self._environ.get(name)
-        self._is_per_rank = self._is_per_rank or entry.is_per_rank
+        if entry.is_per_rank:  # even if the variable wins, which may be our own export of it
+            self._is_per_rank = True
+        if name in self._environ and not self._override:
+            return self._environ[name]
         if entry.problem:
             raise _Untrusted(f"refers to the key at {entry.source}. Correct that line first")
         return entry.text

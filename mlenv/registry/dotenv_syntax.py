@@ -15,14 +15,21 @@ SIZE_LIMIT = 1 << 20
 OPT_OUT = "or set MLENV_DOTENV to another file (empty for none)"
 _MOST_BLANKS = 1000  # python-dotenv's time grows with the square of a run's length
 
-_ONLY_A_COMMENT = r"[^=]*=[^\S\n]+#"  # which python-dotenv before 1.2.4 takes for the value
+# Patterns for a statement's first line, each with an example.
+# KEY= # text, which python-dotenv before 1.2.4 takes for the value
+_ONLY_A_COMMENT = r"[^=]*=[^\S\n]+#"
+# KEY="
 _OPENING_QUOTE = r"""[^=]*=\s*(["'])"""
+# KEY="D:\runs"
 _QUOTED_WINDOWS_PATH = r'[^=]*=\s*"(?:[A-Za-z]:|\.\.?|~)\\'
+# KEY: value, or KEY value
+_BROKEN = r"(?:export\s+)?(?P<key>\w+)(?:\s*[=:]\s*|\s+(?=[^#\s]))(?P<value>.*)"
+
 _CONTROL_CHARACTER = r"[\x00-\x1f]"
-_BROKEN = r"(?:export\s+)?(\w+)(?:\s*[=:]\s*|\s+(?=[^#\s]))(.*)"
-_WORD = r"""(?:"[^"]*"|'[^']*'|[^\s;])+"""
+_WORD = r"""(?:"[^"]*"|'[^']*'|[^\s;])+"""  # as a shell splits a line
 # How shells, Dockerfiles and YAML lists begin an assignment.
 _KEYWORD = r"(?i)@?set|setx|setenv|export|env|declare|typeset|readonly|local|&&|-\w*"
+# KEY=, $env:KEY= or a bare KEY
 _ASSIGNMENT = r"""(?i)["']?(?P<powershell>\$\{?env:)?(?P<key>\w+)\}?(?P<equals>=|$)"""
 
 
@@ -63,41 +70,50 @@ def parse(text: str, name: str) -> list[Entry]:
     entries: list[Entry] = []
     keys: set[str] = set()
     for statement in _statements(text):
-        source = f"{name}:{statement.line}" if statement.line else name
-        found = list(_entries_of(statement, source, keys))
+        found = list(_entries_of(statement, f"{name}:{statement.line}", keys))
         entries += found
         keys.update(entry.key for entry in found)
     return entries
 
 
 class _Statement(NamedTuple):
-    line: int | None
+    """One assignment as python-dotenv sees it. A quoted value may span several lines."""
+
+    line: int
     first_line: str
-    key: str | None
+    key: str | None  # None for a comment, or if it does not parse
     value: str | None
 
 
 def _entries_of(statement: _Statement, source: str, earlier_keys: set[str]) -> Iterator[Entry]:
-    """Yield the statement's own entry, and one with a problem for each key that it misses."""
-    line, key, value = statement.first_line, statement.key, statement.value
-    meant = dict.fromkeys(_keys_meant(line))
-    if key is not None and value is not None:
+    """Yield the statement's own entry, and one with a problem for each key that it misses.
+
+    python-dotenv passes over `set LR=0.5`, and takes `A=1 LR=0.5` for one value. Without an entry
+    that raises, LR would get its default in silence.
+    """
+    line = statement.first_line
+    meant = list(dict.fromkeys(_keys_meant(line)))
+    if statement.key is not None and statement.value is not None:
         opening = re.match(_OPENING_QUOTE, line)
         quote = opening[1] if opening else ""
-        missed = [] if quote and key in meant else [other for other in meant if other != key]
-        problem = _problem_of(line, value, missed)
-        yield Entry(key, value, source, problem=problem, is_single_quoted=quote == "'")
+        missed = [key for key in meant if key != statement.key]
+        if quote and statement.key in meant:
+            missed = []  # they are inside the quotes
+        problem = _problem_of(line, statement.value, missed)
+        yield Entry(
+            statement.key, statement.value, source, problem=problem, is_single_quoted=quote == "'"
+        )
         if not problem:  # the others are probably a part of the value, as in ARGS=a=1 b=2
-            missed = [other for other in missed if other not in earlier_keys]
+            missed = [key for key in missed if key not in earlier_keys]
     elif broken := re.fullmatch(_BROKEN, line):
-        missed = [other for other in meant if other != broken[1]]
-        problem = f"is on a line that does not parse. Write it as {broken[1]}=value"
-        yield Entry(broken[1], broken[2] or line, source, problem=problem)
+        missed = [key for key in meant if key != broken["key"]]
+        problem = f"is on a line that does not parse. Write it as {broken['key']}=value"
+        yield Entry(broken["key"], broken["value"] or line, source, problem=problem)
     else:
-        missed = list(meant)
-    for other in missed:
-        problem = f"is set in a way that only a shell reads. Write {other}=value on its own line"
-        yield Entry(other, HIDDEN, source, problem=problem)
+        missed = meant
+    for key in missed:
+        problem = f"is set in a way that only a shell reads. Write {key}=value on its own line"
+        yield Entry(key, HIDDEN, source, problem=problem)
 
 
 def _problem_of(line: str, value: str, other_keys: list[str]) -> str:
@@ -115,22 +131,17 @@ def _problem_of(line: str, value: str, other_keys: list[str]) -> str:
 
 
 def _statements(text: str, first_line: int = 1) -> Iterator[_Statement]:
-    """The one use of python-dotenv's parser, which is not public but alone tells the lines."""
-    try:
-        from dotenv.parser import parse_stream
-    except ImportError:
-        from dotenv import dotenv_values
-
-        values = dotenv_values(stream=io.StringIO(text), interpolate=False)
-        yield from (_Statement(None, "", key, value) for key, value in values.items())
-        return
+    """Split `text` with python-dotenv's parser, which is not public but alone tells the lines."""
+    from dotenv.parser import parse_stream
 
     for binding in parse_stream(io.StringIO(text)):
         statement = binding.original.string.lstrip()
         blank_lines = binding.original.string.removesuffix(statement).count("\n")
         line = first_line + binding.original.line - 1 + blank_lines
         first, _, rest = statement.partition("\n")
-        value = "" if binding.value and re.match(_ONLY_A_COMMENT, first) else binding.value
+        value = binding.value
+        if value and re.match(_ONLY_A_COMMENT, first):
+            value = ""
         yield _Statement(line, first.rstrip(), binding.key, value)
         if binding.error and rest:
             yield from _statements(rest, line + 1)  # an unclosed quote ran over these lines
@@ -138,15 +149,20 @@ def _statements(text: str, first_line: int = 1) -> Iterator[_Statement]:
 
 def _keys_meant(line: str) -> Iterator[str]:
     """Yield the keys that the line would set in some shell."""
-    words, after_command = re.findall(_WORD, line), False
+    words = re.findall(_WORD, line)
+    needs_no_equals = False  # as in `setenv KEY value`
     for position, word in enumerate(words, 1):
         if re.fullmatch(_KEYWORD, word):
-            after_command = after_command or word not in ("export", "-", "&&")
+            if word not in ("export", "-", "&&"):
+                needs_no_equals = True
             continue
         match = re.match(_ASSIGNMENT, word)
-        if match and match["equals"]:
+        if match is None:
+            return
+        if match["equals"]:
             yield match["key"]
             continue
-        if match and (after_command or match["powershell"]) and position < len(words):
-            yield match["key"]  # as in `setenv KEY value`
+        has_value = position < len(words)
+        if has_value and (needs_no_equals or match["powershell"]):
+            yield match["key"]
         return

@@ -26,6 +26,8 @@ from mlenv.registry.variables import value_of
 
 @dataclass
 class FieldRow:
+    """One of mlenv's fields, with the values that lost to the one in force."""
+
     value: object = None
     source: str = "unset"
     shadowed: list[dict[str, str]] = field(default_factory=list)
@@ -33,6 +35,8 @@ class FieldRow:
 
 @dataclass
 class VariableRow:
+    """A declared variable."""
+
     value: object = None
     source: str = "unset"
     doc: str = ""
@@ -48,6 +52,8 @@ class KeyRow:
 
 @dataclass
 class DotenvRow:
+    """The `.env` files, or where mlenv has looked for one."""
+
     files: list[str] = field(default_factory=list)
     searched: str = "see the error"
     keys: dict[str, KeyRow] = field(default_factory=dict)
@@ -67,6 +73,7 @@ class Report:
 
     @contextlib.contextmanager
     def noting_errors(self) -> Iterator[None]:
+        """Let an error end only the block, and list it once."""
         try:
             yield
         except ConfigError as error:
@@ -75,6 +82,7 @@ class Report:
 
 
 def report() -> Report:
+    """Describe this process. An error leaves out only the parts that depend on it."""
     result = Report(
         fields={each.name: FieldRow() for each in (*TOPOLOGY, *JOB)},
         variables={name: VariableRow(doc=each.doc) for name, each in state.data.declared.items()},
@@ -102,17 +110,19 @@ def report() -> Report:
 
 
 def _is_a_name(entry: Entry) -> bool:
-    """A pasted token or a line of a certificate may parse as a key too."""
+    """Tell whether a key is safe to show. A pasted token or certificate may parse as keys too."""
     if not entry.key.isidentifier():
         return False
-    return entry.key.isupper() or bool(entry.text.strip("=") and not entry.problem)
+    has_sound_value = entry.text.strip("=") != "" and not entry.problem
+    return entry.key.isupper() or has_sound_value
 
 
 def _key_row(entry: Entry, now: Current) -> KeyRow:
     if now.texts.get(entry.key, "") not in ("", entry.text):
         return KeyRow(entry.source, "the environment has another value")
-    problem = why_not_exported(entry)
-    return KeyRow(entry.source, problem and f"not exported: {problem}")
+    if problem := why_not_exported(entry):
+        return KeyRow(entry.source, f"not exported: {problem}")
+    return KeyRow(entry.source)
 
 
 def _fill_field(row: FieldRow, field: AnyField, now: Current) -> None:
@@ -126,7 +136,8 @@ def _fill_field(row: FieldRow, field: AnyField, now: Current) -> None:
 
 def _cut_short(value: Value[T], now: Current) -> str | None:
     """Return what may be shown of a text from `.env` that may hold other keys."""
-    if (shown := without_other_keys(value.text)) == value.text:
+    shown = without_other_keys(value.text)
+    if shown == value.text:
         return None
     in_file = now.dotenv.read(value.field)  # whoever has copied it to the environment
     if in_file is None or in_file.text != value.text:
@@ -145,10 +156,13 @@ def _fill_variable(row: VariableRow, declaration: AnyDeclaration, now: Current) 
 
 
 def _for_json(value: object, declaration: AnyDeclaration) -> object:
-    if value is not None and declaration.secret:
+    if value is None:
+        return None
+    if declaration.secret:
         return HIDDEN
-    is_number = type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
-    return value if value is None or is_number else declaration.conversion.format(value)
+    if type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
+        return value
+    return declaration.conversion.format(value)
 
 
 def _cell(value: object) -> str:
@@ -156,26 +170,44 @@ def _cell(value: object) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def render(report: Report) -> str:
-    fields = [["field", "value", "source", "shadows"]]
+def _field_table(report: Report) -> str:
+    rows = [["field", "value", "source", "shadows"]]
     for name, row in report.fields.items():
         shadows = ", ".join(f"{other['value']} ({other['source']})" for other in row.shadowed)
-        fields.append([name, _cell(row.value), row.source, shadows])
-    variables = [
-        [n, _cell(each.value), each.source, each.doc] for n, each in report.variables.items()
-    ]
+        rows.append([name, _cell(row.value), row.source, shadows])
+    return format_table(rows)
+
+
+def _variable_table(report: Report) -> str:
+    rows = [[name, _cell(row.value), row.source, row.doc] for name, row in report.variables.items()]
+    return format_table([["variable", "value", "source", "doc"], *rows])
+
+
+def _key_table(report: Report) -> str:
+    rows = [[_cell(key), row.source, row.note] for key, row in report.dotenv.keys.items()]
+    return format_table([["key", "line", "note"], *rows])
+
+
+def render(report: Report) -> str:
+    """Return the report as `mlenv show` prints it."""
     files = ", ".join(report.dotenv.files) or f"none ({report.dotenv.searched})"
-    sections = [f"launcher: {report.launcher or '?'} ({report.why})\n.env: {files}"]
-    sections.append(format_table(fields))
-    if variables:
-        sections.append(format_table([["variable", "value", "source", "doc"], *variables]))
-    if keys := [[_cell(key), row.source, row.note] for key, row in report.dotenv.keys.items()]:
-        sections.append(format_table([["key", "line", "note"], *keys]))
+    heading = f"launcher: {report.launcher or '?'} ({report.why})\n.env: {files}"
+    sections = [heading, _field_table(report)]
+    if report.variables:
+        sections.append(_variable_table(report))
+    if report.dotenv.keys:
+        sections.append(_key_table(report))
     sections += [f"warning: {message}" for message in report.warnings]
     sections += [f"error: {message}" for message in report.errors]
     return "\n\n".join(sections)
 
 
 def explain() -> str:
-    """Return each field and declared variable with its source, and why this launcher won."""
+    """Return each field and declared variable with its source, and why this launcher won.
+
+    This is the text of `mlenv show`. It lists errors instead of raising them, and hides secrets.
+
+    Example:
+        env.print_master(env.explain())
+    """
     return render(report())

@@ -1,7 +1,6 @@
 """The functions that read the registry. None of them writes, warns or imports torch.
 
-In a job of several ranks, one whose value nothing supplies raises `NotSetError`. One whose
-variables are malformed or at odds raises `ConfigError`, and so does its `_optional` form.
+Each can be called anywhere: before `init()`, in a DataLoader worker, or under `torch.compile`.
 """
 
 from __future__ import annotations
@@ -10,43 +9,65 @@ from mlenv.core import fields
 from mlenv.registry.caching import getter
 from mlenv.registry.current import current
 from mlenv.registry.state import state
+from mlenv.registry.torch_bridge import BaseSession
 
-# The first three are called at every step. While the group of `init()` is still torch's default,
-# they answer from the session. The test is `is_live()` written out, since a call costs a quarter.
-# Traced code must not touch the probes: torch 2.7 would compile anew for each group.
+
+def _live_session() -> BaseSession | None:
+    """Return the session of `init()`, if it can answer for the group that is torch's default.
+
+    This is a shortcut for the three getters that programs call at every step. Traced code does
+    not take it, since torch 2.7 would compile anew for each group.
+    """
+    session = state.session
+    if session is not None and not session.is_compiling() and session.is_live():
+        return session
+    return None
 
 
 def get_rank() -> int:
-    """Return this process's number in the job; 0 for a lone process."""
-    if (session := state.session) is not None:
-        is_compiling = session.is_compiling
-        if not is_compiling():
-            groups, ours = session.probes
-            if (group := groups.WORLD) is ours() and group is not None:
-                return session.rank
-    return _rank()
+    """Return this process's number in the job; 0 for a lone process.
+
+    It is the default process group's if there is one. Otherwise it comes from `set_rank()`, `RANK`,
+    the launcher's own variable such as `SLURM_PROCID`, or `.env`, in that order.
+
+    Raises:
+        NotSetError: the process is one of several, and nothing supplies its rank.
+        ConfigError: a variable is malformed, or at odds with another.
+
+    Example:
+        torch.manual_seed(1234 + env.get_rank())
+    """
+    session = _live_session()
+    return _rank() if session is None else session.rank
 
 
 def get_world_size() -> int:
-    """Return the number of processes in the job; 1 for a lone process."""
-    if (session := state.session) is not None:
-        is_compiling = session.is_compiling
-        if not is_compiling():
-            groups, ours = session.probes
-            if (group := groups.WORLD) is ours() and group is not None:
-                return session.world_size
-    return _world_size()
+    """Return the number of processes in the job; 1 for a lone process.
+
+    Raises:
+        NotSetError: the process is one of several, and nothing supplies their number.
+        ConfigError: a variable is malformed, or at odds with another.
+
+    Example:
+        shard = files[env.get_rank() :: env.get_world_size()]
+    """
+    session = _live_session()
+    return _world_size() if session is None else session.world_size
 
 
 def is_master() -> bool:
-    """Tell whether this is rank 0."""
-    if (session := state.session) is not None:
-        is_compiling = session.is_compiling
-        if not is_compiling():
-            groups, ours = session.probes
-            if (group := groups.WORLD) is ours() and group is not None:
-                return session.is_master
-    return _is_master()
+    """Tell whether this is rank 0, as a lone process is.
+
+    Raises:
+        NotSetError: the process is one of several, and nothing supplies its rank.
+        ConfigError: a variable is malformed, or at odds with another.
+
+    Example:
+        if env.is_master():
+            torch.save(model.state_dict(), "model.pt")
+    """
+    session = _live_session()
+    return _is_master() if session is None else session.is_master
 
 
 @getter
@@ -61,119 +82,213 @@ def _world_size() -> int:
 
 @getter
 def _is_master() -> bool:
-    get = current().get_optional
-    if get(fields.RANK) is None:
-        local_rank, node_rank = get(fields.LOCAL_RANK), get(fields.NODE_RANK)
+    now = current()
+    if now.get_optional(fields.RANK) is None:
+        local_rank = now.get_optional(fields.LOCAL_RANK)
+        node_rank = now.get_optional(fields.NODE_RANK)
         if local_rank or node_rank:
-            return False  # whichever rank it is
+            return False  # whichever rank it is, it is not the first
     return get_rank() == 0
 
 
 @getter
 def get_rank_optional() -> int | None:
-    """Return this process's number in the job, or None if nothing supplies it."""
+    """Return this process's number in the job, or None if nothing supplies it.
+
+    Raises:
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get_optional(fields.RANK)
 
 
 @getter
 def get_local_rank() -> int:
-    """Return this process's number on its node; 0 for a lone process."""
+    """Return this process's number on its node; 0 for a lone process.
+
+    Where the launcher does not tell, `init()` counts it. To choose a GPU, use `get_device()`:
+    some launchers show each rank only its own.
+
+    Raises:
+        NotSetError: the process is one of several, and nothing supplies its local rank.
+        ConfigError: a variable is malformed, or at odds with another.
+
+    Example:
+        cache = f"/tmp/cache-{env.get_local_rank()}"
+    """
     return current().get(fields.LOCAL_RANK)
 
 
 @getter
 def get_local_rank_optional() -> int | None:
-    """Return this process's number on its node, or None if nothing supplies it."""
+    """Return this process's number on its node, or None if nothing supplies it.
+
+    Raises:
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get_optional(fields.LOCAL_RANK)
 
 
 @getter
 def get_world_size_optional() -> int | None:
-    """Return the number of processes in the job, or None if nothing supplies it."""
+    """Return the number of processes in the job, or None if nothing supplies it.
+
+    Raises:
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get_optional(fields.WORLD_SIZE)
 
 
 @getter
 def get_local_world_size() -> int:
-    """Return the number of processes on this node; 1 for a lone process."""
+    """Return the number of processes on this node; 1 for a lone process.
+
+    Where the launcher does not tell, `init()` counts it.
+
+    Raises:
+        NotSetError: the process is one of several, and nothing supplies this number.
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get(fields.LOCAL_WORLD_SIZE)
 
 
 @getter
 def get_local_world_size_optional() -> int | None:
-    """Return the number of processes on this node, or None if nothing supplies it."""
+    """Return the number of processes on this node, or None if nothing supplies it.
+
+    Raises:
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get_optional(fields.LOCAL_WORLD_SIZE)
 
 
 @getter
 def get_master_addr() -> str:
-    """Return the host at which the ranks meet, or raise `NotSetError`."""
+    """Return the host at which the ranks meet.
+
+    Raises:
+        NotSetError: nothing supplies it, as in a lone process.
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get(fields.MASTER_ADDR)
 
 
 @getter
 def get_master_addr_optional() -> str | None:
-    """Return the host at which the ranks meet, or None if nothing supplies it."""
+    """Return the host at which the ranks meet, or None if nothing supplies it.
+
+    Raises:
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get_optional(fields.MASTER_ADDR)
 
 
 @getter
 def get_master_port() -> int:
-    """Return the port at which the ranks meet, or raise `NotSetError`."""
+    """Return the port at which the ranks meet.
+
+    Raises:
+        NotSetError: nothing supplies it, as in a lone process.
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get(fields.MASTER_PORT)
 
 
 @getter
 def get_master_port_optional() -> int | None:
-    """Return the port at which the ranks meet, or None if nothing supplies it."""
+    """Return the port at which the ranks meet, or None if nothing supplies it.
+
+    Raises:
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get_optional(fields.MASTER_PORT)
 
 
 @getter
 def get_init_method() -> str:
-    """Return torch's rendezvous URL. Unset, it is `env://`, or `NotSetError` in a world of one."""
+    """Return torch's rendezvous URL, which in a job of several ranks is `env://` unless it is set.
+
+    Raises:
+        NotSetError: it is unset, and the process is alone or its world size unknown.
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get(fields.INIT_METHOD)
 
 
 @getter
 def get_init_method_optional() -> str | None:
-    """Return torch's rendezvous URL, or None if nothing supplies it."""
+    """Return torch's rendezvous URL, or None if nothing supplies it.
+
+    Raises:
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get_optional(fields.INIT_METHOD)
 
 
 @getter
 def get_node_rank() -> int:
-    """Return this node's number in the job; 0 for a lone process."""
+    """Return this node's number in the job; 0 for a lone process.
+
+    Where the launcher does not tell, `init()` counts it.
+
+    Raises:
+        NotSetError: the process is one of several, and nothing supplies this number.
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get(fields.NODE_RANK)
 
 
 @getter
 def get_num_nodes() -> int:
-    """Return the number of nodes in the job; 1 for a lone process."""
+    """Return the number of nodes in the job; 1 for a lone process.
+
+    Where the launcher does not tell, `init()` counts it.
+
+    Raises:
+        NotSetError: the process is one of several, and nothing supplies this number.
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get(fields.NUM_NODES)
 
 
 @getter
 def get_job_id() -> str | None:
-    """Return the id that the outermost launcher gave the job, or None."""
+    """Return the id that the outermost launcher gave the job, or None.
+
+    Raises:
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get_optional(fields.JOB_ID)
 
 
 @getter
 def get_restart_count() -> int:
-    """Return how often torchrun restarted this node's ranks, or else the scheduler the job."""
+    """Return how often torchrun restarted this node's ranks, or else the scheduler the job.
+
+    Raises:
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return current().get_optional(fields.RESTART_COUNT) or 0
 
 
 @getter
 def is_local_master() -> bool:
-    """Tell whether this is local rank 0."""
+    """Tell whether this is local rank 0, as a lone process is.
+
+    Raises:
+        NotSetError: the process is one of several, and nothing supplies its local rank.
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     return get_local_rank() == 0
 
 
 @getter
 def is_distributed() -> bool:
-    """Tell whether the world is above 1, or the user set an init method."""
+    """Tell whether the job has several ranks, or the user has set an init method.
+
+    Raises:
+        NotSetError: the variables hint at several ranks, but do not settle it.
+        ConfigError: a variable is malformed, or at odds with another.
+    """
     if get_world_size_optional() is None and (get_rank_optional() or get_local_rank_optional()):
         return True  # whatever the size is
     return get_world_size() > 1 or get_init_method_optional() is not None

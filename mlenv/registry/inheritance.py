@@ -10,23 +10,26 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mlenv.core.fields import LAUNCHER, NODE, STANDARD_VARIABLES
+from mlenv.core.fields import LAUNCHER, NODE, STANDARD_VARIABLES, WORLD
 from mlenv.core.values import Environment, Value, Values
 from mlenv.detection.base import Source
 
 VARIABLE = "MLENV_EXPORTED"
-_KINDS = {"by": str, "under": list, "forced": str, "values": dict, "init": dict}
+_TYPES = {"by": str, "under": list, "forced": str, "values": dict, "init": dict}  # of a note's keys
 
 
 class Note(NamedTuple):
-    by: str
+    """What one process, its author, tells its descendants."""
+
+    by: str  # the author's name
     under: Sequence[str]  # the `mark` of each launcher
     forced: str  # the author's MLENV_LAUNCHER
-    values: Mapping[str, str]
+    values: Mapping[str, str]  # the standard variables that the author wrote
     init: Mapping[str, object]  # what the author's `init()` found; empty without one
 
 
 def mark(source: Source) -> str:
+    """Return a text that stands for one start of one rank by one launcher."""
     return f"{source.launcher.name} {source.process_id}"
 
 
@@ -48,19 +51,21 @@ def encode(notes: Sequence[Note]) -> str:
 
 
 def ancestors_notes(environ: Environment, own_name: str | None) -> list[Note]:
-    if not (text := environ.text(VARIABLE)):
+    """Return the notes of other processes, oldest first."""
+    text = environ.text(VARIABLE)
+    if text is None:
         return []
     import json
 
+    notes = []
     try:
-        return [
-            Note(*(note[key] for key in _KINDS))
-            for note in json.loads(text)
-            if all(isinstance(note[key], kind) for key, kind in _KINDS.items())
-            and note["by"] != own_name
-        ]
+        for item in json.loads(text):
+            is_well_formed = all(isinstance(item[key], kind) for key, kind in _TYPES.items())
+            if is_well_formed and item["by"] != own_name:
+                notes.append(Note(**{key: item[key] for key in _TYPES}))
     except (ValueError, TypeError, KeyError, RecursionError):
         return []  # some launchers mangle quotes; the plain variables then count as they are
+    return notes
 
 
 class Inheritance(NamedTuple):
@@ -68,7 +73,7 @@ class Inheritance(NamedTuple):
 
     valid: frozenset[str] = frozenset()  # variables that an ancestor wrote, and that still apply
     outdated: frozenset[str] = frozenset()  # those that a newer launcher outranks
-    outdated_launchers: tuple[str, ...] = ()
+    outdated_launchers: tuple[str, ...] = ()  # the marks of those that it outranks too
     # From an ancestor's `init()`:
     launcher: str | None = None
     nodes: Values = Values()
@@ -76,6 +81,7 @@ class Inheritance(NamedTuple):
 
 
 def inherit(environ: Environment, found: Sequence[Source], own_name: str | None) -> Inheritance:
+    """Work out what the notes mean for a process under the launchers in `found`."""
     inheritance = Inheritance()
     for note in ancestors_notes(environ, own_name):
         inheritance = _after(note, inheritance, environ, found)
@@ -85,29 +91,39 @@ def inherit(environ: Environment, found: Sequence[Source], own_name: str | None)
 def _after(
     note: Note, earlier: Inheritance, environ: Environment, found: Sequence[Source]
 ) -> Inheritance:
-    written = note.values
-    intact = {n for n in STANDARD_VARIABLES if n in written and environ.text(n) == written[n]}
-    rest = Inheritance(
+    """Return what holds once `note` has followed those that gave `earlier`."""
+    # The variables that still have the note's texts. For these, earlier notes no longer count.
+    intact = {
+        variable
+        for variable in STANDARD_VARIABLES
+        if variable in note.values and environ.text(variable) == note.values[variable]
+    }
+    result = Inheritance(
         earlier.valid - intact, earlier.outdated - intact, earlier.outdated_launchers
     )
-    if newer := [s for s in found if s.process_id and mark(s) not in note.under]:
-        rewritten = {value.variable for source in newer for value in source.values}
-        return rest._replace(
-            outdated=rest.outdated | (intact - rewritten),
-            outdated_launchers=(*rest.outdated_launchers, *note.under),
+
+    newer = [source for source in found if source.process_id and mark(source) not in note.under]
+    if newer:
+        # They are left over, unless the new launcher has itself set them to the same text.
+        set_anew = {value.variable for source in newer for value in source.values}
+        return result._replace(
+            outdated=result.outdated | (intact - set_anew),
+            outdated_launchers=(*result.outdated_launchers, *note.under),
         )
     if note.forced != (environ.text(LAUNCHER.variable) or ""):
-        return rest
-    if not (note.init and {"RANK", "WORLD_SIZE"} <= intact):
-        return rest._replace(valid=rest.valid | intact)
+        return result  # somebody has chosen another launcher since
+
+    result = result._replace(valid=result.valid | intact)
+    if not note.init or not all(field.variable in intact for field in WORLD):
+        return result
     nodes = [
         Value(field, field.variable, str(note.init[field.name]), "the parent process")
         for field in NODE
         if note.init.get(field.name) is not None
     ]
-    return rest._replace(
-        valid=rest.valid | intact,
+    is_unchanged = intact == note.values.keys()
+    return result._replace(
         launcher=str(note.init.get("launcher", "env")),
         nodes=Values(*nodes),
-        initialised_pid=note.init.get("pid") if intact == written.keys() else None,
+        initialised_pid=note.init.get("pid") if is_unchanged else None,
     )

@@ -20,6 +20,7 @@ _LONGEST_COMPARED = 100
 
 
 def misspelt_names(now: Current) -> list[str]:
+    """Return a warning for each variable or key of `.env` that seems meant for mlenv."""
     keys: dict[str, str] = {}
     with contextlib.suppress(ConfigError):  # a file past the limits matters only if it is ours
         keys = {key: entry.source for key, entry in now.dotenv.entries().items()}
@@ -28,6 +29,7 @@ def misspelt_names(now: Current) -> list[str]:
 
 
 def _unknown_settings(sources: dict[str, str]) -> Iterator[str]:
+    """Warn of each name that begins with MLENV_ and is none of ours."""
     settings = [*(field.variable for field in SETTINGS), log.VARIABLE]
     known = {*settings, inheritance.VARIABLE, *MlenvRun.markers, CALLED_OFF, STARTED}
     endings = [setting.removeprefix(_PREFIX) for setting in settings]
@@ -40,6 +42,7 @@ def _unknown_settings(sources: dict[str, str]) -> Iterator[str]:
 
 
 def _misspelt_keys(sources: dict[str, str], now: Current) -> Iterator[str]:
+    """Warn of each key that nearly spells a variable which has no value."""
     if not sources:
         return
     others = [*SETTINGS, *(declaration.field for declaration in now.data.declared.values())]
@@ -52,7 +55,8 @@ def _misspelt_keys(sources: dict[str, str], now: Current) -> Iterator[str]:
         if key in known or key.startswith(_PREFIX):
             continue
         near = (name for form in _shortened(key) for name in names_by_form.get(form, ()))
-        if meant := next((name for name in near if _nearly_spells(key, name)), None):
+        meant = next((name for name in near if _nearly_spells(key, name)), None)
+        if meant is not None:
             yield f"{key} (from {source}) is no variable that mlenv knows. Did you mean {meant}?"
 
 
@@ -74,24 +78,30 @@ def _nearly_spells(key: str, name: str) -> bool:
 
     No cutoff of difflib's serves: it finds BANK as close to RANK as RNAK.
     """
-    typed, meant = _letters(key), _letters(name)
+    typed = _letters(key)
+    meant = _letters(name)
     if typed == meant:
         return True
     if abs(len(typed) - len(meant)) > 3:
         return False
+    # Between the start and the end that they share, `extra` was typed in place of `missing`.
     start = _shared_length(typed, meant)
     end = _shared_length(typed[start:][::-1], meant[start:][::-1])
-    extra, missing = typed[start : len(typed) - end], meant[start : len(meant) - end]
+    extra = typed[start : len(typed) - end]
+    missing = meant[start : len(meant) - end]
     if not start or not (extra + missing).isalpha():
         return False  # another tool's prefix, or another number, as in BETA1 and BETA2
-    if len(extra) == 2 and extra == missing[::-1]:
+    if len(extra) == 2 and extra == missing[::-1]:  # two letters are swapped
         return len(meant) > 3
     if len(meant) < _SHORTEST_WITH_TYPO or key.upper().startswith(f"{name.upper()}_"):
         return False
-    is_spelt_out = not (missing or end)  # MASTER_ADDRESS
+    is_spelt_out = not missing and not end  # MASTER_ADDRESS
     return is_spelt_out or max(len(extra), len(missing)) == 1
 
 
 def _shared_length(first: str, second: str) -> int:
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    """Return how many characters the two begin with alike."""
+    for position, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return position
+    return min(len(first), len(second))

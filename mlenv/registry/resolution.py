@@ -1,4 +1,4 @@
-"""What goes into `apply_precedence()`, what comes out, and whether that fits together."""
+"""What goes into `apply_precedence()`, and what comes out."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from mlenv.core import fields
 from mlenv.core.fields import AnyField, Field, T
 from mlenv.core.values import Environment, Value, Values, known
 from mlenv.detection.base import Launcher, Source
+from mlenv.detection.torchrun import Plain
 from mlenv.errors import ConfigError, NotSetError
 from mlenv.registry.dotenv_file import Dotenv
 from mlenv.registry.dotenv_keys import Keys
@@ -21,29 +22,43 @@ DEFAULT = "default"  # as a value's source
 _NOTHING = Environment({})
 
 
+class GroupNumbers(NamedTuple):
+    """What a process group says of this process."""
+
+    rank: int
+    size: int
+
+
 class Inputs(NamedTuple):
     """All that the values depend on."""
 
     launchers: Sequence[Launcher]
     inherited: Environment  # as the launchers left it, without mlenv's own standard variables
     assigned: Environment = _NOTHING  # by setters and `init()`
-    assigned_nodes: Values = Values()
+    assigned_nodes: Values = Values()  # by `init()`, which has counted them
     loaded: Environment = _NOTHING  # by `load_dotenv()`
     dotenv: Keys = Keys(Dotenv(), Scope({}))
-    group: tuple[int, int] | None = None  # rank and size of the default process group
-    parents_group: tuple[int, int] | None = None  # the same of the copy that a fork left
+    group: GroupNumbers | None = None  # of the default process group
+    parents_group: GroupNumbers | None = None  # of the copy that a fork left
     has_session: bool = False  # the group is that of an `init()`
     at_startup: Callable[[], Environment] = lambda: _NOTHING  # empty if the system cannot tell
-    at_import: Environment = _NOTHING
-    own_name: str | None = None
+    at_import: Environment = _NOTHING  # as `import mlenv` found it
+    own_name: str | None = None  # of this process, in MLENV_EXPORTED
 
     def from_dotenv(self, field: Field[T]) -> Value[T] | None:
+        """Return the file's value, whether or not `load_dotenv()` has exported it."""
         return self.loaded.read(field) or self.dotenv.read(field)
 
     def setting(self, field: Field[T]) -> Value[T] | None:
         """Return the value of a field that no launcher has a say in: a user's, or `MLENV_*`."""
-        layers = (self.assigned, self.loaded, self.inherited, self.dotenv)
-        return next(filter(None, (layer.read(field) for layer in layers)), None)
+        for layer in (self.assigned, self.loaded, self.inherited, self.dotenv):
+            if value := layer.read(field):
+                return value
+        return None
+
+    def is_changed(self, variable: str) -> bool:
+        """Tell whether the program has written to `os.environ[variable]`."""
+        return self.inherited.text(variable) != self.at_start().text(variable)
 
     def at_start(self) -> Environment:
         """Return the variables that the process has inherited, as nearly as can be told."""
@@ -52,14 +67,18 @@ class Inputs(NamedTuple):
 
     def is_from_dotenv(self, field: AnyField) -> bool:
         """Tell whether a setting is the file's, also after the program has copied the file."""
-        setting, in_file = self.setting(field), self.from_dotenv(field)
+        setting = self.setting(field)
+        in_file = self.from_dotenv(field)
         if setting is None or in_file is None or setting.text != in_file.text:
             return False
         return self.at_start().text(field.variable) != setting.text
 
 
 class Resolution(NamedTuple):
-    """A field's value is that of the first source that has one."""
+    """The outcome of precedence. A field's value is that of the first source that has one.
+
+    A value is parsed only when it is read, so a bad one breaks only those who ask for it.
+    """
 
     sources: Sequence[Source]
     # What was learnt on the way to those:
@@ -69,19 +88,27 @@ class Resolution(NamedTuple):
     found: Sequence[Source]  # the launchers, before any was overruled
     forced: Value[str] | None  # MLENV_LAUNCHER, if it applies
     launchers: Sequence[Source]  # those that count, with all that they say
-    file: Source
+    file: Source  # all the standard variables of `.env`
     dotenv: Source  # the fields that the launcher leaves to the file
     conflict: str = ""  # the error for the rank, if variables are at odds about it
     has_foreign_group: bool = False  # the default group is a library's, of this process alone
 
     def where(self, counts: Callable[[Source, Value[Any]], bool]) -> Resolution:
-        return self._replace(sources=[s.where(partial(counts, s)) for s in self.sources])
+        """Return this with only the values that `counts` accepts."""
+        sources = [source.where(partial(counts, source)) for source in self.sources]
+        return self._replace(sources=sources)
 
     def with_derived(self, *values: Value[Any] | None) -> Resolution:
+        """Return this with `values` as a last source."""
         return self._replace(sources=[*self.sources, Source(Values(*values), kind="derived")])
 
+    # Values
+
     def value(self, field: Field[T]) -> Value[T] | None:
-        return next((s.values[field] for s in self.sources if field in s.values), None)
+        for source in self.sources:
+            if field in source.values:
+                return source.values[field]
+        return None
 
     def get(self, field: Field[T]) -> T | None:
         value = self.value(field)
@@ -89,8 +116,25 @@ class Resolution(NamedTuple):
 
     def supplier(self, field: AnyField) -> Source | None:
         """Return the source that states the field's value; None if that is derived or unset."""
-        source = next((source for source in self.sources if field in source.values), None)
-        return None if source is None or source.kind == "derived" else source
+        for source in self.sources:
+            if field in source.values:
+                return None if source.kind == "derived" else source
+        return None
+
+    def shadowed(self, field: Field[T]) -> list[Value[T]]:
+        """Return the other values on offer for `field`."""
+        sources = (*self.own, *self.launchers, self.file, *self.found)
+        offers = [source.values[field] for source in sources if field in source.values]
+        distinct = {(offer.source, offer.text): offer for offer in offers}
+        if chosen := self.value(field):
+            distinct.pop((chosen.source, chosen.text), None)
+        return list(distinct.values())
+
+    def is_programs(self, field: AnyField) -> bool:
+        """Tell whether the program, or mlenv in an ancestor, has set the field's variable."""
+        return is_programs(field.variable, self.inputs, self.inheritance)
+
+    # The shape of the job
 
     def agrees(self, source: Source, numbers: Iterable[Field[int]] = fields.WORLD) -> bool:
         """Tell whether `source` describes the rank and world that won."""
@@ -115,32 +159,34 @@ class Resolution(NamedTuple):
         return all(self.get(field) in (None, field.default) for field in fields.NUMBERS)
 
     def on_one_node(self) -> bool:
+        """Tell whether the whole world is known to be on this node."""
         if self.value(fields.LOCAL_WORLD_SIZE):
             return self.get(fields.LOCAL_WORLD_SIZE) == self.get(fields.WORLD_SIZE)
         return self.get(fields.NUM_NODES) == 1
 
     def launched_on_several_nodes(self) -> bool:
+        """Tell whether a launcher is known to have started ranks on other nodes too."""
         if not any(source.defines_world for source in self.launchers):
             return False
-        local, world = self.value(fields.LOCAL_WORLD_SIZE), self.value(fields.WORLD_SIZE)
+        local = self.value(fields.LOCAL_WORLD_SIZE)
+        world = self.value(fields.WORLD_SIZE)
         if local and world and not self.conflict:
             return local.get() < world.get()
         counts = [source.values.get(fields.NUM_NODES) for source in self.launchers]
         return any(count.get() > 1 for count in counts if count)
 
+    # Defaults
+
     def value_or_default(self, field: Field[T]) -> Value[T] | None:
         """Return the field's value, or its default where that is no guess."""
         if value := self.value(field):
             return value
-        if field.variable == fields.INIT_METHOD.variable and (self.get(fields.WORLD_SIZE) or 1) > 1:
-            return Value(field, field.variable, "env://", DEFAULT)
+        if field.variable == fields.INIT_METHOD.variable:
+            is_one_of_several = self.get(fields.WORLD_SIZE) not in (None, 1)
+            return Value(field, field.variable, "env://", DEFAULT) if is_one_of_several else None
         if not isinstance(field.default, EllipsisType) and self.is_alone():
             return known(field, field.default, DEFAULT)
         return None
-
-    def is_programs(self, field: AnyField) -> bool:
-        """Tell whether the program, or mlenv in an ancestor, has set the field's variable."""
-        return is_programs(field.variable, self.inputs, self.inheritance)
 
     def get_or_default(self, field: Field[T]) -> T:
         """Return the field's value, else its default if that fits all that is known.
@@ -160,7 +206,10 @@ class Resolution(NamedTuple):
         return Values(*(self.value(field) for field in fields.NUMBERS if self.supplier(field)))
 
     def _leaves_room_for_default(self, field: AnyField) -> bool:
-        """A program that sets the fields one by one may read the others in between."""
+        """Tell whether the program is still setting the fields one by one.
+
+        It may read the others in between, and gets their defaults unless those cannot be right.
+        """
         stated = self._stated_numbers()
         if stated.has(*fields.WORLD) or field is fields.WORLD_SIZE:
             return False
@@ -170,68 +219,72 @@ class Resolution(NamedTuple):
         return all(self._is_set_here(value.field) for value in stated)
 
     def _is_set_here(self, field: AnyField) -> bool:
+        """Tell whether this very process has set the field, by a setter or in `os.environ`."""
         supplier = self.supplier(field)
-        if supplier is None or not supplier.launcher.is_plain:
-            return supplier is not None and supplier.kind == "assigned"
-        return _has_changed(field.variable, self.inputs)
+        if supplier is None:
+            return False
+        if supplier.launcher.is_plain:
+            return self.inputs.is_changed(field.variable)
+        return supplier.kind == "assigned"
 
     def _unknown(self, field: AnyField) -> NotSetError:
-        if field in fields.WORLD:
-            supplier = self.supplier(fields.RANK)
-            fix = (supplier and supplier.problem) or (
-                f"Set {field.variable} for each process, or set MLENV_LAUNCHER=none to run alone."
-            )
+        """Return the error for a number that could only be guessed."""
+        supplier = self.supplier(fields.RANK)
+        if field in fields.WORLD and supplier and supplier.problem:
+            fix = supplier.problem
+        elif field in fields.WORLD:
+            fix = f"Set {field.variable} for each process, or set MLENV_LAUNCHER=none to run alone."
         elif field in fields.LOCAL:
             fix = f"Ask after init(), which counts it, or set {field.variable}."
         else:
             fix = "Ask after init(), which counts it."
         if field in fields.STANDARD:
             fix += f" get_{field.name}_optional() returns None instead."
-        known_numbers = " and ".join(map(str, self._stated_numbers().only(fields.WORLD)))
-        known_numbers = known_numbers or " and ".join(map(str, self._stated_numbers()))
+        stated = self._stated_numbers()
+        hints = list(stated.only(fields.WORLD)) or list(stated)
         return NotSetError(
-            f"nothing supplies {field.name}, and with {known_numbers} this process may be one of "
-            f"several. {fix}"
+            f"nothing supplies {field.name}, and with {' and '.join(map(str, hints))} this process "
+            f"may be one of several. {fix}"
         )
 
-    def shadowed(self, field: Field[T]) -> list[Value[T]]:
-        """Return the other values on offer for `field`."""
-        sources = (*self.own, *self.launchers, self.file, *self.found)
-        offers = [source.values[field] for source in sources if field in source.values]
-        distinct = {(offer.source, offer.text): offer for offer in offers}
-        if chosen := self.value(field):
-            distinct.pop((chosen.source, chosen.text), None)
-        return list(distinct.values())
+    # The launcher
 
     def starter(self) -> Source | None:
         """Return the launcher that started this very rank."""
-        return next((s for s in self.launchers if s.defines_world and self.agrees(s)), None)
+        for source in self.launchers:
+            if source.defines_world and self.agrees(source):
+                return source
+        return None
 
     def launcher(self) -> tuple[str, str]:
         """Return the launcher's name and the reason for choosing it."""
         if starter := self.starter():
             if starter.launcher.is_plain and self.inheritance.launcher:
                 return self.inheritance.launcher, "the parent process called init()"
-            return starter.launcher.name, f"{self.forced} forces it" if self.forced else starter.why
+            why = f"{self.forced} forces it" if self.forced else starter.why
+            return starter.launcher.name, why
+        # No launcher has, but something else may have given a rank or a world size.
         for source in (*self.own, *self.launchers, self.dotenv):
-            stated = next(filter(None, map(source.values.get, fields.WORLD)), None)
+            stated = source.values.get(fields.RANK) or source.values.get(fields.WORLD_SIZE)
             if stated and source.kind != "group":
-                plain = next(each for each in self.inputs.launchers if each.is_plain)
-                return (source.launcher if source.problem else plain).name, f"{stated} is set"
+                name = source.launcher.name if source.problem else Plain.name
+                return name, f"{stated} is set"
         if self.forced:
             return Launcher.name, f"{self.forced} forces it"
-        reasons = [s.why for s in self.launchers if s.why and not s.launcher.is_plain]
-        return Launcher.name, reasons[0] if reasons else "no launcher's variables are set"
+        for source in self.launchers:
+            if source.why and not source.launcher.is_plain:
+                return Launcher.name, source.why
+        return Launcher.name, "no launcher's variables are set"
+
+    def launcher_name(self) -> str:
+        name, _ = self.launcher()
+        return name
 
     def launcher_in_use(self) -> Launcher:
-        name = self.launcher()[0]
+        name = self.launcher_name()
         return next((each for each in self.inputs.launchers if each.name == name), Launcher())
-
-
-def _has_changed(variable: str, inputs: Inputs) -> bool:
-    return inputs.inherited.text(variable) != inputs.at_start().text(variable)
 
 
 def is_programs(variable: str, inputs: Inputs, inheritance: Inheritance) -> bool:
     """Tell whether the program has written a standard variable, or mlenv has in an ancestor."""
-    return variable in inheritance.valid or _has_changed(variable, inputs)
+    return variable in inheritance.valid or inputs.is_changed(variable)

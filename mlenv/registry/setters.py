@@ -9,45 +9,114 @@ from typing import SupportsIndex
 
 from mlenv.core import fields
 from mlenv.core.fields import AnyField, Field, T
+from mlenv.core.log import debug
 from mlenv.core.values import HIDDEN, Value, Values, known
 from mlenv.detection.base import Launcher, NodeLauncher, RankLauncher
 from mlenv.errors import AlreadySetError, ConfigError, call_site
 from mlenv.registry.checks import check_ranges
+from mlenv.registry.scopes import scope
 from mlenv.registry.state import state
 
 
 def set_rank(rank: int, *, override: bool = False) -> None:
-    """Assign `RANK`. A second assignment needs `override=True`."""
+    """Assign `RANK`, for the getters and in `os.environ`, until `reset()`.
+
+    Args:
+        rank: this process's number in the job, from 0.
+        override: whether to replace an earlier assignment.
+
+    Raises:
+        AlreadySetError: it has been assigned before, and `override` is false.
+        ConfigError: the value is not valid, or `init()` has been called and not shut down.
+
+    Example:
+        env.set_rank(task_index)
+        env.set_world_size(task_count)
+    """
     _set(Values(number(fields.RANK, rank)), override)
 
 
 def set_local_rank(rank: int, *, override: bool = False) -> None:
-    """Assign `LOCAL_RANK`. A second assignment needs `override=True`."""
+    """Assign `LOCAL_RANK`, for the getters and in `os.environ`, until `reset()`.
+
+    Args:
+        rank: this process's number on its node, from 0.
+        override: whether to replace an earlier assignment.
+
+    Raises:
+        AlreadySetError: it has been assigned before, and `override` is false.
+        ConfigError: the value is not valid, or `init()` has been called and not shut down.
+    """
     _set(Values(number(fields.LOCAL_RANK, rank)), override)
 
 
 def set_world_size(world_size: int, *, override: bool = False) -> None:
-    """Assign `WORLD_SIZE`. A second assignment needs `override=True`."""
+    """Assign `WORLD_SIZE`, for the getters and in `os.environ`, until `reset()`.
+
+    Args:
+        world_size: the number of processes in the job.
+        override: whether to replace an earlier assignment.
+
+    Raises:
+        AlreadySetError: it has been assigned before, and `override` is false.
+        ConfigError: the value is not valid, or `init()` has been called and not shut down.
+    """
     _set(Values(number(fields.WORLD_SIZE, world_size)), override)
 
 
 def set_local_world_size(local_world_size: int, *, override: bool = False) -> None:
-    """Assign `LOCAL_WORLD_SIZE`. A second assignment needs `override=True`."""
+    """Assign `LOCAL_WORLD_SIZE`, for the getters and in `os.environ`, until `reset()`.
+
+    Args:
+        local_world_size: the number of processes on this node.
+        override: whether to replace an earlier assignment.
+
+    Raises:
+        AlreadySetError: it has been assigned before, and `override` is false.
+        ConfigError: the value is not valid, or `init()` has been called and not shut down.
+    """
     _set(Values(number(fields.LOCAL_WORLD_SIZE, local_world_size)), override)
 
 
 def set_master_addr(master_addr: str, *, override: bool = False) -> None:
-    """Assign `MASTER_ADDR`. A second assignment needs `override=True`."""
+    """Assign `MASTER_ADDR`, for the getters and in `os.environ`, until `reset()`.
+
+    Args:
+        master_addr: the host name or IP address at which the ranks meet, without a port.
+        override: whether to replace an earlier assignment.
+
+    Raises:
+        AlreadySetError: it has been assigned before, and `override` is false.
+        ConfigError: the value is not valid, or `init()` has been called and not shut down.
+    """
     _set(Values(text(fields.MASTER_ADDR, master_addr)), override)
 
 
 def set_master_port(port: int, *, override: bool = False) -> None:
-    """Assign `MASTER_PORT`. A second assignment needs `override=True`."""
+    """Assign `MASTER_PORT`, for the getters and in `os.environ`, until `reset()`.
+
+    Args:
+        port: the port at which the ranks meet.
+        override: whether to replace an earlier assignment.
+
+    Raises:
+        AlreadySetError: it has been assigned before, and `override` is false.
+        ConfigError: the value is not valid, or `init()` has been called and not shut down.
+    """
     _set(Values(number(fields.MASTER_PORT, port)), override)
 
 
 def set_init_method(init_method: str, *, override: bool = False) -> None:
-    """Assign `INIT_METHOD`. A second assignment needs `override=True`."""
+    """Assign `INIT_METHOD`, for the getters and in `os.environ`, until `reset()`.
+
+    Args:
+        init_method: torch's rendezvous URL: `env://`, `tcp://HOST:PORT` or `file:///PATH`.
+        override: whether to replace an earlier assignment.
+
+    Raises:
+        AlreadySetError: it has been assigned before, and `override` is false.
+        ConfigError: the value is not valid, or `init()` has been called and not shut down.
+    """
     _set(Values(text(fields.INIT_METHOD, init_method)), override)
 
 
@@ -62,16 +131,47 @@ def set_dist(
     *,
     override: bool = False,
 ) -> None:
-    """Check the fields together, then assign all or none.
+    """Say who this process is and where its job meets, as a launcher would.
 
-    `world_size` is required: it has a default only so that `local_rank`, before it, can have one.
-    None leaves any other field alone.
+    The fields are checked together, and then all are assigned or none. They beat the launcher's
+    variables and `.env`, and go into `os.environ` until `reset()`. None leaves a field alone.
+
+    Args:
+        rank: this process's number in the job, from 0.
+        local_rank: its number on its node. `init()` can count that.
+        world_size: the number of processes in the job. It is required, and has a default only so
+            that `local_rank`, before it, can have one.
+        local_world_size: the number of processes on this node. `init()` can count that too.
+        master_addr: the host at which the ranks meet.
+        master_port: the port there.
+        init_method: torch's rendezvous URL. `env://` means that host and port.
+        override: whether to replace earlier assignments.
+
+    Raises:
+        AlreadySetError: a field has been assigned before, and `override` is false.
+        ConfigError: a value is not valid or at odds with another, or `init()` has been called and
+            not shut down.
+
+    Example:
+        def worker(rank, port):
+            env.set_dist(rank, world_size=4, master_addr="127.0.0.1", master_port=port)
+            with env.init():
+                train()
     """
-    world = number(fields.RANK, rank), number(fields.WORLD_SIZE, world_size)
-    method = text(fields.INIT_METHOD, init_method)
-    local = _given({fields.LOCAL_RANK: local_rank, fields.LOCAL_WORLD_SIZE: local_world_size})
-    endpoint = _given({fields.MASTER_PORT: master_port, fields.MASTER_ADDR: master_addr})
-    _set(Values(*world, method, *local, *endpoint), override)
+    required = Values(
+        number(fields.RANK, rank),
+        number(fields.WORLD_SIZE, world_size),
+        text(fields.INIT_METHOD, init_method),
+    )
+    optional = _given(
+        {
+            fields.LOCAL_RANK: local_rank,
+            fields.LOCAL_WORLD_SIZE: local_world_size,
+            fields.MASTER_PORT: master_port,
+            fields.MASTER_ADDR: master_addr,
+        }
+    )
+    _set(Values(*required, *optional), override)
 
 
 @contextlib.contextmanager
@@ -85,14 +185,40 @@ def scoped(
     master_port: int | None = None,
     init_method: str | None = None,
 ) -> Iterator[None]:
-    """Assign fields for one block, over any earlier assignment, then put everything back."""
-    given = rank, local_rank, world_size, local_world_size, master_addr, master_port, init_method
-    values = _given(dict(zip(fields.STANDARD, given, strict=True)))
+    """Assign fields for one block, over any earlier assignment, then put everything back.
+
+    That also undoes the setters and `load_dotenv()` inside the block. The values are the whole
+    process's, so other threads see them too.
+
+    Args:
+        rank, local_rank, world_size, local_world_size, master_addr, master_port, init_method: as
+            for `set_dist()`, but each may be left out.
+
+    Raises:
+        ConfigError: a value is not valid or at odds with another, or `init()` has been called and
+            not shut down.
+
+    Example:
+        with env.scoped(rank=1, world_size=2):
+            assert not env.is_master()
+    """
+    values = _given(
+        {
+            fields.RANK: rank,
+            fields.LOCAL_RANK: local_rank,
+            fields.WORLD_SIZE: world_size,
+            fields.LOCAL_WORLD_SIZE: local_world_size,
+            fields.MASTER_ADDR: master_addr,
+            fields.MASTER_PORT: master_port,
+            fields.INIT_METHOD: init_method,
+        }
+    )
     check_ranges(values)
     with contextlib.ExitStack() as stack:
         with before_init("scoped()"):
-            stack.enter_context(state.scope([value.variable for value in values], fully=True))
+            stack.enter_context(scope([value.variable for value in values], restores_all=True))
             assign(values, override=True)
+        log_assigned(values)
         yield
 
 
@@ -115,7 +241,9 @@ def text(field: Field[str], given: object, site: str | None = None) -> Value[str
 
 
 def _parsed(field: Field[T], given: str, site: str) -> Value[T]:
-    return known(field, Value(field, field.variable, given, site).get(), site)
+    """Parse an argument now, so that a bad one raises at the call that has passed it."""
+    parsed = Value(field, field.variable, given, site).get()
+    return known(field, parsed, site)
 
 
 def _wrong_type(field: Field[T], given: object, site: str, wanted: str) -> ConfigError:
@@ -124,11 +252,16 @@ def _wrong_type(field: Field[T], given: object, site: str, wanted: str) -> Confi
 
 
 def _given(arguments: Mapping[AnyField, object]) -> Values:
-    def checked(field: AnyField) -> Value[int] | Value[str]:
-        is_text = field in (fields.MASTER_ADDR, fields.INIT_METHOD)
-        return (text if is_text else number)(field, arguments[field])
-
-    return Values(*(checked(field) for field, given in arguments.items() if given is not None))
+    """Check the arguments that are not None."""
+    values: list[Value[int] | Value[str]] = []
+    for field, given in arguments.items():
+        if given is None:
+            continue
+        if field in (fields.MASTER_ADDR, fields.INIT_METHOD):
+            values.append(text(field, given))
+        else:
+            values.append(number(field, given))
+    return Values(*values)
 
 
 @contextlib.contextmanager
@@ -148,6 +281,7 @@ def _set(values: Values, override: bool) -> None:
     check_ranges(values)
     with before_init(f"Setting {', '.join(value.variable for value in values)}"):
         assign(values, override=override)
+    log_assigned(values)
 
 
 def assign(values: Values, *, override: bool) -> None:
@@ -155,13 +289,23 @@ def assign(values: Values, *, override: bool) -> None:
     with state.lock:
         earlier = state.assignments()
         for value in values:
-            if not override and (first := earlier.get(value.variable)):
+            if value.variable in earlier and not override:
+                first = earlier[value.variable]
                 shown = HIDDEN if value.field.secret else first.text
                 raise AlreadySetError(
                     f"Cannot set {value}: it was already set to {shown} at {first.source}. "
                     "Remove one of the calls, or pass override=True."
                 )
         state.assign({value.variable: (value.text, value.source) for value in values})
+
+
+def log_assigned(values: Values) -> None:
+    """Tell the debug log of assignments. Call this without the state's lock."""
+    for value in values:
+        if value.field in fields.NUMBERS:
+            debug("set %s to %s at %s", value.variable, value.text, value.source)
+        else:  # a user's variable or a URL may hold a secret
+            debug("set %s at %s", value.variable, value.source)
 
 
 def register_launcher(
@@ -179,8 +323,19 @@ def register_launcher(
 ) -> None:
     """Teach mlenv a launcher, by naming the variable that it sets for each field.
 
-    Name `rank` for one that starts each rank, or else `node_rank` and `num_nodes` for one that
-    starts a process on each node.
+    Args:
+        name: one word in lower case, for `mlenv show` and `MLENV_LAUNCHER`.
+        rank: name this for a launcher that starts each rank.
+        node_rank, num_nodes: name these, and no ranks or sizes, for one that starts a single
+            process on each node.
+        local_rank, world_size, local_world_size, master_addr, master_port, job_id: name those that
+            it sets.
+
+    Raises:
+        ConfigError: a name is malformed or in use, or the variables fit neither kind of launcher.
+
+    Example:
+        env.register_launcher("grid", rank="GRID_TASK", world_size="GRID_TASKS")
     """
     given: dict[AnyField, str | None] = {
         fields.RANK: rank,
@@ -200,14 +355,22 @@ def register_launcher(
     for field, variable in table.items():
         if not (isinstance(variable, str) and variable.isidentifier()):
             raise ConfigError(f"{call} has {field.name}={variable!r}. Pass the name of a variable.")
-    marker = rank or (num_nodes and node_rank)
-    if not marker or (not rank and table.keys() & {fields.WORLD_SIZE, *fields.LOCAL}):
-        raise ConfigError(f"{call} names no rank. Pass rank, or only node_rank and num_nodes.")
 
-    launcher = RankLauncher() if rank else NodeLauncher()
-    launcher.name, launcher.markers, launcher.table = name, (marker,), table
+    has_rank_sizes = any(field in table for field in (fields.WORLD_SIZE, *fields.LOCAL))
+    launcher: Launcher
+    if rank:
+        launcher = RankLauncher()
+        launcher.markers = (rank,)
+    elif node_rank and num_nodes and not has_rank_sizes:
+        launcher = NodeLauncher()
+        launcher.markers = (node_rank,)
+    else:
+        raise ConfigError(f"{call} names no rank. Pass rank, or only node_rank and num_nodes.")
+    launcher.name = name
+    launcher.table = table
+
     with state.lock:
-        if any((each.name, each.table) == (name, table) for each in state.data.registered):
+        if any(each.name == name and each.table == table for each in state.data.registered):
             return  # a notebook's cell may run twice
         if name in (Launcher.name, *(each.name for each in state.data.launchers)):
             raise ConfigError(f"{call} takes a name that is in use. Choose another.")

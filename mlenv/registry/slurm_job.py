@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import random
 import re
@@ -12,6 +13,7 @@ from collections.abc import Mapping
 from datetime import datetime
 
 from mlenv.core.fields import RANK, WORLD_SIZE, is_digits
+from mlenv.core.log import debug
 from mlenv.core.threads import say, start_thread
 from mlenv.core.values import Environment
 from mlenv.detection.slurm import job_reference
@@ -24,56 +26,76 @@ SQUEUE_TIME_LIMIT = 5.0
 CACHE_SECONDS = 30.0
 _MOST_RANKS_AT_ONCE = 30  # in a larger job, the ranks but 0 ask that much less often
 _TIME_TO_REQUEUE = 60.0
-_TIMED_OUT, NOT_STARTED = 124, 127
+# The exit statuses that a shell gives for these:
+_TIMED_OUT = 124
+NOT_STARTED = 127
 _UNLIMITED = 364 * 86400  # Slurm lets a job without a limit end in a year
 
 
 def get_job_end_time() -> float | None:
-    """Return the Unix time at which Slurm ends the job; None if unknown or unlimited."""
+    """Return the Unix time at which Slurm ends the job; None if unknown or unlimited.
+
+    It is cheap enough for every step. Only the first call may wait for `squeue`, for at most 5 s.
+    Later ones return the last answer, and renew it in the background.
+    """
     environ = Environment(os.environ)
-    if (job := job_reference(environ)) is None:
+    job = job_reference(environ)
+    if job is None:
         return _end_time_at_launch(environ)
     if job not in state.end_times:
         _ask_first(job, environ)
     due, end_time = state.end_times[job]
     if time.monotonic() >= due:
-        due, last = time.monotonic() + _interval(), end_time
-        state.end_times[job] = due, end_time
+        next_due = time.monotonic() + _interval()
+        state.end_times[job] = (next_due, end_time)
+        renew = functools.partial(_renew, job, next_due, end_time)
         with contextlib.suppress(RuntimeError):  # from Python 3.12, no thread starts at exit
-            start_thread("squeue", lambda: _renew(job, due, last), "the end time may be outdated")
+            start_thread("squeue", renew, "the end time may be outdated")
     return end_time
 
 
 def _ask_first(job: str, environ: Environment) -> None:
-    at_launch, interval = _end_time_at_launch(environ), _interval()
+    at_launch = _end_time_at_launch(environ)
+    interval = _interval()
     if interval > CACHE_SECONDS and environ.text("SLURM_JOB_END_TIME"):
-        state.end_times[job] = time.monotonic() + random.Random().uniform(0, interval), at_launch
+        # The ranks of a large job go by the variable at first, and spread out their questions.
+        delay = random.Random().uniform(0, interval)
+        state.end_times[job] = (time.monotonic() + delay, at_launch)
     else:
-        state.end_times[job] = time.monotonic() + interval, _ask_squeue(job, at_launch)
+        state.end_times[job] = (time.monotonic() + interval, _ask_squeue(job, at_launch))
 
 
 def _renew(job: str, due: float, last: float | None) -> None:
     end_time = _ask_squeue(job, last)
     if state.end_times.get(job) == (due, last):  # unless `reset()` has come in between
-        state.end_times[job] = due, end_time
+        state.end_times[job] = (due, end_time)
 
 
 def _interval() -> float:
+    """Return the seconds for which this rank keeps an answer."""
     with contextlib.suppress(ConfigError):
-        if (resolution := current().resolution).get(RANK):
-            return CACHE_SECONDS * max(1, (resolution.get(WORLD_SIZE) or 1) / _MOST_RANKS_AT_ONCE)
+        resolution = current().resolution
+        if resolution.get(RANK):
+            size = resolution.get(WORLD_SIZE) or 1
+            return CACHE_SECONDS * max(1, size / _MOST_RANKS_AT_ONCE)
     return CACHE_SECONDS
 
 
 def _end_time_at_launch(environ: Environment) -> float | None:
-    """`scontrol update TimeLimit` does not change the variable."""
+    """Return the end time in the variables, which `scontrol update TimeLimit` does not change."""
     end = _parse_time(environ.text("SLURM_JOB_END_TIME") or "")
     start = _parse_time(environ.text("SLURM_JOB_START_TIME") or "") or time.time()
     return end if end and end - start < _UNLIMITED else None
 
 
 def get_time_left() -> float | None:
-    """Return the seconds until the job ends, never below 0; None if that is unknown."""
+    """Return the seconds until the job ends, never below 0; None if that is unknown.
+
+    Example:
+        left = env.get_time_left()
+        if left is None or left > 600:
+            evaluate()
+    """
     end_time = get_job_end_time()
     return None if end_time is None else max(0.0, end_time - time.time())
 
@@ -86,26 +108,31 @@ def run_command(
         done = subprocess.run(
             words, env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds
         )
-        status, output, complaint = done.returncode, done.stdout, done.stderr
     except subprocess.TimeoutExpired as late:
-        status, output = _TIMED_OUT, late.stdout or b""
-        complaint = f"{words[0]} did not end in {seconds:g} s".encode()
+        complaint = f"{words[0]} did not end in {seconds:g} s"
+        return subprocess.CompletedProcess(words, _TIMED_OUT, _decode(late.stdout), complaint)
     except OSError as error:
-        status, output, complaint = NOT_STARTED, b"", str(error).encode(errors="replace")
-    texts = (stream.decode(errors="replace") for stream in (output, complaint))
-    return subprocess.CompletedProcess(words, status, *texts)
+        return subprocess.CompletedProcess(words, NOT_STARTED, "", str(error))
+    output = _decode(done.stdout)
+    return subprocess.CompletedProcess(words, done.returncode, output, _decode(done.stderr))
+
+
+def _decode(output: bytes | None) -> str:
+    return (output or b"").decode(errors="replace")
 
 
 def _ask_squeue(job: str, fallback: float | None) -> float | None:
+    """Return the end time that `squeue` gives; `fallback` if it gives no answer."""
     # The user's SQUEUE_* filters could hide the job.
     environ = {name: text for name, text in os.environ.items() if not name.startswith("SQUEUE_")}
     environ["SLURM_TIME_FORMAT"] = "%s"
     answer = run_command(["squeue", "-h", "-j", job, "-o", "%e %l"], SQUEUE_TIME_LIMIT, environ)
-    listing = "" if answer.returncode else answer.stdout
     # A heterogeneous job has a line for each component.
-    rows = [line.split() for line in listing.splitlines() if line.strip()]
+    rows = [line.split() for line in answer.stdout.splitlines() if line.strip()]
+    if answer.returncode != 0 or not rows:
+        return fallback
     ends = [_parse_time(end) for end, *limit in rows if limit != ["UNLIMITED"]]
-    return min(filter(None, ends), default=None) if rows else fallback
+    return min((end for end in ends if end), default=None)
 
 
 def _parse_time(text: str) -> float | None:
@@ -120,15 +147,17 @@ def _parse_time(text: str) -> float | None:
 def ask_for_requeue() -> bool:
     """Tell whether the job will run again. Raise `MlenvError` if Slurm refuses."""
     environ = Environment(os.environ)
-    if (job := job_reference(environ)) is None:
+    job = job_reference(environ)
+    if job is None:
         return False
     restarts = environ.text("SLURM_RESTART_COUNT") or "0"
     facts = _facts(job)
     if facts.get("Restarts", restarts) != restarts:
-        return True
+        return True  # it has been requeued already
     if _is_cancelled(facts):
         say(f"mlenv: Slurm job {job} was cancelled, so it is not requeued.")
         return False
+    debug("asking Slurm to requeue job %s", job)
     answer = _scontrol(job, "requeue", job)
     # Below 0, the requeue itself has ended scontrol, along with the job.
     if answer.returncode <= 0 or _facts(job).get("Restarts", restarts) != restarts:
@@ -140,13 +169,20 @@ def ask_for_requeue() -> bool:
 
 
 def _facts(job: str) -> dict[str, str]:
-    """Return those of the first record, as a heterogeneous job has several."""
-    listing = _scontrol(job, "show", "job", job).stdout.partition("\n")[2]  # the name is any text
-    return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", listing)))
+    """Return the `Key=value` pairs of the job's first record. A heterogeneous job has several."""
+    # The first line is left out, since it holds the job's name, which is any text.
+    _, _, listing = _scontrol(job, "show", "job", job).stdout.partition("\n")
+    facts: dict[str, str] = {}
+    for key, value in re.findall(r"(?<!\S)(\w+)=(\S*)", listing):
+        facts.setdefault(key, value)
+    return facts
 
 
 def _is_cancelled(facts: dict[str, str]) -> bool:
-    """While its processes run, a job that Slurm has ended is COMPLETING, whatever the cause."""
+    """Tell whether somebody has cancelled the job, as opposed to a preemption or the time limit.
+
+    While its processes run, a job that Slurm has ended is COMPLETING, whatever the cause.
+    """
     if facts.get("JobState") not in ("COMPLETING", "CANCELLED"):
         return False
     # A job that was only suspended for another keeps that PreemptTime.

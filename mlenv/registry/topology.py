@@ -17,7 +17,7 @@ from mlenv.registry.state import state
 
 
 class _FrozenDict(dict[str, str]):
-    """Unlike a mapping proxy, this survives pickle, `dataclasses.asdict` and JSON."""
+    """A read-only dict. Unlike a mapping proxy, it survives pickle, `asdict()` and JSON."""
 
     def __refuse(self, *args: object, **kwargs: object) -> None:
         raise TypeError("a topology's sources are read-only")
@@ -31,7 +31,14 @@ class _FrozenDict(dict[str, str]):
 
 @dataclass(frozen=True, kw_only=True)
 class Topology:
-    """Who a process is and where its job meets. None marks what cannot be told."""
+    """Who a process is and where its job meets. None marks what cannot be told.
+
+    Attributes:
+        rank, local_rank, world_size, local_world_size, master_addr, master_port, init_method,
+            node_rank, num_nodes: as their getters give them.
+        launcher: the launcher's name, such as `slurm`; `none` for a lone process.
+        sources: for each field's name, where its value came from.
+    """
 
     rank: int | None
     local_rank: int | None
@@ -53,6 +60,9 @@ def to_topology(values: Values, launcher: str) -> Topology:
     def get(field: Field[T]) -> T | None:
         return values[field].get() if field in values else None
 
+    def source(field: Field[T]) -> str:
+        return values[field].source if field in values else "unset"
+
     return Topology(
         rank=get(fields.RANK),
         local_rank=get(fields.LOCAL_RANK),
@@ -64,25 +74,44 @@ def to_topology(values: Values, launcher: str) -> Topology:
         node_rank=get(fields.NODE_RANK),
         num_nodes=get(fields.NUM_NODES),
         launcher=launcher,
-        sources={f.name: values[f].source if f in values else "unset" for f in fields.TOPOLOGY},
+        sources={each.name: source(each) for each in fields.TOPOLOGY},
     )
 
 
 def resolve(environ: Mapping[str, str], hostname: str | None = None) -> Topology:
-    """Work out a topology from `environ` alone: no `.env`, DNS, socket or subprocess."""
+    """Work out a topology from `environ` alone: no `.env`, DNS, socket or subprocess.
+
+    Args:
+        environ: the variables of a process, which need not be this one.
+        hostname: that process's host, by which some launchers tell its node.
+
+    Raises:
+        ConfigError: a variable is malformed, or at odds with another.
+
+    Example:
+        assert env.resolve({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}).rank == 1
+    """
     inherited = Environment(environ, hostname=hostname)
     inputs = Inputs(state.data.launchers, inherited, at_import=inherited)
     resolution = apply_precedence(inputs)
-    return to_topology(checked_values(resolution), resolution.launcher()[0])
+    return to_topology(checked_values(resolution), resolution.launcher_name())
 
 
 def current_values() -> tuple[Resolution, Values]:
+    """Return this process's resolution, and its checked values."""
     resolution = current().resolution
     return resolution, checked_values(resolution)
 
 
 @getter
 def topology() -> Topology:
-    """Return this process's topology, with its fields checked against each other."""
+    """Return this process's topology, with its fields checked against each other.
+
+    Raises:
+        ConfigError: a variable is malformed, or at odds with another.
+
+    Example:
+        print(env.topology().launcher, env.topology().sources["rank"])
+    """
     resolution, values = current_values()
-    return to_topology(values, resolution.launcher()[0])
+    return to_topology(values, resolution.launcher_name())

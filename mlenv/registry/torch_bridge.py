@@ -1,4 +1,4 @@
-"""What the registry asks torch, without ever importing it: its group, and whether it compiles."""
+"""What the registry knows of torch's default process group, without ever importing torch."""
 
 from __future__ import annotations
 
@@ -9,15 +9,20 @@ from typing import Protocol
 
 
 class Group(Protocol):
+    """The part of `torch.distributed.ProcessGroup` that the registry uses."""
+
     def rank(self) -> int: ...
     def size(self) -> int: ...
 
 
 class _Groups(Protocol):
+    """`torch.distributed.group`."""
+
     WORLD: Group | None
 
 
 def default_group() -> Group | None:
+    """Return the default group. A program that has not imported torch has none."""
     if "torch.distributed" not in modules:
         return None
     try:
@@ -33,18 +38,20 @@ class BaseSession:
     context: object  # what `init()` has returned, which is a `Topology`
 
     def __init__(self, group: Group, site: str) -> None:
-        self.site = site
-        self.rank, self.world_size = group.rank(), group.size()
+        self.site = site  # of the call of `init()`
+        self.rank = group.rank()
+        self.world_size = group.size()
         self.is_master = self.rank == 0
-        groups: _Groups = modules["torch.distributed"].group
+        # These two are kept at hand, since `get_rank()` needs them at each call.
         self.is_compiling: Callable[[], bool] = modules["torch.compiler"].is_dynamo_compiling
-        # At hand for `get_rank()`. Weak, so that a group which the user destroys frees its sockets.
-        self.probes = groups, weakref.ref(group)
+        self._torch_groups: _Groups = modules["torch.distributed"].group
+        self._own_group = weakref.ref(group)  # a group that the user destroys must free its sockets
 
     def is_live(self) -> bool:
         """Tell whether the group is still the default one."""
-        groups, ours = self.probes
-        return (group := groups.WORLD) is ours() and group is not None
+        group = self._torch_groups.WORLD
+        return group is not None and group is self._own_group()
 
     def close(self, error: BaseException | None = None) -> None:
+        """End the session. `error` is what has ended it, if anything has."""
         raise NotImplementedError

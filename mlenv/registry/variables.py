@@ -13,18 +13,23 @@ from typing import Any, Generic, NoReturn, overload
 from mlenv.core.fields import T
 from mlenv.core.values import HIDDEN, Value, Values, significant
 from mlenv.errors import ConfigError, NotSetError, call_site, calling_frame
-from mlenv.registry.caching import getter, watch_variable
+from mlenv.registry.caching import check_variable, getter
 from mlenv.registry.compiling import traceable
 from mlenv.registry.current import Current, current
 from mlenv.registry.declaration import AnyDeclaration, Declaration
 from mlenv.registry.dotenv_syntax import OPT_OUT
 from mlenv.registry.resolution import DEFAULT
-from mlenv.registry.setters import assign
+from mlenv.registry.scopes import scope
+from mlenv.registry.setters import assign, log_assigned
 from mlenv.registry.state import state
 
 
 class Variable(Generic[T]):
-    """A variable of the user's own. `declare()` makes one."""
+    """A variable of the user's own. `declare()` makes one.
+
+    It is no value itself, and raises `TypeError` if it is used as one: call `get()`. It can be
+    pickled, and then reads the environment of the process that loads it.
+    """
 
     def __init__(self, declaration: Declaration[T]) -> None:
         self._declaration = declaration
@@ -33,26 +38,59 @@ class Variable(Generic[T]):
 
     @property
     def name(self) -> str:
+        """The name of the environment variable."""
         return self._declaration.name
 
     def get(self) -> T:
-        """Return the value, else the default. Without either, raise `NotSetError`."""
+        """Return the value from `set()`, the environment or `.env`, else the default.
+
+        Raises:
+            NotSetError: there is neither a value nor a default.
+            ConfigError: the text is not of the declared type.
+        """
         return self._get()
 
     def get_optional(self) -> T | None:
-        """Return the value, or None in place of the default."""
+        """Return the value, or None in place of the default.
+
+        Raises:
+            ConfigError: the text is not of the declared type.
+        """
         return self._get_optional()
 
     def set(self, value: T, *, override: bool = False) -> None:
-        """Assign the variable. A second assignment needs `override=True`."""
-        assign(Values(self._checked(value)), override=override)
+        """Assign the variable, for `get()` and in `os.environ`, until `reset()`.
+
+        Args:
+            value: a value of the declared type.
+            override: whether to replace an earlier assignment.
+
+        Raises:
+            AlreadySetError: it has been assigned before, and `override` is false.
+            ConfigError: the value would not read back as itself from its text.
+        """
+        values = Values(self._checked(value))
+        assign(values, override=override)
+        log_assigned(values)
 
     @contextlib.contextmanager
     def scoped(self, value: T) -> Iterator[None]:
-        """Assign the variable for one block, over any earlier assignment, then put it back."""
-        checked = self._checked(value)
-        with state.scope([self.name], fully=False):
-            assign(Values(checked), override=True)
+        """Assign the variable for one block, over any earlier assignment, then put it back.
+
+        Args:
+            value: a value of the declared type.
+
+        Raises:
+            ConfigError: the value would not read back as itself from its text.
+
+        Example:
+            with STEPS.scoped(3):
+                train()
+        """
+        values = Values(self._checked(value))
+        with scope([self.name], restores_all=False):
+            assign(values, override=True)
+            log_assigned(values)
             yield
 
     def source(self) -> str:
@@ -92,7 +130,7 @@ class Variable(Generic[T]):
         return _in_another_process, (self._in_force(),)
 
     def _in_force(self) -> Declaration[T]:
-        """Another module may have made the name a secret since."""
+        """Return the declaration, as a secret if another module has made the name one since."""
         latest = state.data.declared.get(self.name, self._declaration)
         return replace(self._declaration, secret=self._declaration.secret or latest.secret)
 
@@ -112,7 +150,9 @@ class Variable(Generic[T]):
         return field.default
 
     def _checked(self, given: T) -> Value[T]:
-        declaration, site = self._in_force(), call_site()
+        """Return `given` as text. A child sees only that, so it must mean the same."""
+        declaration = self._in_force()
+        site = call_site()
         text = declaration.conversion.format(given)
         value = Value(declaration.field, self.name, text, site)
         with contextlib.suppress(ConfigError):
@@ -127,7 +167,8 @@ class Variable(Generic[T]):
 
 def value_of(declaration: Declaration[T], now: Current) -> Value[T] | None:
     """Return a declared variable's value. None means that it is certainly unset."""
-    value, unreadable = now.setting(declaration.field), now.dotenv.found.unreadable
+    value = now.setting(declaration.field)
+    unreadable = now.dotenv.found.unreadable
     if value is None and unreadable:
         raise ConfigError(
             f"{declaration.name} is not in the environment, and may be in {unreadable}. Fix that, "
@@ -137,13 +178,15 @@ def value_of(declaration: Declaration[T], now: Current) -> Value[T] | None:
 
 
 def _reader(read: Callable[[], T], declaration: AnyDeclaration) -> Callable[[], T]:
-    cached = getter(read, lambda: watch_variable(declaration.name))
+    """Return `read` with a cache in front."""
+    cached = getter(read, lambda: check_variable(declaration.name))
     if typing.get_origin(declaration.kind) is not list:
         return cached
     return traceable(lambda: copy.copy(cached()))  # or one caller's change would reach the next
 
 
 def _in_another_process(declaration: Declaration[T]) -> Variable[T]:
+    """Load a pickled variable. Stored pickles name this function."""
     if declaration.name not in state.data.declared:
         state.declare(declaration)
     return Variable(declaration)
@@ -201,15 +244,38 @@ def declare(
 ) -> Variable[Any]:
     """Declare a variable of your own. It is read from the environment or `.env` when asked for.
 
-    `type` is `str`, `int`, `float`, `bool`, `Path`, an `Enum`, a `list[...]` of those, or a
-    function from text.
+    Args:
+        name: the environment variable.
+        type: `str`, `int`, `float`, `bool`, `Path`, an `Enum`, a `list[...]` of those, or a
+            function from text.
+        default: what `get()` returns if it is unset. Without one, `get()` raises then.
+        doc: a description, for `mlenv show` and for that error.
+        same_on_all_ranks: whether `init()` refuses ranks whose values differ.
+        secret: whether to hide the value in every message.
+
+    Returns:
+        A `Variable`, whose `get()` gives the value.
 
     Raises:
-        ConfigError: the name or the type cannot be declared, or the default is of another type.
+        ConfigError: the name or the type cannot be declared, the default is of another type, or
+            another module has declared the name with another type or default.
+
+    Example:
+        LR = env.declare("LR", float, default=3e-4, doc="the peak learning rate")
+        optimizer = torch.optim.AdamW(model.parameters(), lr=LR.get())
     """
     frame = calling_frame()
-    call = call_site(), frame.f_globals.get("__name__", ""), frame.f_code.co_filename
-    declaration = Declaration(name, type, default, doc, same_on_all_ranks, secret, *call).checked()
+    declaration = Declaration(
+        name=name,
+        kind=type,
+        default=default,
+        doc=doc,
+        same_on_all_ranks=same_on_all_ranks,
+        secret=secret,
+        site=call_site(),
+        module=frame.f_globals.get("__name__", ""),
+        file=frame.f_code.co_filename,
+    ).checked()
     with state.lock:
         declaration = declaration.after(state.data.declared.get(name))
         state.declare(declaration)

@@ -25,7 +25,7 @@ def about_dotenv(resolution: Resolution) -> list[str]:
 
 def about_being_alone(resolution: Resolution) -> list[str]:
     """Return what a process should be told that is alone without anyone having said so."""
-    if resolution.launcher()[0] != Launcher.name or not resolution.is_alone():
+    if resolution.launcher_name() != Launcher.name or not resolution.is_alone():
         return []
     return [source.advice for source in resolution.launchers if source.advice]
 
@@ -38,6 +38,7 @@ def ignoring_loopback(value: Value[T]) -> str:
 
 
 def _ignored_launcher(resolution: Resolution) -> Iterator[str]:
+    """Warn of the file's MLENV_LAUNCHER, if following it would have given other ranks."""
     inputs = resolution.inputs
     in_file = inputs.from_dotenv(LAUNCHER)
     if in_file is None or resolution.forced:

@@ -19,7 +19,6 @@ from mlenv.detection.base import Launcher
 from mlenv.errors import ConfigError, call_site
 from mlenv.registry import inheritance
 from mlenv.registry.checks import check_ranges
-from mlenv.registry.journal import held
 from mlenv.registry.setters import before_init, number
 from mlenv.registry.state import state
 
@@ -42,11 +41,8 @@ def isolated(variables: Mapping[str, str | None]) -> Iterator[None]:
 def _to_clean_environment() -> dict[str, str | None]:
     """Return the changes that undo assignments, and hide launchers, mlenv's settings and `.env`."""
     data = state.data
-    changes: dict[str, str | None] = {
-        name: write.previous
-        for name, write in held(data.writes, os.environ).items()
-        if name in data.declared
-    }
+    undoing = data.journal.without_exports().undoing(os.environ)
+    changes = {name: text for name, text in undoing.items() if name in data.declared}
     hidden = {inheritance.VARIABLE, *(field.variable for field in SETTINGS)}
     hidden |= {name for name in os.environ if name.startswith("MLENV_")}
     hidden |= {name for launcher in data.launchers for name in launcher.variables()}

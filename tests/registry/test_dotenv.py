@@ -1,6 +1,5 @@
 import os
 import random
-import sys
 import warnings
 from pathlib import Path
 
@@ -279,12 +278,6 @@ def test_references_expand_as_in_python_dotenv():
 def test_a_comment_is_no_value(line):
     write(line)
     assert env.get_rank_optional() is None
-
-
-def test_it_works_without_python_dotenvs_private_parser(monkeypatch):
-    write(CLEAN)
-    monkeypatch.setitem(sys.modules, "dotenv.parser", None)
-    assert (env.get_master_port(), env.topology().sources["master_port"]) == (1234, ".env")
 
 
 @pytest.mark.parametrize(

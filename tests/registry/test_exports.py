@@ -210,3 +210,13 @@ def test_show_lists_the_keys_without_their_values():
     assert rows[1].startswith("OUT .env:2 not exported: it refers to ${ABSENT}")
     assert rows[2:] == ["SET .env:3 the environment has another value"]
     assert "hunter2" not in text.lower()
+
+
+def test_shutdown_takes_back_an_export_that_a_block_has_covered_for_a_while():
+    Path(".env").write_text("STEPS=5")
+    steps = env.declare("STEPS", int)
+    with env.init():
+        with steps.scoped(1):
+            assert os.environ["STEPS"] == "1"
+        assert os.environ["STEPS"] == "5"
+    assert "STEPS" not in os.environ
