@@ -118,8 +118,8 @@ if TYPE_CHECKING:
         is_local_master,
         is_master,
     )
+    from mlenv.registry.registration import register_launcher
     from mlenv.registry.setters import (
-        register_launcher,
         scoped,
         set_dist,
         set_init_method,
@@ -175,7 +175,7 @@ else:
         "is_distributed": "mlenv.registry.getters",
         "is_local_master": "mlenv.registry.getters",
         "is_master": "mlenv.registry.getters",
-        "register_launcher": "mlenv.registry.setters",
+        "register_launcher": "mlenv.registry.registration",
         "scoped": "mlenv.registry.setters",
         "set_dist": "mlenv.registry.setters",
         "set_init_method": "mlenv.registry.setters",
