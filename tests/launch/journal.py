@@ -18,7 +18,7 @@ def said(*jobs):
 
 def summary_of(job):
     """Return the lines of the job's summary, without the date and the indent."""
-    pattern = r"(?m)^mlenv run: \S+ \S+: (\w+ after \d+ attempts.*(?:\n  .*)*)"
+    pattern = r"(?m)^mlenv run: \S+ \S+: (\w+ after \d+ attempt.*(?:\n  .*)*)"
     (text,) = re.findall(pattern, job.output)
     return text.split("\n  ")
 

@@ -209,6 +209,36 @@ def test_nodes_that_are_started_apart_tell_the_story_once_and_each_its_own_end(s
     assert ends_of_attempts() == ["failed", "failed"]
 
 
+@pytest.mark.parametrize("killed", [0, 1])
+def test_the_node_that_is_left_sums_up_a_job_that_cannot_restart(start, killed):
+    flags = f"-n1 --nnodes=2 --max-restarts=1 --rdzv-endpoint=127.0.0.1:{env.get_random_port()}"
+    flags += " --rdzv-conf=keep_alive_interval=0.5"
+    command = shell("echo ran; exec sleep 600")
+    jobs = [start(f"{flags} --node-rank={n}", *command, MLENV_RENDEZVOUS_TIMEOUT=8) for n in (0, 1)]
+    eventually(lambda: all("ran\n" in job.output for job in jobs))
+    os.kill(jobs[killed].pid, signal.SIGKILL)
+    survivor = jobs[1 - killed]
+    assert "cannot restart" in survivor.fails()
+    assert re.search(rf"failed after (1 attempt.*\n.*|\d+ s:) lost node {killed}", survivor.output)
+    assert [event["kind"] for event in events("attempt_ended")] == ["lost_node"]
+    assert events()[-1].items() >= {"event": "job_ended", "result": "failed"}.items()
+
+
+def test_a_node_that_wakes_after_the_job_has_ended_adds_nothing_to_the_record(start):
+    flags = f"-n1 --nnodes=2 --rdzv-endpoint=127.0.0.1:{env.get_random_port()}"
+    flags += " --rdzv-conf=keep_alive_interval=0.5"
+    command = shell("echo ran; until [ -e fail-$RANK ]; do sleep 0.05; done; exit 7")
+    first, second = (start(f"{flags} --node-rank={number}", *command) for number in (0, 1))
+    eventually(lambda: "ran\n" in first.output and "ran\n" in second.output)
+    os.kill(second.pid, signal.SIGSTOP)
+    Path("fail-0").touch()
+    first.fails()
+    record = events()
+    os.kill(second.pid, signal.SIGCONT)
+    second.fails()
+    assert events() == record and record[-1]["event"] == "job_ended"
+
+
 @pytest.mark.cluster
 def test_under_srun_every_line_comes_once(cluster):
     line = f"srun -N3 {WARM_RUN} -n1 --max-restarts=1"

@@ -32,11 +32,13 @@ class Record:
         self._console = console
         self._file = EventFile(directory, console) if directory else None
         self._history = History()
+        self._has_recorded_start = False  # of the last attempt
 
     def attempt_began(self, attempt: Attempt, rank_logs: dict[int, str]) -> None:
         """Note an attempt, just before its ranks start. `rank_logs` has their files by rank."""
         newly_left_out = [host for host in attempt.left_out if not self._history.is_left_out(host)]
         self._history.attempts.append(PastAttempt(attempt, began=time.time()))
+        self._has_recorded_start = self._nodes.keeps_record()
         if attempt.number == 1:
             self._write("job_started", job=attempt.layout.run_id, requeues=_requeues())
         for host in newly_left_out:
@@ -70,14 +72,15 @@ class Record:
     def job_ended(self, ending: Ending) -> None:
         """Say why this node ends as it does, and sum up a job that had a failure."""
         history = self._history
-        keeps_record = bool(history.attempts) and self._nodes.keeps_record()
+        keeps_record = bool(history.attempts) and self._is_keeper()
         if keeps_record or ending.is_own_news or self._nodes.speaks_for_itself():
             for line in self._last_lines(ending):
                 self._console.say(line)
         if not keeps_record:
             return
         history.end()
-        if history.failures and len(history.attempts) > 1:
+        is_told_in_one_line = len(history.attempts) == 1 and ending.cause is not None
+        if history.failures and not is_told_in_one_line:
             self._console.say(summary(history, ending.result))
         self._write(
             "job_ended",
@@ -110,12 +113,24 @@ class Record:
             return f"failed after {duration(attempts[0].seconds)}: "
         return ""
 
+    def _is_keeper(self) -> bool:
+        """Tell whether this node writes the record now.
+
+        It takes over from a keeper that has gone. But to a node that was stopped for a while, one
+        that has ended the job in good order looks the same, and only the file can tell.
+        """
+        if not self._nodes.keeps_record():
+            return False
+        if self._has_recorded_start or self._file is None:
+            return True
+        return not self._file.has_gone_past(self._history.attempts[-1].attempt)
+
     def _say(self, text: str) -> None:
-        if self._nodes.keeps_record():
+        if self._is_keeper():
             self._console.say(text)
 
     def _write(self, event: str, **facts: object) -> None:
-        if self._file and self._nodes.keeps_record():
+        if self._file and self._is_keeper():
             self._file.write(event, self._history.attempts[-1].attempt.number, facts)
 
 
@@ -148,7 +163,5 @@ def _mark_logs(attempt: Attempt, rank_logs: dict[int, str]) -> None:
     after = f" after requeue {_requeues()}" if _requeues() else ""
     for rank, path in rank_logs.items():
         mark = f"attempt {attempt.number}{after}, rank {rank} on {socket.gethostname()}"
-        with contextlib.suppress(
-            OSError
-        ):  # the rank's own output will meet the same, and report it
+        with contextlib.suppress(OSError):  # the rank's output will meet the same, and report it
             append_line(path, launcher_line(mark))

@@ -9,10 +9,12 @@ import os
 import time
 from collections.abc import Mapping
 
+from mlenv.launch.attempts import Attempt
 from mlenv.launch.processes.console import Console
 from mlenv.launch.rank_output import LogDirectory
 
 _LONGEST_TEXT = 2000  # an exception's message may hold a whole tensor
+_LONGEST_LINE = 2**20  # bytes, which is room for the hosts of any job
 
 
 class EventFile:
@@ -43,6 +45,22 @@ class EventFile:
                 )
             self._has_failed = True
             self._console.status = 1
+
+    def has_gone_past(self, attempt: Attempt) -> bool:
+        """Tell whether the last event is this job's end, or is of a later attempt."""
+        try:
+            last = json.loads(_last_line(self._path))
+            is_later = last["event"] == "job_ended" or last["attempt"] > attempt.number
+            return bool(is_later and last["time"] > attempt.job_began)
+        except (OSError, ValueError, LookupError, TypeError):
+            return False
+
+
+def _last_line(path: str) -> bytes:
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        file.seek(max(0, size - _LONGEST_LINE))
+        return file.read(_LONGEST_LINE).rstrip().rpartition(b"\n")[2]
 
 
 def append_line(path: str, text: str) -> None:

@@ -12,8 +12,9 @@ _LONGEST_CAUSE = 300
 def summary(history: History, result: Result) -> str:
     """Return a line on the whole job, one on each attempt that ended early, and on bad nodes."""
     count = history.attempts[-1].attempt.number
+    attempts = "1 attempt" if count == 1 else f"{count} attempts"
     lines = [
-        f"{result.value} after {count} attempts in {duration(history.seconds)}; "
+        f"{result.value} after {attempts} in {duration(history.seconds)}; "
         f"{duration(history.lost_seconds)} went to stalls and restarts."
     ]
     rows = [_row(past) for past in history.attempts if past.cause]
