@@ -64,6 +64,16 @@ def test_a_node_that_fails_twice_in_a_row_is_left_out_without_a_last_call(node):
     assert re.fullmatch(r"Both failures .*, which was then left out\.", summary_of(jobs[0])[-1])
 
 
+def test_a_range_that_is_not_full_restarts_without_another_last_call(node):
+    jobs = [node(number, "2:3") for number in range(3)]
+    fail(jobs[0], 1, 1)
+    jobs[1].popen.terminate()
+    jobs[1].wait()
+    Path("fail-3").write_text("2\n")
+    eventually(lambda: "ran 4 of 2" in jobs[0].output)
+    finish(jobs[0], jobs[2])
+
+
 def test_failures_that_are_not_in_a_row_leave_nobody_out(node):
     jobs = [node(number, "2:3") for number in range(3)]
     fail(jobs[0], 1, 2, 1)
@@ -157,3 +167,29 @@ def test_a_node_is_known_by_its_host_until_it_is_stopped_and_started_again(clust
     eventually(lambda: "ran 4 of 2" in repaired.output)
     finish(first, repaired)
     assert sizes() == [2, 2, 1, 2]
+
+
+def start_under_srun(cluster, work):
+    line = "srun -N3 mlenv run -n1 --nnodes=2:3 --max-restarts=4 --log-dir=logs"
+    line += " --rdzv-conf=keep_alive_interval=1,last_call_timeout=600 --no-python sh -c"
+    return cluster("login", *line.split(), f"NODE=$SLURMD_NODENAME; {work}")
+
+
+@pytest.mark.cluster
+def test_under_srun_it_is_said_once_that_a_node_is_left_out(cluster):
+    job = start_under_srun(cluster, WORK)
+    fail(job, "node02", "node02")
+    finish(job)
+    assert [line.split()[0] for line in said(job)] == ["restart", "restart", "leaving", "finished"]
+    assert events("attempt_started")[-1]["hosts"] == ["node01", "node03"]
+
+
+@pytest.mark.cluster
+def test_under_srun_nobody_waits_for_a_lost_node_to_be_started_again(cluster):
+    job = start_under_srun(cluster, f"[ $NODE = node03 ] && kill -KILL $SLURM_TASK_PID; {WORK}")
+    eventually(lambda: "ran 2 of 2" in job.output)
+    Path("done").touch()
+    assert job.wait() == 128 + signal.SIGKILL  # srun gives the worst of its tasks
+    (end,) = events("job_ended")
+    assert (end["result"], end["status"]) == ("finished", 0)
+    assert 2.5 < end["lost_seconds"] < end["seconds"]  # the keep-alive time is 3 s

@@ -16,7 +16,7 @@ from mlenv import env
 KEEP_ALIVE = 1.5
 PAIR = "--nnodes=2"
 # Node 0 ends at once, and node 1 once there is a file `go`.
-UNEVEN = "echo RAN; while [ $RANK = 1 -a ! -e go ]; do sleep 0.05; done"
+UNEVEN = "echo WORKING; while [ $RANK = 1 -a ! -e go ]; do sleep 0.05; done"
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def wait_until_training(size):
 def at_exit_barrier(node, flags):
     jobs = [node(number, flags, *shell(UNEVEN)) for number in (0, 1)]
     wait_for_step(jobs[0], "have ended: ")
-    wait_for_step(jobs[1], "RAN")
+    wait_for_step(jobs[1], "WORKING")
     return jobs
 
 
@@ -98,8 +98,8 @@ def test_a_failure_before_the_group_exists_ends_every_node(node, culprit):
 
 @pytest.mark.parametrize("killed", [0, 1])
 def test_a_killed_node_ends_ranks_that_would_not_notice(node, killed):
-    jobs = [node(number, PAIR, *shell("echo RAN; exec sleep 600")) for number in (0, 1)]
-    eventually(lambda: all("RAN" in job.output for job in jobs))
+    jobs = [node(number, PAIR, *shell("echo WORKING; exec sleep 600")) for number in (0, 1)]
+    eventually(lambda: all("WORKING" in job.output for job in jobs))
     os.kill(jobs[killed].pid, signal.SIGKILL)
     assert jobs[1 - killed].wait(60) == 1
     assert f": lost node {killed} " in said(jobs[1 - killed])[0]
@@ -133,12 +133,12 @@ def test_a_node_that_is_silent_after_another_has_finished_restarts_nothing(node)
     flags = "--nnodes=1:2 --max-restarts=3"
     jobs = [node(n, flags, *shell(UNEVEN), settings="last_call_timeout=60") for n in (0, 1)]
     wait_for_step(jobs[0], "have ended: ")
-    wait_for_step(jobs[1], "RAN")
+    wait_for_step(jobs[1], "WORKING")
     os.kill(jobs[1].pid, signal.SIGSTOP)
     time.sleep(2 * KEEP_ALIVE)
     os.kill(jobs[1].pid, signal.SIGCONT)
     Path("go").touch()
-    assert [job.succeeds().count("RAN") for job in jobs] == [1, 1]
+    assert [job.succeeds().count("WORKING") for job in jobs] == [1, 1]
 
 
 def test_a_node_that_is_killed_after_another_has_finished_costs_a_restart(node):
@@ -149,7 +149,7 @@ def test_a_node_that_is_killed_after_another_has_finished_costs_a_restart(node):
     os.kill(second.pid, signal.SIGKILL)
     wait_for_step(first, "restart 1 of 1: lost node 1")
     Path("go").touch()
-    assert node(1, flags, *shell(UNEVEN)).succeeds() and first.succeeds().count("RAN") == 2
+    assert node(1, flags, *shell(UNEVEN)).succeeds() and first.succeeds().count("WORKING") == 2
 
 
 def test_init_gives_up_when_sigterm_to_every_node_has_killed_a_peer(node):
@@ -219,12 +219,17 @@ def test_the_others_meet_without_a_node_that_goes_during_the_first_meeting(node,
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=lambda n: n.name)
 def test_the_others_meet_without_a_node_that_goes_during_a_restart(node, number):
-    all_have_run = "touch rank$RANK; until [ $(ls rank* | wc -l) = 4 ]; do sleep 0.05; done"
-    command = shell(f"echo ran $WORLD_SIZE; {all_have_run}; [ $TORCHELASTIC_RESTART_COUNT = 1 ]")
+    # The last node fails, and the others put off the restart until there is a file `go`.
+    command = shell("""
+        trap '' TERM; echo ran $WORLD_SIZE; touch rank$RANK
+        until [ $(ls rank* | wc -l) = 4 ] && [ $RANK = 3 -o -e go ]; do sleep 0.05; done
+        [ $RANK != 3 ]
+    """)
     flags = "--nnodes=3:5 --max-restarts=1"
     jobs = [node(n, flags, *command, settings="last_call_timeout=3") for n in range(4)]
-    wait_for_step(jobs[3], "waits for an attempt to begin", 2)
+    wait_for_step(jobs[0], "(node 3) have ended")
     os.kill(jobs[3].pid, number)
+    Path("go").touch()
     assert [re.findall(r"ran (\d)", job.succeeds()) for job in jobs[:3]] == [["4", "3"]] * 3
 
 
@@ -243,7 +248,7 @@ SLOW_TO_START = """
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     if attempt == 0:
         sys.exit(1)
-    print("RAN")
+    print("WORKING")
     time.sleep(600 if attempt == 1 else 0)
     signal.signal(signal.SIGUSR1, lambda *_: sys.exit(print("saved")))
     time.sleep(600)
@@ -259,7 +264,7 @@ def test_a_warning_is_held_across_two_crashes(run):
 
 def test_a_warning_to_every_process_that_kills_restarted_ranks_is_held_for_the_next(run):
     job = run(script(SLOW_TO_START), "-n1", "--max-restarts=1", method="fork")
-    wait_for_step(job, "RAN")
+    wait_for_step(job, "WORKING")
     signal_members(job, reversed(family(job.pid)), signal.SIGUSR1)
     assert "saved" in job.succeeds(60)
     assert said(job)[1].endswith("rank 0 was killed by SIGUSR1 before it had a handler.")

@@ -10,6 +10,7 @@ from mlenv.launch.attempts import (
     NodeReport,
     RestartCounts,
     Verdict,
+    is_failure,
     judge,
     main_cause,
     node_failure,
@@ -54,6 +55,11 @@ class AttemptState:
     @property
     def has_ended(self) -> bool:
         return len(self.reports) + len(self.missing) == len(self.members)
+
+    @property
+    def has_failed(self) -> bool:
+        cause = self.verdict.cause if self.verdict else None
+        return cause is not None and is_failure(cause)
 
     @property
     def is_last(self) -> bool:
@@ -159,9 +165,11 @@ class AttemptState:
         by_node = self._ranks_by_node()
         return sorted(rank for node in nodes for rank in by_node[node])
 
-    def loss_of(self, nodes: Collection[str]) -> Failure:
+    def loss_of(self, nodes: Collection[str], silent_since: float = 0.0) -> Failure:
+        """Return the cause for losing `nodes`. The record counts their silence as lost time."""
         text = f"lost {self.name(nodes)}"
-        return node_failure(Reason.LOST_NODE, text, ranks=self.ranks_of(nodes))
+        loss = node_failure(Reason.LOST_NODE, text, ranks=self.ranks_of(nodes))
+        return replace(loss, time=silent_since)
 
     def record_keeper(self) -> str:
         """Return the member that writes the job's record.

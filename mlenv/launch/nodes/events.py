@@ -130,6 +130,7 @@ class Lost:
 
     node: str
     is_dead: bool = False  # otherwise it is only silent, and its ranks may yet end well
+    silent_since: float = 0.0  # a Unix time, where that is known and its ranks ran
 
 
 @dataclass(frozen=True)

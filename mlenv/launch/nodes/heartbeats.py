@@ -71,6 +71,11 @@ class Heartbeats:
                 silent.append(node)
         return silent
 
+    def silent_since(self, node: str) -> float:
+        """Return the Unix time of the last heartbeat of a node that was found silent."""
+        missed = self._own_beats - self._last_heard[node].own_beats
+        return time.time() - missed * self.interval
+
     def _missed_beats(self, node: str) -> int:
         """Return how often this node has beaten since the count of `node` last changed."""
         count = self._store.get(_key(node))

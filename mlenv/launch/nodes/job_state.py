@@ -84,8 +84,8 @@ class JobState:
                 self._note_signal(self.nodes[node_id], number)
             case events.Left(node_id, why) if node_id in self.nodes:
                 self._note_leaving(self.nodes.pop(node_id), why)
-            case events.Lost(node_id, is_dead) if node_id in self.nodes:
-                self._note_loss(self.nodes.pop(node_id), is_dead)
+            case events.Lost(node_id) if node_id in self.nodes:
+                self._note_loss(self.nodes.pop(node_id), event)
             case events.Closed(why):
                 self._close(why)
         self._conclude_if_ended()
@@ -172,12 +172,12 @@ class JobState:
             self._close(f"The {text}.")
         self._withdraw(profile.id)
 
-    def _note_loss(self, node: KnownNode, is_dead: bool) -> None:
+    def _note_loss(self, node: KnownNode, event: events.Lost) -> None:
         profile = node.profile
         attempt = self.running_attempt()
         if attempt and attempt.is_running(profile.id):
-            attempt.missing[profile.id] = attempt.loss_of([profile.id])
-            if not is_dead:
+            attempt.missing[profile.id] = attempt.loss_of([profile.id], event.silent_since)
+            if not event.is_dead:
                 attempt.in_doubt.add(profile.id)
         if self._is_needed(node) and not profile.can_be_replaced:
             self._close(

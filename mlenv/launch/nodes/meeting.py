@@ -75,12 +75,22 @@ class Meeting:
             return None
         if self._last_call_ends is None:
             self._last_call_ends = time.monotonic() + self._placement.last_call
-        # A bad node counts here, since no other is expected in its place.
-        have_all_come = len(self._available(state)) >= self._placement.max_nodes
-        is_due = have_all_come or time.monotonic() > self._last_call_ends
+        is_due = not self._may_more_come(state) or time.monotonic() > self._last_call_ends
         if state.phase is JobPhase.MEETING and is_due:
             return events.Proposed([profile.id for profile in members])
         return None
+
+    def _may_more_come(self, state: JobState) -> bool:
+        """Tell whether the last call is worth its time, in which no rank works."""
+        # A bad node counts here, since no other is expected in its place.
+        available = {profile.id for profile in self._available(state)}
+        if len(available) >= self._placement.max_nodes:
+            return False
+        last = state.attempt
+        if last is None or not last.has_failed:
+            return True
+        # A failure brings no new node, unless one has gone and somebody starts it again.
+        return not (self._placement.is_started_together or available.issuperset(last.members))
 
     def choose_members(self, state: JobState) -> list[NodeProfile]:
         """Return the nodes that an attempt would have now, in the order of their ranks."""

@@ -215,7 +215,7 @@ class Participant:
             return None
         has_died = is_dead(attempt.members[silent], seconds=self._heartbeats.interval)
         if has_died or must_end:
-            return events.Lost(silent, has_died)
+            return events.Lost(silent, has_died, self._heartbeats.silent_since(silent))
         self._next_probe[silent] = time.monotonic() + self._placement.keep_alive
         return None
 

@@ -192,12 +192,18 @@ class SeveralNodes:
                     waiting_since = now
                 # A newcomer for which the ranks are being ended is no spare.
                 is_spare = others is not None and not others.is_disturbed
+                has_said = has_said or self._is_named_in_record(others)
             if attempt and attempt is not self._confirmed:
                 self._confirmed = attempt
                 self._participant.post(self._network.prepare(attempt))
             if not has_said and (is_spare or now - waiting_since > _TIME_IN_SILENCE):
                 has_said = True
                 say(launcher_line(self._what_is_awaited(is_spare)))
+
+    def _is_named_in_record(self, attempt: AttemptState | None) -> bool:
+        """Tell whether this node's log already says that `attempt` leaves it out."""
+        is_left_out = attempt is not None and socket.gethostname() in attempt.left_out
+        return is_left_out and self._placement.is_started_together
 
     def _what_is_awaited(self, is_spare: bool) -> str:
         place = self._placement
