@@ -23,7 +23,7 @@ from mlenv.job import calls, frames, messages, stall_report
 from mlenv.job.frames import Stack
 from mlenv.job.long_waits import Waiter
 from mlenv.job.messages import Alarm, Inquiry, Reported, Status, Uplink, time_to_answer
-from mlenv.job.progress import Progress
+from mlenv.job.sampler import Progress
 from mlenv.job.stop_requests import Agreement
 from mlenv.runtime import torch_private
 from mlenv.runtime.options import StallTimes

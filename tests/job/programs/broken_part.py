@@ -12,7 +12,7 @@ from mlenv import env
 from mlenv.job import (
     lingering,
     long_waits,
-    progress,
+    sampler,
     stall_report,
     status_socket,
     stop_requests,
@@ -21,8 +21,8 @@ from mlenv.job import (
 from mlenv.runtime import torch_private
 
 PARTS = {
-    "sampler": (progress, "kind_of_call"),
-    "stack": (progress.Progress, "stack"),
+    "sampler": (sampler, "kind_of_call"),
+    "stack": (sampler.Progress, "stack"),
     "recorder": (torch_private, "recorded_collectives"),
     "answer": (watch.Watch, "answer"),
     "last-words": (watch.Watch, "last_status"),

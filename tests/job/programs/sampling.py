@@ -6,9 +6,9 @@ It needs no torch, so it also runs on a bare free-threaded Python.
 import threading
 import time
 
-from mlenv.job import frames, progress
+from mlenv.job import frames, sampler
 
-watched = progress.Progress(on_gpu=False)
+watched = sampler.Progress(on_gpu=False)
 is_done = threading.Event()
 held = threading.Lock()
 
