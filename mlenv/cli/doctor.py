@@ -21,9 +21,10 @@ from mlenv.errors import MlenvError, RendezvousError
 from mlenv.job import status_socket
 from mlenv.runtime import dist, torch
 from mlenv.runtime.device import physical_id
-from mlenv.runtime.options import rendezvous_seconds
+from mlenv.runtime.options import rendezvous_seconds, watch_enabled
 from mlenv.runtime.session import Context, open_session
-from mlenv.runtime.startup import NEEDS_LINKS, init
+from mlenv.runtime.startup import init
+from mlenv.runtime.watching import CANNOT_WATCH
 from mlenv.values.collectives import all_gather, barrier
 
 EXIT_STATUS = {
@@ -156,12 +157,14 @@ def _try_watch(context: Context) -> list[_Check]:
     if context.world_size == 1:
         return []
     session = open_session()
-    monitor = session.linked_monitor if session else None
-    if monitor is None:
-        return [_Check("stall watch", "off", NEEDS_LINKS)]
-    has_seen = context.is_master and _watch_sees_a_wait()
+    job = session.job if session else None
+    if job is None:
+        return [_Check("stall watch", "off", CANNOT_WATCH)]
+    has_seen = context.is_master and watch_enabled() and _watch_sees_a_wait()
     barrier()
-    first_report = min(monitor.watch.times)
+    if not watch_enabled():
+        return [_Check("stall watch", "off", "MLENV_WATCH is 0")]
+    first_report = job.limits.first_report
     if first_report == math.inf:
         return [_Check("stall watch", "off", "MLENV_STALL_WARNING is 0")]
     if not has_seen:

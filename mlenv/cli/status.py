@@ -16,17 +16,21 @@ from mlenv.core.fields import is_digits
 from mlenv.core.wording import format_table, name_ranks
 from mlenv.errors import MlenvError
 from mlenv.job import status_socket
-from mlenv.job.messages import Status
-from mlenv.job.stall_report import absence, alike, ranks_of
-from mlenv.job.status_socket import Address, Answers
+from mlenv.job.culprits import alike
+from mlenv.job.stall_report import absence, jobs_idle, ranks_of
+from mlenv.job.status import State, Status
+from mlenv.job.status_socket import Address, World
 from mlenv.registry.slurm_job import NOT_STARTED, SQUEUE_TIME_LIMIT, run_command
 
 _MOST_ROWS = 12
 _STANDS_OUT = 0.3  # by this much less of its time spent waiting
+_STALLED_AFTER = 1.0  # seconds in one wait
 _TIME_FOR_SRUN = 9.0
+_WHEN_JOBS_SHOW = "A job shows while it has a process group, under mlenv run or after init()."
 
 
 def main(job: str | None, *, as_json: bool) -> int:
+    """Show that job, or else each that has a rank on this host. Return the exit status."""
     try:
         worlds = _find(job)
     except MlenvError as error:
@@ -45,22 +49,22 @@ def _of_job(job: str | None) -> list[Address]:
     return [address for address in status_socket.local_ranks() if wanted in (None, address.job)]
 
 
-def _find(job: str | None) -> list[Answers]:
-    here, host = _of_job(job), socket.gethostname()
+def _find(job: str | None) -> list[World]:
+    here = _of_job(job)
+    host = socket.gethostname()
     if own := [address for address in here if address.user == os.geteuid()]:
         return list(status_socket.ask(own).values())
     if here and job:
         raise MlenvError(f"job {job} is another user's. Only its own user can ask.")
     if job and is_digits(job) and (worlds := _ask_through_slurm(job)):
         return worlds
-    what = f"job {job} has" if job else "no job of yours has"
+    problem = f"job {job} has no rank" if job else "no job of yours has a rank"
     raise MlenvError(
-        f"{what} {'no' if job else 'a'} rank on {host}. A job shows from init() to shutdown(), "
-        "if it has several ranks and a roll call. From a login node, give its Slurm id."
+        f"{problem} on {host}. {_WHEN_JOBS_SHOW} From a login node, give its Slurm id."
     )
 
 
-def _ask_through_slurm(job: str) -> list[Answers]:
+def _ask_through_slurm(job: str) -> list[World]:
     # An allocation's variables, or the user's filters, would change what these commands do.
     prefixes = ("SLURM_", "SQUEUE_", "SRUN_")
     environ = {n: v for n, v in os.environ.items() if not n.startswith(prefixes) or "_CONF" in n}
@@ -69,7 +73,8 @@ def _ask_through_slurm(job: str) -> list[Answers]:
     if listing.returncode == NOT_STARTED:
         return []
     rows = [line.split() for line in listing.stdout.splitlines()]
-    if (row := next((row for row in rows if len(row) == 4 and row[0] == job), None)) is None:
+    row = next((row for row in rows if len(row) == 4 and row[0] == job), None)
+    if row is None:
         reason = listing.stderr.strip() or "it is not in the queue"
         raise MlenvError(f"job {job} has no rank here, and Slurm says: {reason}.")
     _, state, user, nodes = row
@@ -81,71 +86,89 @@ def _ask_through_slurm(job: str) -> list[Answers]:
     step += ["--ntasks-per-node=1", "--cpus-per-task=1", "--gres=none", "--job-name=mlenv-status"]
     command = ["srun", *step, "--mpi=none", sys.executable, "-m", __name__, job]
     answer = run_command(command, _TIME_FOR_SRUN, environ)
-    worlds: dict[str, Answers] = defaultdict(Answers)
+    worlds: dict[str, World] = defaultdict(World)
     for words in (line.split(" ", 2) for line in answer.stdout.splitlines()):
         if len(words) == 3 and (status := wire.decode(words[2].encode(), Status)):
             worlds[words[0]].size = int(words[1])
             worlds[words[0]].add(status)
     if not worlds:
         raise MlenvError(
-            f"no rank of Slurm job {job} is between an init() with a roll call and its shutdown(). "
-            f"{answer.stderr}".strip()
+            f"no rank of Slurm job {job} is watched. {_WHEN_JOBS_SHOW} {answer.stderr}".strip()
         )
     return list(worlds.values())
 
 
 def _print_own_ranks(job: str) -> None:
+    """Print a line for each rank on this node: its world's name and size, and its status."""
     own = [address for address in _of_job(job) if address.user == os.geteuid()]
     for name, world in status_socket.ask(own, whole=False).items():
         for status in world.statuses.values():
             print(name, world.size, wire.encode(status), flush=True)
 
 
-def _completed(world: Answers) -> list[Status]:
-    return [world.statuses.get(rank) or Status(rank, "", 0) for rank in range(world.size)]
+def _completed(world: World) -> list[Status]:
+    return [world.statuses.get(rank) or Status(rank) for rank in range(world.size)]
 
 
 def _job_id(statuses: Sequence[Status], asked: str | None) -> str | None:
-    return next((status.job for status in statuses if status.job), asked)
+    return next((status.job.id for status in statuses if status.job.id), asked)
 
 
-def _is_live(status: Status) -> bool:
-    return status.state in ("runs", "waits")
+def _attempt(statuses: Sequence[Status]) -> int | None:
+    return next((status.job.attempt for status in statuses if status.job.attempt), None)
+
+
+def _uptime(statuses: Sequence[Status]) -> float:
+    return max(status.job.uptime for status in statuses)
 
 
 def _now(status: Status) -> str:
-    if status.state == "waits":
-        group = f" of {status.group_label}" if status.group_label else ""
-        return f"waits in {status.operation}{group}, at {status.where}"
-    if status.state == "runs" and status.detail:
+    if not status.is_live:
+        return absence(status)
+    if wait := status.wait:
+        group = f" of {wait.group_label}" if wait.group_label else ""
+        return f"waits in {wait.operation}{group}, at {status.where}"
+    if status.detail:
         return f"waits for {status.detail}, at {status.where}"
-    return f"runs at {status.where}" if status.state == "runs" else absence(status)
+    return f"runs at {status.where}"
 
 
 def _has_share(status: Status) -> bool:
-    return _is_live(status) and not math.isnan(status.share)
+    return status.is_live and not math.isnan(status.share)
+
+
+def _share(status: Status) -> float:
+    """Return how much of its time a rank waits. One that does not answer is not waiting."""
+    return status.share if _has_share(status) else 0.0
 
 
 def _awaited(statuses: Sequence[Status]) -> list[Status]:
     """Find the one rank, or the one node, that the others spend their time waiting for."""
-
-    def share(status: Status) -> float:
-        return status.share if _is_live(status) else 0.0
-
-    def stands_out(few: Sequence[Status]) -> bool:
-        others = [share(status) for status in statuses if status not in few]
-        highest = max(map(share, few))
-        is_apart = bool(others) and highest + _STANDS_OUT / 2 <= min(others)
-        return is_apart and highest + _STANDS_OUT <= statistics.median(others)
-
-    least = min(statuses, key=share)
-    waiting = [status for status in statuses if status.waited > 1]
-    if len(waiting) == len(statuses) - 1:  # a stall, which the last minute may not show yet
-        return [status for status in statuses if status.waited <= 1]
-    if stands_out([least]):
+    not_stalled = [status for status in statuses if status.waited <= _STALLED_AFTER]
+    if len(statuses) > 1 and len(not_stalled) == 1:  # which the last minute may not show yet
+        return not_stalled
+    if any(_is_unmeasured(status) for status in statuses):
+        return []
+    least = min(statuses, key=_share)
+    if _stands_out([least], statuses):
         return [least]
     node = [status for status in statuses if status.host == least.host]
-    return node if least.host and stands_out(node) else []
+    return node if least.host and _stands_out(node, statuses) else []
+
+
+def _is_unmeasured(status: Status) -> bool:
+    return status.state is State.UNREACHED or (status.is_live and not _has_share(status))
+
+
+def _stands_out(few: Sequence[Status], statuses: Sequence[Status]) -> bool:
+    """Tell whether these wait much less than most of the others, and clearly less than each."""
+    ranks = {status.rank for status in few}
+    others = [_share(status) for status in statuses if status.rank not in ranks]
+    if not others:
+        return False
+    highest = max(map(_share, few))
+    is_apart = highest + _STANDS_OUT / 2 <= min(others)
+    return is_apart and highest + _STANDS_OUT <= statistics.median(others)
 
 
 def _name(awaited: Sequence[Status]) -> str:
@@ -158,33 +181,52 @@ def _as_data(statuses: Sequence[Status], asked: str | None) -> dict[str, object]
             "rank": status.rank,
             "host": status.host or None,
             "pid": status.pid or None,
-            "state": status.state,
+            "state": status.state.value,
             "waiting": status.share if _has_share(status) else None,
             "now": _now(status),
         }
         for status in statuses
     ]
+    awaited = _awaited(statuses)
     return {
         "job": _job_id(statuses, asked),
-        "uptime": max(status.uptime for status in statuses),
+        "uptime": _uptime(statuses),
+        "attempt": _attempt(statuses),
+        "since_progress": jobs_idle(statuses),
         "ranks": ranks,
-        "awaited": _name(awaited) if (awaited := _awaited(statuses)) else None,
+        "awaited": _name(awaited) if awaited else None,
     }
 
 
 def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number != 1)}"
+    return f"1 {thing}" if number == 1 else f"{number} {thing}s"
 
 
 def _duration(seconds: float) -> str:
-    minutes = int(seconds // 60)
-    if not minutes:
-        return f"{seconds:.0f} s"
-    return f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min"
+    hours, minutes = divmod(int(seconds // 60), 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min" if minutes else f"{seconds:.0f} s"
+
+
+def _hosts(statuses: Sequence[Status]) -> set[str]:
+    return {status.host for status in statuses if status.host}
+
+
+def _title(statuses: Sequence[Status], asked: str | None) -> str:
+    parts = [f"{_count(len(statuses), 'rank')} on {_count(len(_hosts(statuses)), 'node')}"]
+    if uptime := _uptime(statuses):
+        parts.append(f"up {_duration(uptime)}")
+    if attempt := _attempt(statuses):
+        parts.append(f"attempt {attempt}")
+    idle = jobs_idle(statuses)
+    if idle is not None:
+        parts.append(f"last progress {_duration(idle)} ago")
+    return f"job {_job_id(statuses, asked) or 'without an id'}: {', '.join(parts)}"
 
 
 def _row(ranks: Sequence[Status], now: str) -> list[str]:
-    hosts = {status.host for status in ranks if status.host}
+    hosts = _hosts(ranks)
     shares = [status.share for status in ranks if _has_share(status)]
     return [
         name_ranks((status.rank for status in ranks), most=3).partition(" ")[2],
@@ -194,25 +236,29 @@ def _row(ranks: Sequence[Status], now: str) -> list[str]:
     ]
 
 
-def render(statuses: Sequence[Status], asked: str | None = None) -> str:
-    nodes = _count(len({status.host for status in statuses if status.host}), "node")
-    title = f"job {_job_id(statuses, asked) or 'without an id'}: {len(statuses)} ranks on {nodes}"
-    if uptime := max(status.uptime for status in statuses):
-        title += f", up {_duration(uptime)}"
-    awaited = _awaited(statuses)
-    usual = statistics.median(status.share for status in statuses)
+def _rows(statuses: Sequence[Status], awaited: Sequence[Status]) -> list[list[str]]:
+    """Return a row for the ranks in each place, and a last one for those that do not fit."""
+    awaited_ranks = {status.rank for status in awaited}
+    usual = statistics.median(map(_share, statuses))
 
-    def row_order(status: Status) -> tuple[bool, bool]:
-        return status not in awaited, status.share + _STANDS_OUT > usual
+    def ordinariness(status: Status) -> tuple[bool, bool]:
+        """The awaited ranks, and those that wait much less than most, get rows of their own."""
+        return status.rank not in awaited_ranks, _share(status) + _STANDS_OUT > usual
 
-    # The awaited ranks, and those that wait much less than most, get rows of their own.
-    groups = alike(statuses, lambda each: (_now(each), row_order(each)))
-    groups.sort(key=lambda ranks: (_is_live(ranks[0]), row_order(ranks[0]), -len(ranks)))
+    groups = alike(statuses, lambda status: (_now(status), ordinariness(status)))
+    groups.sort(key=lambda ranks: (ranks[0].is_live, ordinariness(ranks[0]), -len(ranks)))
     shown = sorted(groups[:_MOST_ROWS], key=lambda ranks: (-len(ranks), ranks[0].rank))
     rows = [_row(ranks, _now(ranks[0])) for ranks in shown]
     if rest := [status for ranks in groups[_MOST_ROWS:] for status in ranks]:
         rows.append(_row(rest, f"in {_count(len(groups) - _MOST_ROWS, 'other place')}"))
-    lines = [title, format_table([["ranks", "host", "waiting", "now"], *rows])]
+    return rows
+
+
+def render(statuses: Sequence[Status], asked: str | None = None) -> str:
+    """Return the screenful for one job, given each rank's status and the id that was asked for."""
+    awaited = _awaited(statuses)
+    table = [["ranks", "host", "waiting", "now"], *_rows(statuses, awaited)]
+    lines = [_title(statuses, asked), format_table(table)]
     if awaited:
         lines.append(f"The others wait for {_name(awaited)}.")
     return "\n".join(lines)

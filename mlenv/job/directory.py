@@ -13,8 +13,11 @@ waiting on its client, perhaps for a rank that hangs, is a second one opened.
 
 from __future__ import annotations
 
+import os
 import socket
+import threading
 from collections.abc import Callable
+from typing import Any
 
 from mlenv.core.fields import T
 from mlenv.core.threads import Task
@@ -31,9 +34,13 @@ class StoreUnavailable(Exception):
 
 
 class Directory:
-    """A few keys in the store that `get_store` returns. That is None once the group has ended."""
+    """A few keys in the store that `get_store` returns. That is None once the group has ended.
 
-    def __init__(self, get_store: Callable[[], dist.Store | None]) -> None:
+    It holds `lock` during each call of the store.
+    """
+
+    def __init__(self, get_store: Callable[[], dist.Store | None], lock: threading.Lock) -> None:
+        self._lock = lock
         self._get_store = get_store
         self._own_client: dist.Store | None = None
         self._server: socket.socket | None = None
@@ -55,14 +62,14 @@ class Directory:
 
     def _find_server(self) -> bool:
         """Note the host and port. Tell whether there are such, as opposed to a file."""
-        store = without_prefixes(self._store())
-        if isinstance(store, dist.TCPStore):
+        store = _without_prefixes(self._store())
+        if _kind_of(store) == "TCPStore":
             self.host = store.host
             self.port = store.port
             return True
-        if isinstance(store, dist.FileStore):
+        if _kind_of(store) == "FileStore":
             return False
-        raise StoreUnavailable(f"it is a {type(store).__name__}")
+        raise StoreUnavailable(f"it is a {_kind_of(store)}")
 
     def close(self) -> None:
         self._own_client = None
@@ -83,25 +90,45 @@ class Directory:
         return store
 
     def _call(self, operation: Callable[[dist.Store], T]) -> T:
-        if self._server is not None and not is_open(self._server):
-            raise StoreUnavailable("it has closed")
-        try:
-            if self._own_client is not None:
+        with self._lock:
+            self._store()  # which raises once the group has ended
+            if self._server is not None and not is_open(self._server):
+                raise StoreUnavailable("it has closed")
+            try:
+                return self._call_on_free_client(operation)
+            except RuntimeError as error:
+                raise StoreUnavailable(str(error)) from None
+
+    def _call_on_free_client(self, operation: Callable[[dist.Store], T]) -> T:
+        if self._own_client is not None:
+            return operation(self._own_client)
+        if self._server is None:  # a file, which nobody locks for long
+            return operation(self._store())
+        task = Task(lambda: operation(self._store()))
+        while not task.done.wait(_TIME_FOR_CALL):
+            if hasattr(self._store(), "clone"):  # from torch 2.8; it keeps the group's prefix
+                self._own_client = self._store().clone()  # type: ignore[attr-defined]
                 return operation(self._own_client)
-            if self._server is None:  # a file, which nobody locks for long
-                return operation(self._store())
-            task = Task(lambda: operation(self._store()))
-            while not task.done.wait(_TIME_FOR_CALL):
-                if hasattr(self._store(), "clone"):  # from torch 2.8
-                    self._own_client = self._store().clone()  # type: ignore[attr-defined]
-                    return operation(self._own_client)
-            return task.result()
-        except RuntimeError as error:
-            raise StoreUnavailable(str(error)) from None
+        return task.result()
 
 
-def without_prefixes(store: dist.Store) -> dist.Store:
+def name_of_store(groups_store: dist.Store) -> str:
+    """Return a name that is the same for the ranks that share a store, and differs for others."""
+    store = _without_prefixes(groups_store)
+    if _kind_of(store) == "TCPStore":
+        return f"{store.host}:{store.port}"
+    if _kind_of(store) == "FileStore":
+        return str(store.path)
+    return f"process {os.getpid()}"
+
+
+def _kind_of(store: object) -> str:
+    """Go by the name, since a program may have wrapped torch's class in a function."""
+    return type(store).__name__
+
+
+def _without_prefixes(store: Any) -> Any:
     """Return the store that holds the keys."""
-    while isinstance(store, dist.PrefixStore):
+    while _kind_of(store) == "PrefixStore":
         store = store.underlying_store
     return store

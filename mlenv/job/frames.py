@@ -14,14 +14,17 @@ from collections.abc import Sequence
 from types import FrameType
 
 from mlenv.errors import short_path
+from mlenv.job.hidden_thread import running_threads
 
 Stack = Sequence[tuple[FrameType, int]]  # with the line of each; the innermost comes first
 
 C10D = "torch.distributed.distributed_c10d"
+UNKNOWN_LINE = "an unknown line"
 _LIBRARIES = {"torch", "mlenv", *sys.stdlib_module_names}
 
 
 def innermost_frames() -> dict[int, FrameType]:
+    """Return each thread's, by its id."""
     if sys.version_info[:2] != (3, 11) or not gc.isenabled():
         return sys._current_frames()
     gc.disable()  # on this Python, a collection inside the call can deadlock
@@ -33,7 +36,8 @@ def innermost_frames() -> dict[int, FrameType]:
 
 def python_threads() -> set[int | None]:
     """Return the ids of those that Python has started, which torch's own threads are not."""
-    return {thread.ident for thread in threading.enumerate() if "Dummy" not in thread.name}
+    listed = {thread.ident for thread in threading.enumerate() if "Dummy" not in thread.name}
+    return listed | set(running_threads)
 
 
 def of_frame(frame: FrameType | None) -> Stack:
@@ -49,6 +53,7 @@ def module_of(frame: FrameType) -> str:
 
 
 def users_line(stack: Stack) -> str:
+    """Return the innermost line that is the user's own, and inside a function also its caller."""
     places = [
         (short_path(frame.f_code.co_filename), line, frame.f_code.co_name)
         for frame, line in stack
@@ -57,7 +62,7 @@ def users_line(stack: Stack) -> str:
     # The user's own code may be installed too.
     places = [place for place in places if f"-packages{os.sep}" not in place[0]] or places
     if not places:
-        return "an unknown line"
+        return UNKNOWN_LINE
     (path, line, function), *callers = places
     if function == "<module>":
         return f"{path}:{line}"

@@ -8,9 +8,12 @@ coordinators what their own ranks are doing.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
-from mlenv.job.messages import Activity, Downlinks, Lingering, Status, Uplink
+from mlenv.job.channels import Downlinks, Uplink
+from mlenv.job.messages import Activity, Goodbye, Lingering
+from mlenv.job.status import Status
 
 _TIME_BETWEEN_ANSWERS = 1.0  # since a rank's status may take a reading of the recorder
 _LONGEST_HEALTHY_WAIT = 1.0
@@ -20,8 +23,7 @@ class Lingerer:
     """A rank's side. Make it as the rank leaves, once the monitor has stopped reading the links."""
 
     def __init__(self, uplink: Uplink) -> None:
-        others = [rank for rank in uplink.coordinators if rank != uplink.hello.rank]
-        self._is_linked = bool(uplink.links)
+        others = [rank for rank in uplink.coordinators if rank != uplink.member.rank]
         self._links = {rank: uplink.links[rank] for rank in others}
         # One that is silent may only hold the GIL.
         self._is_working = dict.fromkeys(others, True)
@@ -31,18 +33,19 @@ class Lingerer:
         for rank in self._links:
             self._read_answers(rank)
             self._links[rank].send(Lingering())
-        return not self._is_linked or any(self._is_working.values())
+        return any(self._is_working.values())
 
     def _read_answers(self, rank: int) -> None:
         link = self._links[rank]
-        link.socket.setblocking(False)
+        with contextlib.suppress(OSError):  # it has been closed
+            link.socket.setblocking(False)
         received = link.receive()
         if received is None:
             self._is_working[rank] = False
         for message in received or ():
             if isinstance(message, Activity):
                 self._is_working[rank] = message.is_working
-            elif isinstance(message, Status) and message.rank == rank and message.is_gone:
+            elif isinstance(message, Goodbye):
                 self._is_working[rank] = False
 
 
@@ -63,7 +66,8 @@ class Activities:
         if not self._askers or now < self._next_answer:
             return
         self._next_answer = now + _TIME_BETWEEN_ANSWERS
-        own = self._own_status()
-        answer = Activity(is_working=not own.is_certain or own.waited < _LONGEST_HEALTHY_WAIT)
+        wait = self._own_status().wait
+        is_stuck = wait is not None and wait.is_certain and wait.seconds >= _LONGEST_HEALTHY_WAIT
+        answer = Activity(is_working=not is_stuck)
         while self._askers:
             self._ranks.links[self._askers.pop()].send(answer)

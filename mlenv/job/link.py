@@ -72,6 +72,16 @@ class Link(Generic[_Sent, _Received]):
         return [message for message in messages if message is not None]
 
 
+class StopSignal:
+    """Ends another thread's `select()`, by making `socket` readable for good."""
+
+    def __init__(self) -> None:
+        self.socket, self._other_end = map(keep_from_children, socket.socketpair())
+
+    def send(self) -> None:
+        self._other_end.close()
+
+
 def is_open(connection: socket.socket) -> bool:
     """Tell whether the process at the other end still holds it. What it has sent is dropped."""
     try:

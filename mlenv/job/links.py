@@ -29,6 +29,7 @@ from mlenv.runtime import dist
 
 TIME_TO_DIAL = 4.0  # enough for TCP to repeat a lost request twice
 _TIME_FOR_WELCOME = 30.0  # from a coordinator that thousands dial at once
+_TIME_FOR_STORE_CALL = 2.0
 _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 5.0
 
@@ -86,12 +87,20 @@ class Links:
         self.is_complete = False  # every rank is linked, and every rank knows it
         self._listener: Listener | None = None
         self._is_cancelled = threading.Event()
+        self._store_call = threading.Lock()
         self._tried: set[str] = set()  # the tokens of offers that have led nowhere
 
     @property
     def peers(self) -> Sequence[Peer]:
         """The ranks that have dialled this one, in that order. One of them is itself."""
         return self._listener.peers if self._listener else ()
+
+    @property
+    def may_have_peers(self) -> bool:
+        """Tell whether this rank coordinates, or may yet come to."""
+        if self._is_cancelled.is_set():
+            return bool(self.peers)
+        return self.member.size > 1 and self.member.rank in self.member.coordinators
 
     def connect(
         self,
@@ -108,7 +117,11 @@ class Links:
                 leads nowhere may be such a group's, and a better one is awaited.
             time_to_dial: How long a coordinator's host may take to answer.
         """
-        with contextlib.closing(Directory(get_store)) as directory:
+
+        def get_wanted_store() -> dist.Store | None:
+            return None if self._is_cancelled.is_set() else get_store()
+
+        with contextlib.closing(Directory(get_wanted_store, self._store_call)) as directory:
             try:
                 own_address = directory.open()
                 if self.member.rank in self.member.coordinators:
@@ -130,8 +143,10 @@ class Links:
         else:
             host = ""
         if self.member.has_room and not self._is_cancelled.is_set():
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, RuntimeError):
                 self._listener = Listener(host, self.member.size, is_wanted)
+        if self._is_cancelled.is_set():  # meanwhile, and so without closing the port
+            self.cancel()
         return Offer(
             address="" if is_beside_store else address,
             port=self._listener.port if self._listener else 0,
@@ -184,6 +199,11 @@ class Links:
         self._is_cancelled.set()
         if self._listener:
             self._listener.close()
+
+    def wait_for_store_call(self) -> None:
+        """After `cancel()`, wait for a call of the store that has begun."""
+        if self._store_call.acquire(timeout=_TIME_FOR_STORE_CALL):
+            self._store_call.release()
 
     # For ranks that link at the same time, and can then add up what each has found
 

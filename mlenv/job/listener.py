@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mlenv.core.threads import start_thread
 from mlenv.core.wire import Message
-from mlenv.job.link import Link, keep_from_children
+from mlenv.job.hidden_thread import HiddenThread
+from mlenv.job.link import Link, StopSignal, keep_from_children
 
 WELCOME = b"+"  # the answer to a `Hello` that is accepted
 _TIME_TO_END = 2.0
@@ -53,18 +53,18 @@ class Listener:
         )
         keep_from_children(self._socket).setblocking(False)
         self.port: int = self._socket.getsockname()[1]
-        self._stop_signal, self._stop_sender = map(keep_from_children, socket.socketpair())
-        self._thread = start_thread("listener", self._run, "some ranks may not be watched")
+        self._stop_signal = StopSignal()
+        self._thread = HiddenThread("listener", self._run, "some ranks may not be watched")
 
     def close(self) -> None:
         """Close the port. The peers' connections stay open."""
-        self._stop_sender.close()
+        self._stop_signal.send()
         self._thread.join(_TIME_TO_END)
 
     def _run(self) -> None:
-        with self._socket, self._stop_signal, selectors.DefaultSelector() as selector:
+        with self._socket, self._stop_signal.socket, selectors.DefaultSelector() as selector:
             selector.register(self._socket, selectors.EVENT_READ)
-            selector.register(self._stop_signal, selectors.EVENT_READ)
+            selector.register(self._stop_signal.socket, selectors.EVENT_READ)
             with contextlib.suppress(OSError):  # as when the process has no more descriptors
                 self._serve(selector)
             for key in selector.get_map().values():
@@ -74,18 +74,24 @@ class Listener:
     def _serve(self, selector: selectors.BaseSelector) -> None:
         while len(self.peers) < self._size:
             for key, _ in selector.select():
-                if key.fileobj is self._stop_signal:
+                if key.fileobj is self._stop_signal.socket:
                     return
                 if key.fileobj is self._socket:
                     self._accept(selector)
-                elif (hellos := key.data.receive()) != []:
-                    selector.unregister(key.fileobj)
-                    self._answer(hellos[0] if hellos else None, key.data.socket)
+                else:
+                    self._read(selector, key.data)
 
     def _accept(self, selector: selectors.BaseSelector) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionError):
             connection, _ = self._socket.accept()
             selector.register(connection, selectors.EVENT_READ, Link(connection, [Hello]))
+
+    def _read(self, selector: selectors.BaseSelector, link: Link[Hello, Hello]) -> None:
+        hellos = link.receive()
+        if hellos == []:  # its line is not whole yet
+            return
+        selector.unregister(link.socket)
+        self._answer(hellos[0] if hellos else None, link.socket)
 
     def _answer(self, hello: Hello | None, connection: socket.socket) -> None:
         if hello is None or not self._is_expected(hello):

@@ -1,66 +1,41 @@
-"""What monitors, coordinators and `mlenv status` tell each other, and the two ends of a link."""
+"""What monitors, coordinators and `mlenv status` tell each other."""
 
 from __future__ import annotations
 
-import os
-import socket
-from dataclasses import dataclass
-from time import monotonic  # by name, so that a test that mocks `time.monotonic` leaves it alone
-from typing import Literal, get_args
+import enum
+from dataclasses import dataclass, field
 
-from mlenv.core.wire import Message
-from mlenv.job.link import Link
-from mlenv.job.links import Links
-from mlenv.job.listener import Hello
+from mlenv.core.wire import UNCUT, Message
+from mlenv.job.status import CollectiveId, Status
+
+
+def time_to_answer(size: int) -> float:
+    """Return the seconds in which every living rank of so large a job answers a question."""
+    return 1.2 + size / 1000
 
 
 @dataclass(frozen=True)
-class Status(Message):
-    """Where a rank is. As its last message, with the state `left` or `failed`, how it went."""
+class Goodbye(Message):
+    """A rank's last word to its coordinators, and a coordinator's to the ranks."""
 
-    rank: int
-    host: str
-    pid: int
-    state: str = "silent"
-    where: str = ""  # in the user's code
-    detail: str = ""  # what a rank that runs waits for, or what made it fail
-    share: float = 0.0  # of about the last minute, in which it waited; NaN if unknown
-    uptime: float = 0.0
-    job: str = ""
-    stop: str = ""  # how far its calls of `should_stop()` have come, once a stop is agreed
-
-    # What it waits in, as far as that is known:
-    operation: str = ""
-    waited: float = 0.0  # without going any further
-    is_certain: bool = False
-    peers: str = ""  # the ranks that it may be waiting for, between spaces; empty for any
-    group: str = ""  # torch's name
-    group_label: str = ""  # the user's; empty for the default group
-    backend: str = ""
-    number: int = 0
-    shape: str = ""
-
-    inquiry: int = 0  # the one that this answers
-    # What it has called as the collective that the inquiry names, if it has come that far:
-    called: str = ""
-    called_shape: str = ""
-
-    @property
-    def is_gone(self) -> bool:
-        return self.state in ("left", "failed")
+    status: Status
 
 
-# Stalls
+# Alarms: a rank raises one, the coordinator asks every rank where it is, and then gives a verdict.
+
+
+class Trouble(enum.Enum):
+    STALL = "stall"
+    STALL_LIMIT = "stall limit"
+    FAILED_COLLECTIVE = "failed collective"
+    PROGRESS_LIMIT = "progress limit"  # of this rank; the others may still make progress
 
 
 @dataclass(frozen=True)
 class Alarm(Message):
-    backend: str
-    group: str
-    number: int
-    waited: float
-    has_failed: bool
-    is_past_limit: bool
+    trouble: Trouble
+    seconds: float  # that the rank has waited; or its progress limit
+    collective: CollectiveId | None = None
 
 
 @dataclass(frozen=True)
@@ -70,28 +45,57 @@ class Recovered(Message):
 
 @dataclass(frozen=True)
 class Inquiry(Message):
-    """Every rank answers with its `Status`."""
+    """Every rank replies with an `Answer`."""
 
-    id: int  # a rank that `mlenv status` has asked; above the ranks, the number of a stall
-    backend: str = ""
-    group: str = ""
-    number: int = 0
-    has_failed: bool = False
+    number: int
+    alarm: Alarm
+
+
+@dataclass(frozen=True)
+class Answer(Message):
+    inquiry: int
+    status: Status
+    # What the rank has called as the collective that the alarm names, if it has come that far:
+    called: str = ""
+    called_shape: str = ""
+
+
+@dataclass(frozen=True)
+class Settled(Message):
+    """The alarm has been dealt with, and the job goes on."""
+
+    jobs_idle: float | None = None  # the seconds since any rank made progress, if that is news
+
+
+@dataclass(frozen=True)
+class Exit(Message):
+    """A limit has passed, and every rank must exit."""
+
+    cause: str
+    ranks_at_fault: str = field(metadata=UNCUT)  # between spaces
+    seconds: float  # for which the job has stood still
+
+
+# `mlenv status` asks one rank for a `Survey`, which that rank passes on to a coordinator.
 
 
 @dataclass(frozen=True)
 class Survey(Message):
-    """Asks for every rank's `Status`, through the master or its deputy."""
-
-    through_deputy: bool = False
+    through_backup: bool = False
 
 
 @dataclass(frozen=True)
-class Reported(Message):
-    fatal_cause: str = ""  # if the ranks must exit
+class SurveyQuestion(Message):
+    asker: int  # the rank that `mlenv status` is connected to
 
 
-# Stopping
+@dataclass(frozen=True)
+class SurveyAnswer(Message):
+    asker: int
+    status: Status
+
+
+# Stopping together: see `stop_agreement.py`.
 
 
 @dataclass(frozen=True)
@@ -103,19 +107,19 @@ class StopRequest(Message):
 class Pause(Message):
     """Answer `should_stop()` for no further step, and send the last one."""
 
-    round: int
+    number: int
 
 
 @dataclass(frozen=True)
 class Reached(Message):
-    round: int
+    pause: int
     lap: int  # see `stop_requests.Position`
     step: float
 
 
 @dataclass(frozen=True)
 class Resume(Message):
-    pass
+    """Some rank has not answered the `Pause` in time."""
 
 
 @dataclass(frozen=True)
@@ -125,15 +129,19 @@ class StopAfter(Message):
     reason: str
 
 
-# Long waits
+# Waits that are meant to be long: see `long_waits.py`.
 
-Awaited = Literal["rank 0", "local masters", "all"]
+
+class Awaited(enum.Enum):
+    MASTER = "rank 0"
+    LOCAL_MASTERS = "local masters"
+    ALL = "all"
 
 
 @dataclass(frozen=True)
 class Arrived(Message):
-    turn: int
-    awaited: str
+    turn: int  # counts a rank's long waits
+    awaited: Awaited
     patience: float  # how long it may go without hearing that those are alive
 
 
@@ -153,7 +161,7 @@ class Release(Message):
     have_some_left: bool  # and none has failed
 
 
-# Leaving
+# Leaving: see `lingering.py`.
 
 
 @dataclass(frozen=True)
@@ -168,73 +176,31 @@ class Activity(Message):
     is_working: bool  # as opposed to waiting for communication
 
 
-FromRank = Status | Alarm | Recovered | Survey | StopRequest | Reached | Arrived | Ping | Lingering
-ToRank = (
-    Status | Inquiry | Reported | Pause | Resume | StopAfter | Ping | Alive | Release | Activity
+FromRank = (
+    Goodbye
+    | Alarm
+    | Recovered
+    | Answer
+    | Survey
+    | SurveyAnswer
+    | StopRequest
+    | Reached
+    | Arrived
+    | Ping
+    | Lingering
 )
-
-
-TICK = 0.25
-_LONGEST_TICK = 1.0
-
-
-class RunningClock:
-    """Counts the time in which its thread has run, so a suspension makes nothing overdue."""
-
-    def __init__(self) -> None:
-        self.now, self._last = 0.0, monotonic()
-
-    def advance(self) -> None:
-        earlier, self._last = self._last, monotonic()
-        gap = self._last - earlier
-        self.now += gap if 0 <= gap < _LONGEST_TICK else TICK
-
-
-class Uplink:
-    def __init__(self, links: Links) -> None:
-        self.rank = links.member.rank
-        self.hello = Hello("", self.rank, socket.gethostname(), os.getpid(), False)
-        self.clock = RunningClock()
-        self.links: dict[int, Link[FromRank, ToRank]] = {
-            rank: Link(links.coordinators[rank], get_args(ToRank))
-            for rank in links.member.coordinators
-            if links.is_complete and rank in links.coordinators
-        }
-        self.gone: dict[int, Status] = {}
-
-    @property
-    def coordinators(self) -> list[int]:
-        """Those that are still there. The first decides."""
-        return [rank for rank in self.links if rank not in self.gone]
-
-    def send(self, message: FromRank, to: int | None = None) -> None:
-        for rank in self.coordinators[:1] if to is None else [to]:
-            self.links[rank].send(message)
-
-
-class Downlinks:
-    def __init__(self, links: Links) -> None:
-        self.rank, self.size, self.clock = links.member.rank, links.member.size, RunningClock()
-        peers = {peer.hello.rank: peer for peer in links.peers}
-        self.hellos = {rank: peer.hello for rank, peer in peers.items()}
-        self.links: dict[int, Link[ToRank, FromRank]] = {
-            rank: Link(peer.socket, get_args(FromRank))
-            # Its own comes last, since that rank may end the process on a message.
-            for rank, peer in sorted(peers.items(), key=lambda item: item[0] == self.rank)
-        }
-        self.gone: dict[int, Status] = {}
-
-    def last_known(self, rank: int) -> Status:
-        return self.gone.get(rank) or Status(rank, self.hellos[rank].host, self.hellos[rank].pid)
-
-    def send(self, rank: int, message: ToRank) -> None:
-        if rank in self.links and rank not in self.gone:
-            self.links[rank].send(message)
-
-    def broadcast(self, message: ToRank) -> None:
-        for rank in self.links:
-            self.send(rank, message)
-
-
-def time_to_answer(size: int) -> float:
-    return 1.2 + size / 1000
+ToRank = (
+    Goodbye
+    | Inquiry
+    | Settled
+    | Exit
+    | SurveyQuestion
+    | SurveyAnswer
+    | Pause
+    | Resume
+    | StopAfter
+    | Ping
+    | Alive
+    | Release
+    | Activity
+)

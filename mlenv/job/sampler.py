@@ -1,4 +1,10 @@
-"""Where the thread that called `init()` stands, and whether it waits there for communication.
+"""Where the watched thread stands, and whether it waits there for communication.
+
+Each sample asks three things:
+
+1. Does the thread's innermost frame stand in a call that communicates? See `calls.py`.
+2. Does it stand where it stood last time? If not, it has gone on.
+3. If so, has it run at all? For the main thread `bytecode_probe.py` tells, and else its CPU clock.
 
 No frame may be kept, since it holds the program's tensors.
 """
@@ -6,7 +12,6 @@ No frame may be kept, since it holds the program's tensors.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import sys
 import sysconfig
@@ -14,51 +19,46 @@ import threading
 import time
 from collections import deque
 from types import FrameType
+from typing import NamedTuple
 
 from mlenv.core.process import task_state
-from mlenv.job.calls import Call, kind_of_call
+from mlenv.job.bytecode_probe import has_main_thread_run
+from mlenv.job.calls import Call, is_point_to_point, kind_of_call
+from mlenv.job.channels import TICK
 from mlenv.job.frames import Stack, innermost_frames, of_frame, python_threads
-from mlenv.job.messages import TICK
 
 # Free-threaded 3.13 has no lock around a frame, and crashes if one ends while it is being read.
 # So there no sample reads frames, and a status reads only those of a thread that stands still.
 _IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 _MAY_READ_RUNNING_FRAMES = not (_IS_FREE_THREADED and sys.version_info < (3, 14))
 _STILL_ENOUGH_TO_READ = 1.0
+_SAMPLES_IN_SHARE = int(60 / TICK)
+_COUNTED_AS_WAITING = (Call.COMMUNICATION, Call.NAMED_WAIT, Call.BACKWARD, Call.GPU)
 
 
-# Not empty while the main thread has yet to take up a pending call of `_has_run_bytecode`.
-_probe: set[bool] = set()
+class _Sample(NamedTuple):
+    call: Call | None = None  # the kind that the thread may be waiting in; None if it is not
+    place: tuple[int, int] | None = None  # the code's id, and the instruction
+    is_point_to_point: bool = False
 
 
-def _has_run_bytecode() -> bool:
-    """Tell whether the main thread has, since the last call.
+class Sampler:
+    """Looks at `thread` from another one."""
 
-    The interpreter runs a pending call between two instructions. This one is a C function that
-    empties the set, so neither a signal handler nor a tracer nor `torch.compile` sees it.
-    """
-    if _probe:
-        return False
-    _probe.add(True)
-    if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PySet_Clear, ctypes.py_object(_probe)):
-        _probe.clear()
-    return True
-
-
-class Progress:
-    """Made in the thread to be watched, and sampled from another."""
-
-    def __init__(self, *, on_gpu: bool) -> None:
+    def __init__(self, thread: threading.Thread) -> None:
+        assert thread.ident is not None
+        self.thread = thread.ident
+        self.is_on_gpu = False
         self.still_since = 0.0
+        self.transfers_seen = 0  # sends and receives that have ended; most pass between samples
+        self._task = f"self/task/{thread.native_id}"
+        self._is_main = thread is threading.main_thread()
+        self._last = _Sample()
         self._sampled_at = 0.0
-        self._call: Call | None = None
-        self.thread, self._task = threading.get_ident(), f"self/task/{threading.get_native_id()}"
-        self._is_main = threading.current_thread() is threading.main_thread()
-        self._on_gpu = on_gpu
-        self._place: tuple[int, int] | None = None
-        self._waits: deque[bool] = deque(maxlen=int(60 / TICK))
-        self._cpu_clock, self._cpu_time = None, 0
-        if hasattr(time, "pthread_getcpuclockid"):
+        self._was_waiting: deque[bool] = deque(maxlen=_SAMPLES_IN_SHARE)
+        self._cpu_time = 0
+        self._cpu_clock: int | None = None
+        if not self._is_main and hasattr(time, "pthread_getcpuclockid"):
             self._cpu_clock = time.pthread_getcpuclockid(self.thread)
 
     @property
@@ -66,7 +66,8 @@ class Progress:
         """Return the share of about the last minute that it has waited, or NaN if unknown."""
         if not _MAY_READ_RUNNING_FRAMES:
             return math.nan
-        return sum(self._waits) / max(1, len(self._waits))
+        samples = list(self._was_waiting)
+        return samples.count(True) / max(1, len(samples))
 
     def stack(self) -> Stack:
         return of_frame(self._frame()) if self._may_read_frames() else []
@@ -74,8 +75,8 @@ class Progress:
     def current_call(self) -> Call | None:
         """Return the kind of call that it may be waiting in, or None if it is not waiting."""
         if _MAY_READ_RUNNING_FRAMES:
-            return self._call
-        return self._look()[0] if self._may_read_frames() else None
+            return self._last.call
+        return self._look().call if self._may_read_frames() else None
 
     def sample(self, now: float, *, is_in_long_wait: bool) -> None:
         self._sampled_at = now
@@ -83,11 +84,13 @@ class Progress:
             if self._has_run():
                 self.still_since = now
             return
-        call, place = self._look()
-        if call is None or place != self._place or self._has_run():
+        sample = self._look()
+        if sample.call is None or sample.place != self._last.place or self._has_run():
             self.still_since = now
-        self._call, self._place = call, place
-        self._waits.append(is_in_long_wait or call not in (None, "future", "other"))
+            if self._last.is_point_to_point:
+                self.transfers_seen += 1
+        self._last = sample
+        self._was_waiting.append(is_in_long_wait or sample.call in _COUNTED_AS_WAITING)
 
     def _may_read_frames(self) -> bool:
         if _MAY_READ_RUNNING_FRAMES:
@@ -99,32 +102,40 @@ class Progress:
     def _frame(self) -> FrameType | None:
         frames = innermost_frames()
         frame = frames.get(self.thread)
-        if self._on_gpu and frame and kind_of_call(frame) == "backward":
+        if self.is_on_gpu and frame and kind_of_call(frame) is Call.BACKWARD:
             # There a thread of autograd's does the work, and has frames while it runs Python.
-            frame = next((frames[thread] for thread in frames.keys() - python_threads()), frame)
+            autograds = frames.keys() - python_threads()
+            if autograds:
+                frame = frames[autograds.pop()]
         frames.clear()  # it holds this very frame, which holds it
         return frame
 
-    def _look(self) -> tuple[Call | None, tuple[int, int] | None]:
-        if (frame := self._frame()) is None:
-            return None, None
-        call, place = kind_of_call(frame), (id(frame.f_code), frame.f_lasti)
+    def _look(self) -> _Sample:
+        frame = self._frame()
+        if frame is None:
+            return _Sample()
+        call = kind_of_call(frame)
+        place = (id(frame.f_code), frame.f_lasti)
+        is_transfer = call is Call.COMMUNICATION and is_point_to_point(frame)
         del frame
-        if call in ("communication", "wait", "future"):
-            return call, place
-        if self._on_gpu:
+        return _Sample(call if self._may_wait_in(call) else None, place, is_transfer)
+
+    def _may_wait_in(self, call: Call) -> bool:
+        if call in (Call.COMMUNICATION, Call.NAMED_WAIT, Call.FUTURE):
+            return True
+        if self.is_on_gpu:
             # Any instruction may wait for the GPU: `if loss.isnan()`, `x[mask]`, a full queue.
-            return call, place
+            return True
         # On the CPU this thread does the backward pass itself, and sleeps only for the others.
-        return (call if call == "backward" and task_state(self._task) == "S" else None), place
+        return call is Call.BACKWARD and task_state(self._task) == "S"
 
     def _has_run(self) -> bool:
-        """A loop that spends its time in one call is seen at the same place each time."""
+        """Tell whether the thread has run since the last call."""
         if self._is_main:
-            return _has_run_bytecode()
+            return has_main_thread_run()
         earlier = self._cpu_time
         if self._cpu_clock is not None:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # the thread has ended
                 self._cpu_time = time.clock_gettime_ns(self._cpu_clock)
                 return self._cpu_time != earlier
         return True

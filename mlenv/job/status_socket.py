@@ -10,19 +10,21 @@ import os
 import selectors
 import socket
 import sys
-import time
 import urllib.parse
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mlenv.core.process import peer_of, read_proc
+from mlenv.core.waiting import Deadline
+from mlenv.core.wording import grouped
 from mlenv.job.link import Link, keep_from_children
 from mlenv.job.links import Member
-from mlenv.job.messages import Status, Survey
+from mlenv.job.messages import Survey
+from mlenv.job.parts import Part
+from mlenv.job.status import State, Status
 
 _PREFIX = "mlenv-status"
-_TIME_FOR_MASTER = 0.7  # after which its deputy is asked too
+_TIME_FOR_MASTER = 0.7  # after which its backup is asked too
 _TIME_TO_ANSWER = 3.0
 
 
@@ -30,7 +32,7 @@ class Address(NamedTuple):
     """All that must be known of a rank that does not answer."""
 
     user: int
-    world: str  # the nonce of its roll call
+    world: str  # see `links.Member`
     rank: int
     size: int
     pid: int
@@ -41,20 +43,70 @@ class Address(NamedTuple):
 
 
 def shortened(job: str) -> str:
+    """Return a job's id in a form that fits into a socket's name."""
     return urllib.parse.quote(job, safe="", errors="replace")[-40:]
 
 
-def listen(member: Member, job: str) -> socket.socket | None:
-    if sys.platform != "linux":
-        return None
-    address = Address(
-        os.geteuid(), member.world, member.rank, member.size, os.getpid(), shortened(job)
-    )
-    with contextlib.suppress(OSError):
-        listener = socket.create_server(str(address), family=socket.AF_UNIX)
-        listener.setblocking(False)
-        return keep_from_children(listener)
-    return None
+class StatusServer:
+    """A rank's end, which its monitor's `selector` serves.
+
+    Whoever connects is told `own_status()` at once. `on_survey` is to find out about the other
+    ranks, and to `tell()` each answer.
+    """
+
+    def __init__(
+        self,
+        selector: selectors.BaseSelector,
+        own_status: Callable[[], Status],
+        on_survey: Callable[[Survey], object],
+    ) -> None:
+        self._selector = selector
+        self._own_status = own_status
+        self._on_survey = on_survey
+        self._listener: socket.socket | None = None
+        self._askers: list[Link[Status, Survey]] = []
+        self._part = Part("status socket", "mlenv status no longer reaches this rank")
+
+    def listen(self, member: Member, job: str) -> None:
+        if sys.platform != "linux":
+            return
+        user = os.geteuid()
+        address = Address(user, member.world, member.rank, member.size, os.getpid(), shortened(job))
+        with contextlib.suppress(OSError):
+            listener = socket.create_server(str(address), family=socket.AF_UNIX)
+            listener.setblocking(False)
+            self._listener = keep_from_children(listener)
+            self._selector.register(listener, selectors.EVENT_READ, lambda: self._greet(listener))
+
+    def tell(self, status: Status) -> None:
+        for asker in self._askers:
+            asker.send(status)
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.close()
+        for asker in self._askers:
+            asker.socket.close()
+
+    def _greet(self, listener: socket.socket) -> None:
+        connection = self._part.run(accept, listener)
+        if not self._part.is_on:
+            self._selector.unregister(listener)
+        elif connection:
+            asker = Link[Status, Survey](connection, [Survey])
+            self._askers.append(asker)
+            self._selector.register(connection, selectors.EVENT_READ, lambda: self._read(asker))
+            asker.send(self._own_status())
+
+    def _read(self, asker: Link[Status, Survey]) -> None:
+        surveys = asker.receive()
+        if surveys is None:
+            self._askers.remove(asker)
+            self._selector.unregister(asker.socket)
+            asker.socket.close()
+            return
+        for survey in surveys:
+            self._on_survey(survey)
 
 
 def accept(listener: socket.socket) -> socket.socket | None:
@@ -64,17 +116,22 @@ def accept(listener: socket.socket) -> socket.socket | None:
 
 
 def _if_own(connection: socket.socket) -> socket.socket | None:
-    if peer_of(connection)[1] == os.geteuid():
+    """Return the connection if this user has its other end, and else close it."""
+    _, user = peer_of(connection)
+    if user == os.geteuid():
         return connection
     connection.close()
     return None
 
 
+# The end of `mlenv status`
+
+
 def local_ranks() -> list[Address]:
-    """Return those of every user."""
+    """Return the ranks on this host, of every user."""
     found = set()
     for line in read_proc("net/unix").split("\n"):
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError):  # it is some other socket
             user, world, rank, size, pid, job = line.partition(f" @{_PREFIX}/")[2].split("/")
             found.add(Address(int(user), world, int(rank), int(size), int(pid), job.strip()))
     return sorted(found)
@@ -89,49 +146,80 @@ def _connect(address: Address) -> socket.socket | None:
     return None
 
 
-class Answers:
-    """What is known of the ranks of one `init()`."""
+class World:
+    """What is known of the ranks of one default group."""
 
     def __init__(self, size: int = 0) -> None:
-        self.size, self.statuses = size, dict[int, Status]()
+        self.size = size
+        self.statuses: dict[int, Status] = {}
 
     def add(self, status: Status) -> None:
-        if status.state != "silent" or status.rank not in self.statuses:
+        """Take a status, unless it says less than the one that is known."""
+        known = self.statuses.get(status.rank)
+        if known is None or _weight(status) >= _weight(known):
             self.statuses[status.rank] = status
 
-    def has_answered(self, rank: int) -> bool:
-        return rank in self.statuses and self.statuses[rank].state != "silent"
+
+def _weight(status: Status) -> int:
+    return {State.UNREACHED: 0, State.SILENT: 1}.get(status.state, 2)
 
 
-def ask(addresses: Sequence[Address], *, whole: bool = True) -> dict[str, Answers]:
-    """Ask these ranks, and through one of each world the rest, unless only theirs are wanted."""
-    worlds: dict[str, Answers] = defaultdict(Answers)
-    wanted: dict[str, set[int]] = defaultdict(set)
-    gateways: dict[str, Link[Survey, Status]] = {}
-    with selectors.DefaultSelector() as selector, contextlib.ExitStack() as stack:
+class _Questioning:
+    """Asks the ranks of one world that are on this host, and through the first the rest."""
+
+    def __init__(self, addresses: Sequence[Address], *, whole: bool) -> None:
+        self.world = World(addresses[0].size)
+        here = {address.rank for address in addresses}
+        self.unanswered = set(range(self.world.size)) if whole else here
+        self._here = set(here)
+        self._needs_survey = self.unanswered != here
+        self._gateway: Link[Survey, Status] | None = None
         for address in addresses:
-            worlds[address.world].size = address.size
-            worlds[address.world].add(Status(address.rank, socket.gethostname(), address.pid))
-            wanted[address.world].update(range(address.size) if whole else [address.rank])
+            self.world.add(Status(address.rank, socket.gethostname(), address.pid))
+
+    def hear(self, link: Link[Survey, Status], status: Status) -> None:
+        self.world.add(status)
+        may_yet_answer = status.state is State.SILENT or (
+            status.state is State.UNREACHED and status.rank in self._here
+        )
+        if not may_yet_answer:
+            self.unanswered.discard(status.rank)
+        if self._needs_survey and self._gateway is None:
+            self._gateway = link
+            link.send(Survey())
+
+    def ask_backup(self) -> None:
+        """Ask once, in case that the master is the rank that does not answer."""
+        if self._needs_survey and self._gateway and self.unanswered:
+            self._needs_survey = False
+            self._gateway.send(Survey(through_backup=True))
+
+
+def ask(addresses: Sequence[Address], *, whole: bool = True) -> dict[str, World]:
+    """Ask these ranks, and with `whole` also the others of their worlds. Return each by name."""
+    by_world = grouped((address.world, address) for address in addresses)
+    questionings = {name: _Questioning(ranks, whole=whole) for name, ranks in by_world.items()}
+    with selectors.DefaultSelector() as selector, contextlib.ExitStack() as connections:
+        for address in addresses:
             if connection := _connect(address):
-                link = Link[Survey, Status](stack.enter_context(connection), [Status])
-                selector.register(connection, selectors.EVENT_READ, (address.world, link))
-        start, have_deputies = time.monotonic(), False
-        while (elapsed := time.monotonic() - start) < _TIME_TO_ANSWER and not all(
-            world.has_answered(rank) for name, world in worlds.items() for rank in wanted[name]
-        ):
-            for key, _ in selector.select(0.1):
-                name, link = key.data
-                if (statuses := link.receive()) is None:
-                    selector.unregister(key.fileobj)
-                for status in statuses or ():
-                    worlds[name].add(status)
-                is_all_here = sum(each.world == name for each in addresses) == worlds[name].size
-                if statuses and whole and not is_all_here and name not in gateways:
-                    gateways[name] = link
-                    link.send(Survey())
-            if elapsed > _TIME_FOR_MASTER and gateways and not have_deputies:
-                have_deputies = True
-                for link in gateways.values():
-                    link.send(Survey(through_deputy=True))
-    return dict(worlds)
+                link = Link[Survey, Status](connections.enter_context(connection), [Status])
+                data = (questionings[address.world], link)
+                selector.register(connection, selectors.EVENT_READ, data)
+        deadline = Deadline(_TIME_TO_ANSWER)
+        while deadline.left() > 0 and any(each.unanswered for each in questionings.values()):
+            _read_answers(selector)
+            if deadline.elapsed() > _TIME_FOR_MASTER:
+                for questioning in questionings.values():
+                    questioning.ask_backup()
+    return {name: questioning.world for name, questioning in questionings.items()}
+
+
+def _read_answers(selector: selectors.BaseSelector) -> None:
+    for key, _ in selector.select(0.1):
+        questioning, link = key.data
+        statuses = link.receive()
+        if statuses is None:
+            selector.unregister(key.fileobj)
+            continue
+        for status in statuses:
+            questioning.hear(link, status)

@@ -25,7 +25,7 @@ from mlenv.runtime import hooks
 if TYPE_CHECKING:
     import torch  # not the lazy one, which the dataclass would load on Python 3.15
 
-    from mlenv.job.monitor import Monitor
+    from mlenv.job.running import RunningJob
     from mlenv.rendezvous.roll_call import RollCall
     from mlenv.runtime.teardown import Teardown
 
@@ -94,14 +94,14 @@ class Session(BaseSession):
         timeout: float | None = None,
         roll_call: RollCall | None = None,
         teardown: Teardown | None = None,
-        monitor: Monitor | None = None,
+        job: RunningJob | None = None,
     ) -> None:
         group = default_group()
         assert group is not None
         super().__init__(group, call_site())
         self.context = context
         self.timeout = timeout
-        self.monitor = monitor
+        self.job = job
         self._roll_call = roll_call
         self._teardown = teardown
         self._blocks: list[bool] = []  # for each open `with`: does leaving it close the session?
@@ -113,11 +113,8 @@ class Session(BaseSession):
         return self._roll_call is not None
 
     @property
-    def linked_monitor(self) -> Monitor | None:
-        """The monitor, if it can reach the other ranks'."""
-        if self.monitor and self.monitor.is_linked and self.is_live():
-            return self.monitor
-        return None
+    def owns_group(self) -> bool:
+        return self._teardown is not None
 
     def note_later_init(self) -> None:
         self._later_inits += 1
@@ -148,13 +145,15 @@ class Session(BaseSession):
             parts.callback(state.take_back_exports)
             if self._roll_call:
                 parts.callback(self._roll_call.close, keep_links=not (failure or is_at_exit))
+            elif self.job and self.owns_group:
+                parts.callback(self.job.close_links)
             parts.callback(hooks.on_shutdown.run)
             if self._teardown:
                 parts.callback(self._teardown.close)
             if self._teardown and self.is_live():
                 parts.callback(self._teardown.run, failed=bool(failure), is_at_exit=is_at_exit)
-            if self.monitor:
-                parts.callback(self.monitor.close, failure)
+            if self.job:
+                parts.callback(self.job.end_session, failure)
 
 
 def open_session() -> Session | None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import ExitStack
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from mlenv.core.fields import JOB_ID, LOCAL_RANK, RANK, WORLD_SIZE, is_digits
+from mlenv.core.fields import LOCAL_RANK, RANK, WORLD_SIZE, is_digits
+from mlenv.core.log import debug
 from mlenv.core.values import Values
 from mlenv.errors import ConfigError, call_site
 from mlenv.registry.checks import check_complete, check_group, check_launcher, check_ranges
@@ -20,17 +20,14 @@ from mlenv.registry.state import state, usable_group
 from mlenv.registry.topology import current_values
 from mlenv.registry.warnings import about_being_alone, about_dotenv
 from mlenv.runtime import device as devices
-from mlenv.runtime import hooks, torch
+from mlenv.runtime import hooks, torch, watching
 from mlenv.runtime import options as checked
 from mlenv.runtime.options import Options
 from mlenv.runtime.session import Context, Session, new_context, open_session
 
 if TYPE_CHECKING:
-    from mlenv.job.monitor import Monitor
     from mlenv.rendezvous.roll_call import RollCall
     from mlenv.runtime.creation import Creation
-
-NEEDS_LINKS = "it needs a roll call, and a connection from every rank to the master's other ports"
 
 
 def init(
@@ -42,13 +39,42 @@ def init(
     require_distributed: bool = False,
     stall_warning: float | timedelta | None = None,
     stall_limit: float | timedelta | None = None,
+    progress_limit: float | timedelta | None = None,
     **kwargs: Any,
 ) -> Context:
-    """Choose the device, meet the other ranks and make the default process group.
+    """Choose the device, meet the other ranks, and make the default process group.
 
-    `timeout` bounds collectives and `rendezvous_timeout` the meeting. A wait for communication that
-    has lasted `stall_warning` is reported, and one that has lasted `stall_limit` ends the job.
-    `kwargs` go to `torch.distributed.init_process_group`.
+    It works under any launcher, and in a lone process. If there is a default group already, it
+    adopts that. A later call returns the same context, and may change the three limits.
+
+    Each time is in seconds, or a `timedelta`. One that is left out comes from its variable, such
+    as `MLENV_STALL_LIMIT`. For the last three, 0 means never.
+
+    Args:
+        backend: As for torch. By default the device's own, such as `nccl`, or `gloo` on the CPU.
+        device: This rank's. By default the GPU of its local rank, or the CPU if there is none.
+        timeout: How long a collective may take. By default, as long as torch allows.
+        rendezvous_timeout: How long the ranks may take to meet. By default, 600 s.
+        require_distributed: Refuse to run in a process that is alone.
+        stall_warning: Name the rank that holds up the job once another has waited this long for
+            communication. By default, 120 s.
+        stall_limit: After so long a wait, also end every rank with status 124.
+        progress_limit: Once no rank has begun a collective, or passed a new step to
+            `should_stop()`, for this long, report where all are and end them with status 124.
+        **kwargs: Go to `torch.distributed.init_process_group`.
+
+    Returns:
+        The topology, with the device and the backend. As a context manager, it calls `shutdown()`
+        at the end of its block.
+
+    Raises:
+        ConfigError: An argument or variable is malformed, or at odds with another.
+        NotSetError: There are several ranks, and nothing says which this is, or where they meet.
+        RendezvousError: The ranks have not all met in time, or differ in what must be the same.
+
+    Example:
+        with env.init(stall_limit=600) as ctx:
+            model = DistributedDataParallel(model.to(ctx.device))
     """
     options = Options(
         backend=backend,
@@ -57,9 +83,11 @@ def init(
         rendezvous_timeout=checked.seconds("rendezvous_timeout", rendezvous_timeout),
         stall_warning=checked.seconds_or_never("stall_warning", stall_warning),
         stall_limit=checked.seconds_or_never("stall_limit", stall_limit),
+        progress_limit=checked.seconds_or_never("progress_limit", progress_limit),
         for_torch=checked.for_torch(kwargs),
     )
-    stall_limit = options.stall_times().limit
+    options.limits()  # a malformed variable is refused before the ranks meet
+    checked.watch_enabled()
     state.close_dead_session()
     resolution, values = _settle(require_distributed)
     if session := open_session():
@@ -69,20 +97,23 @@ def init(
             on_failure.callback(state.take_back_exports)
             export_dotenv()
             hooks.before_init.run()
-            session = (_create if usable_group() is None else _adopt)(resolution, values, options)
+            if usable_group() is None:
+                session = _create(resolution, values, options)
+            else:
+                session = _adopt(resolution, values, options)
             on_failure.pop_all()
         state.session = session
         export_dotenv()  # the keys that refer to what the roll call has counted
-    if stall_limit < math.inf and session.world_size > 1 and not session.linked_monitor:
-        state.warn_once(f"the stall limit has no effect: {NEEDS_LINKS}.")
     return session.context
 
 
 def _init_again(session: Session, options: Options) -> None:
     _refuse_change(session.context, options.backend, options.device, session.site)
     session.note_later_init()
-    if session.monitor:
-        session.monitor.watch.times = options.stall_times(session.monitor.watch.times)
+    if session.job:
+        session.job.limits = options.limits(session.job.limits)
+    else:
+        session.job = watching.start(session.context, options, is_own_group=session.owns_group)
     if options.timeout not in (None, session.timeout) and session.world_size > 1:
         state.warn_once(
             f"init(timeout=...) has no effect on the group that stands since {session.site}. "
@@ -91,6 +122,7 @@ def _init_again(session: Session, options: Options) -> None:
 
 
 def _settle(require_distributed: bool) -> tuple[Resolution, Values]:
+    """Return this process's fields, checked, and warn of what is odd about them."""
     for message in misspelt_names(current()):  # first, since one may cause an error below
         state.warn_once(message)
     for message in about_dotenv(current().resolution):
@@ -120,9 +152,10 @@ def _refuse_in_child(values: Values) -> None:
 
 
 def _refuse_change(context: Context, backend: str | None, device: object, site: str) -> None:
-    in_use = devices.backends_of()
+    """Raise if a later `init()` asks for another backend or device than the group has."""
+    in_use = {"": context.backend, **devices.backends_of()}  # by the kind of device
     asked = {} if backend is None else devices.parse_backends(str(backend))
-    if any(name != (in_use.get(kind) if kind else context.backend) for kind, name in asked.items()):
+    if any(name != in_use.get(kind or "") for kind, name in asked.items()):
         problem = f"backend={backend!r}, but the group uses {context.backend}"
     elif device is not None and not _matches(devices.to_device(device), context.device):
         problem = f"device={device!r}, but this rank uses {context.device}"
@@ -139,17 +172,20 @@ def _matches(wanted: torch.device, actual: torch.device) -> bool:
 
 
 def _adopt(resolution: Resolution, values: Values, options: Options) -> Session:
+    """Begin a session on the default group that somebody else has made."""
+    debug("init() adopts the default group")
     hooks.before_private_group.run()
     device, backends = devices.of_existing_group(resolution.get(LOCAL_RANK))
-    if options.device is not None and not _matches(
-        asked := devices.to_device(options.device), device
-    ):
-        device = asked
+    if options.device is not None:
+        asked = devices.to_device(options.device)
+        if not _matches(asked, device):
+            device = asked
     name = backends.get(device.type) or next(iter(backends.values()))
     context = new_context(values, resolution.launcher()[0], device, name)
     _refuse_change(context, options.backend, None, "init_process_group")
     export_topology(values, resolution)
-    return Session(context, timeout=options.timeout)
+    job = watching.start(context, options, is_own_group=False)
+    return Session(context, timeout=options.timeout, job=job)
 
 
 def _warn_of_idle_gpus(resolution: Resolution, choice: devices.DeviceChoice) -> None:
@@ -166,6 +202,7 @@ def _warn_of_idle_gpus(resolution: Resolution, choice: devices.DeviceChoice) -> 
 
 
 def _create(resolution: Resolution, values: Values, options: Options) -> Session:
+    """Make the default group. Only several ranks load `rendezvous`, and only here."""
     _refuse_in_child(values)
     timeout = options.rendezvous_timeout or checked.rendezvous_seconds()
     takes_roll = checked.roll_call_enabled()
@@ -190,7 +227,9 @@ def _create(resolution: Resolution, values: Values, options: Options) -> Session
 
     from mlenv.rendezvous.joining import join
 
-    return _new_session(creation, join(creation, endpoint, timeout, takes_roll=takes_roll))
+    with watching.reserved():
+        roll_call = join(creation, endpoint, timeout, takes_roll=takes_roll)
+        return _new_session(creation, roll_call)
 
 
 def _new_session(creation: Creation, roll_call: RollCall | None) -> Session:
@@ -201,26 +240,14 @@ def _new_session(creation: Creation, roll_call: RollCall | None) -> Session:
     backend = creation.choice.backend
     launcher = creation.resolution.launcher()[0]
     context = new_context(creation.values, launcher, creation.device, backend)
-    monitor = _watch(creation, context, roll_call) if roll_call else None
+    links = roll_call.links if roll_call else None
+    job = watching.start(context, options, links=links, is_own_group=True)
     teardown = Teardown(
         has_peers=creation.size > 1,
         nccl_device=creation.device if backend == "nccl" else None,
         timeout=options.timeout or checked.TORCHS_TIMEOUT,
-        may_others_work=monitor.may_others_work if monitor else lambda: True,
+        may_others_work=job.monitor.may_others_work if job else lambda: True,
     )
     return Session(
-        context, timeout=options.timeout, roll_call=roll_call, teardown=teardown, monitor=monitor
+        context, timeout=options.timeout, roll_call=roll_call, teardown=teardown, job=job
     )
-
-
-def _watch(creation: Creation, context: Context, roll_call: RollCall) -> Monitor:
-    """Start the running job. This is the one place that loads it."""
-    from mlenv.job.monitor import Monitor
-    from mlenv.job.watch import Watched
-
-    options = creation.options
-    job = creation.resolution.get(JOB_ID) or ""
-    local_rank = context.local_rank or 0
-    watched = Watched(context.world_size, local_rank, context.device, context.backend, job)
-    timeout = options.timeout or checked.TORCHS_TIMEOUT
-    return Monitor(watched, roll_call.links, options.stall_times(), timeout)

@@ -1,35 +1,48 @@
-"""All of torch's private names that mlenv uses. Each function works without them."""
+"""All of torch's private names that mlenv uses. Importing this does not import torch."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
-import torch.distributed as dist
+from mlenv.runtime import dist, torch
 
 RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
-# From 2.15 these implement "nccl", each with a recorder of its own.
-_NEWER_NCCL = ("nccl2", "nccl-lazy") if torch.__version__ >= "2.15.dev0" else ()
-
-
-def _world() -> object:
-    return getattr(dist.distributed_c10d, "_world", None)
+_NEWER_NCCL = ("nccl2", "nccl-lazy")  # from 2.15 these implement "nccl", each with its own recorder
 
 
 def all_groups() -> list[dist.ProcessGroup]:
-    """Return the groups. Without torch's record of them, that is only the default one."""
-    groups = list(getattr(_world(), "pg_map", None) or [dist.group.WORLD])
-    return [group for group in groups if group is not None]
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def default_store() -> dist.Store:
+    """Return the default group's store, or raise `ValueError` if there is no such group."""
+    try:
+        return dist.distributed_c10d._get_default_store()
+    except KeyError:  # another thread is destroying it
+        raise ValueError("The default group has gone.") from None
 
 
 def forget_failed_groups() -> None:
-    """Torch names a group by a count that a failure raises too, and peers must agree on it."""
-    if hasattr(world := _world(), "group_count") and not all_groups():
-        world.group_count = 0
+    """Reset the count that torch names groups by. A failure raises it too, and peers must agree."""
+    if not all_groups():
+        dist.distributed_c10d._world.group_count = 0
+
+
+def collective_counts() -> list[int] | None:
+    """Return how many collectives each group has begun here. None if a backend keeps no count."""
+    try:
+        return [
+            group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+            for group in all_groups()
+            for device in group._device_types
+        ] or None
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def abort_groups() -> None:
@@ -40,14 +53,17 @@ def abort_groups() -> None:
         dist.destroy_process_group()
 
 
-def shortest_timeout(device: torch.device) -> float:
-    """Return the seconds after which some group's backend gives up a collective on `device`."""
+def shortest_fatal_timeout(device: torch.device) -> float:
+    """Return the seconds after which some backend ends the process over a collective on `device`.
+
+    Gloo only raises an error, so it does not count.
+    """
     seconds = math.inf
     for group in all_groups():
-        try:
-            seconds = min(seconds, group._get_backend(device).options._timeout.total_seconds())
-        except (AttributeError, RuntimeError):
-            continue
+        with contextlib.suppress(AttributeError, RuntimeError):
+            backend: Any = group._get_backend(device)
+            if backend.name() != "gloo":
+                seconds = min(seconds, backend.options._timeout.total_seconds())
     return seconds
 
 
@@ -89,10 +105,12 @@ def recorded_collectives(since: float) -> list[Collective]:
 
 def _dumps() -> Iterator[tuple[str, bytes]]:
     """Yield each recorder's backend and content."""
-    library: Any = getattr(torch._C, "_distributed_c10d", None)
-    with_collectives, only_active = True, False
+    library: Any = torch._C._distributed_c10d
+    with_collectives = True
+    only_active = False
     if hasattr(library, "_dump_fr_trace_json"):
         yield "gloo", library._dump_fr_trace_json(with_collectives, only_active)
+    if torch.__version__ >= "2.15.dev0":
         for name in _NEWER_NCCL:
             yield name, library._dump_fr_trace_json(with_collectives, only_active, backend=name)
     if hasattr(library, "_dump_nccl_trace_json"):

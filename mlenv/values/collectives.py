@@ -12,7 +12,7 @@ from mlenv.core.wording import listed, name_ranks, who_has
 from mlenv.errors import NotSetError
 from mlenv.registry.getters import get_local_rank_optional, get_rank, is_master
 from mlenv.runtime import dist
-from mlenv.runtime.session import has_peers, open_session
+from mlenv.runtime.session import has_peers
 from mlenv.values import dtensors, reduction
 from mlenv.values.eager import eager
 from mlenv.values.pickling import PickledObject, unpickle_all
@@ -21,8 +21,6 @@ from mlenv.values.transport import Peers
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
-
-    from mlenv.job.messages import Awaited
 
 
 @eager
@@ -149,14 +147,6 @@ def _as_rank(src: int, peers: Peers) -> int | None:
     return rank if rank in peers.ranks() and not isinstance(src, bool) else None
 
 
-def wait_long(call: str, awaited: Awaited) -> bool:
-    """Wait outside torch, if there are links. Tell if some left, and none failed."""
-    session = open_session()
-    if monitor := session and session.linked_monitor:
-        return monitor.waiter.wait(call, awaited, min(monitor.watch.times))
-    return False
-
-
 @contextlib.contextmanager
 def master_first(local: bool = False) -> Iterator[None]:
     """Run a `with` block on rank 0 first, and on the other ranks once that has finished.
@@ -180,9 +170,12 @@ def master_first(local: bool = False) -> Iterator[None]:
     if local and get_local_rank_optional() is None:
         raise NotSetError("master_first(local=True) needs the local rank. Set LOCAL_RANK.")
 
+    from mlenv.job.messages import Awaited
+    from mlenv.job.running import long_wait
+
     def meet() -> None:
-        wait_long("master_first()", "local masters" if local else "rank 0")
-        barrier()  # which fails if that wait has ended because a rank has gone
+        with long_wait("master_first()", Awaited.LOCAL_MASTERS if local else Awaited.MASTER):
+            barrier()  # which fails if that wait has ended because a rank has gone
 
     is_first = get_local_rank_optional() == 0 if local else is_master()
     if not is_first:

@@ -13,7 +13,7 @@ import pytest
 from support import PYTHON, WARM_PYTHON, eventually
 
 from mlenv.cli.status import render
-from mlenv.job.messages import Status
+from mlenv.job.status import State, Status
 
 PROGRAMS = Path(__file__).with_name("programs")
 LOOPING = PROGRAMS / "looping.py"
@@ -38,7 +38,8 @@ def test_a_slow_rank_stands_out_and_the_job_is_left_as_it_was(processes):
     ranks = processes.ranks(LOOPING, 3, "slow", 1, **with_id("slow"))
     job = ready(3)
     text = eventually(lambda: "wait for rank 1." in (text := status(processes, job)) and text)
-    assert re.match(rf"job {job}: 3 ranks on 1 node, up \d+ s\nranks +host +waiting +now\n", text)
+    title = rf"job {job}: 3 ranks on 1 node, up \d+ s, last progress \d s ago"
+    assert re.match(rf"{title}\nranks +host +waiting +now\n", text)
     assert re.search(r"(?m)^1 +\S+ +\d+% +(runs|waits in all_reduce,) at \S*looping.py:\d+", text)
     (found,) = json.loads(status(processes, "--json", job))
     assert [(each["rank"], each["pid"]) for each in found["ranks"]] == [
@@ -104,18 +105,22 @@ def test_a_slurm_job_from_the_login_node_and_from_its_own(cluster):
     assert text.startswith(f"job {job}: 4 ranks on 2 nodes") and re.search(r"\n2 +node03 ", text)
     (found,) = json.loads(asked("node02", "--json"))
     assert [each["host"] for each in found["ranks"]] == ["node02"] * 2 + ["node03"] * 2
-    os.kill(found["ranks"][0]["pid"], signal.SIGSTOP)
+    first = int(Path("pid-of-rank-0").read_text())
+    assert found["ranks"][0]["pid"] == first
+    os.kill(first, signal.SIGSTOP)
     for host in ("login", "node02", "node03"):
         (seen,) = json.loads(asked(host, job, "--json"))
         assert [each["state"] == "silent" for each in seen["ranks"]] == [True, False, False, False]
-    os.kill(found["ranks"][0]["pid"], signal.SIGCONT)
+    os.kill(first, signal.SIGCONT)
     assert "no job of yours has a rank on node01" in cluster("node01", "mlenv", "status").fails()
     assert "Slurm says" in cluster("login", "mlenv", "status", "987654").fails()
 
 
 def thousand(share_of):
     return [
-        Status(rank, f"node{rank // 8}", 1, "runs", f"model.py:{rank % 97}", share=share_of(rank))
+        Status(
+            rank, f"node{rank // 8}", 1, State.RUNS, f"model.py:{rank % 97}", share=share_of(rank)
+        )
         for rank in range(1000)
     ]
 
@@ -144,7 +149,7 @@ def test_the_awaited_rank_has_a_row_of_its_own(places):
         shares[slow] = chance.choice([0.0, 0.25])
         text = render(
             [
-                Status(rank, "node", 1, "runs", f"model.py:{rank % places}", share=share)
+                Status(rank, "node", 1, State.RUNS, f"model.py:{rank % places}", share=share)
                 for rank, share in enumerate(shares)
             ]
         )

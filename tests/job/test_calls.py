@@ -9,10 +9,15 @@ import torch.distributed as dist
 from support import eventually
 
 from mlenv.job import calls
+from mlenv.job.calls import Call
 
 
 class Work(dist.Work):
     """Its `wait` is native and blocks, as a real one's."""
+
+
+class Other:
+    """Gets the same `wait`, but has nothing to do with a group."""
 
 
 def seen(function, *arguments):
@@ -25,7 +30,9 @@ def seen(function, *arguments):
 
     def kind():
         frame = sys._current_frames()[thread.ident]
-        is_there = frame.f_code is function.__code__ and calls.kind_of_call(frame) == "wait"
+        is_there = (
+            frame.f_code is function.__code__ and calls.kind_of_call(frame) is Call.NAMED_WAIT
+        )
         return is_there and calls.confirm_wait(frame)
 
     try:
@@ -33,10 +40,6 @@ def seen(function, *arguments):
     finally:
         lock.release()
         thread.join(10)
-
-
-class Other:
-    pass
 
 
 def holder(thing):
@@ -56,8 +59,8 @@ def by_attribute(_, held):
 
 
 def by_index(_, held):
-    several, index = held.several, 0
-    assert several
+    several = held.several
+    index = 0
     several[index].wait()
 
 
@@ -73,7 +76,7 @@ def in_a_loop(_, held):
 @pytest.mark.parametrize(
     "function", [by_name, with_arguments, by_attribute, by_index, by_key, in_a_loop]
 )
-@pytest.mark.parametrize(("kind", "verdict"), [(Work, "communication"), (Other, "other")])
+@pytest.mark.parametrize(("kind", "verdict"), [(Work, Call.COMMUNICATION), (Other, Call.OTHER)])
 def test_the_objects_type_decides(function, kind, verdict):
     thing = kind()
     assert seen(function, thing, holder(thing)) == verdict
@@ -83,4 +86,4 @@ def test_an_object_that_only_running_code_could_find_stays_in_doubt():
     def from_a_call(make):
         make(max(1, 2), 3).wait()
 
-    assert seen(from_a_call, lambda *_: Work()) == "wait"
+    assert seen(from_a_call, lambda *_: Work()) is Call.NAMED_WAIT

@@ -12,8 +12,9 @@ import torch
 from support import PYTHON, ROOT, WARM_PYTHON, eventually, line_of, output_of
 
 from mlenv import ConfigError, env
-from mlenv.job.messages import Alarm, Status
+from mlenv.job.messages import Alarm, Answer, Trouble
 from mlenv.job.stall_report import report
+from mlenv.job.status import CollectiveId, State, Status, Wait
 
 PROGRAMS = Path(__file__).with_name("programs")
 STALLING, HEALTHY = PROGRAMS / "stalling.py", PROGRAMS / "healthy.py"
@@ -46,7 +47,9 @@ def report_saying(words, ranks):
 
 def blames(rank, ranks, finding):
     who = rf"rank {rank} on \S+ \(pid {eventually(lambda: pid_of(ranks[rank]))}\)"
-    return rf"^mlenv: \d\d:\d\d:\d\d: {who} holds up the job\. It {finding}"
+    if not finding.startswith("has failed"):
+        who += r" holds up the job\. It"
+    return rf"^mlenv: \d\d:\d\d:\d\d: {who} {finding}"
 
 
 def pid_of(process):
@@ -63,10 +66,10 @@ def pid_of(process):
         ("stopped", 0, "does not answer: it is stopped"),
         ("stopped", 2, "does not answer: it is stopped"),
         ("gil", 0, "does not answer: it is stopped or cut off, or holds the GIL"),
-        ("killed", 0, "does not answer: its process has ended"),
-        ("forked", 1, "does not answer: its process has ended"),
-        ("raised", 0, r"has left the job at \S+ in raising.*, with KeyError: 'no such shard'"),
-        ("raised", 2, r"has left the job at \S+ in raising.*, with KeyError: 'no such shard'"),
+        ("killed", 0, "has failed: its process has ended"),
+        ("forked", 1, "has failed: its process has ended"),
+        ("raised", 0, r"has failed at \S+ in raising.*, with KeyError: 'no such shard'"),
+        ("raised", 2, r"has failed at \S+ in raising.*, with KeyError: 'no such shard'"),
         ("barrier", 0, "(called|waits in) barrier instead"),
         ("loader", 1, r"is waiting for a DataLoader worker \(pid \d+\), at \S+ in in_loader"),
         ("thread", 1, rf"is at \S*{ASLEEP}"),
@@ -244,15 +247,16 @@ def test_zero_turns_the_watch_off(stall):
     assert "mlenv:" not in ranks[0].fails()
 
 
-@pytest.mark.parametrize(("roll_call", "verdict"), [(1, "ok +has seen a wait"), (0, "off")])
-def test_doctor_tries_the_watch(processes, roll_call, verdict):
-    variables = {"MLENV_ROLL_CALL": roll_call, "MLENV_STALL_LIMIT": 60}
+@pytest.mark.parametrize(
+    ("variables", "verdict"),
+    [({}, "ok +has seen a wait"), ({"MLENV_ROLL_CALL": 0}, "ok"), ({"MLENV_WATCH": 0}, "off")],
+)
+def test_doctor_tries_the_watch(processes, variables, verdict):
     first, _ = processes.ranks(Path(PYTHON).with_name("mlenv"), 2, "doctor", **variables)
     assert re.search(f"stall watch +{verdict}", first.succeeds())
-    assert ("the stall limit has no effect" in first.output) == (not roll_call)
 
 
-@pytest.mark.parametrize("name", ["stall_warning", "stall_limit"])
+@pytest.mark.parametrize("name", ["stall_warning", "stall_limit", "progress_limit"])
 def test_bad_times(name):
     for time in (-1, "5", True, False):
         with pytest.raises(ConfigError, match=name):
@@ -285,15 +289,19 @@ def test_under_srun(cluster, wait, fault, rank):
 
 
 def test_the_report_of_a_thousand_ranks_is_a_few_lines():
+    collective = CollectiveId("gloo", "0", 7)
+
     def status(rank):
         who = rank, f"node{rank // 8}", rank
         if rank < 800:
-            wait = {"operation": "all_reduce", "number": 7, "waited": 120, "is_certain": True}
-            return Status(*who, "waits", "train.py:88", **wait)
-        state = "runs" if rank < 990 else "silent" if rank < 999 else "failed"
-        return Status(*who, state, f"data.py:{rank % 40}" * (state == "runs"))
+            wait = Wait("all_reduce", 120, is_certain=True, collective=collective)
+            return Status(*who, State.WAITS, "train.py:88", wait=wait)
+        if rank < 990:
+            return Status(*who, State.RUNS, f"data.py:{rank % 40}")
+        return Status(*who, State.SILENT if rank < 999 else State.FAILED)
 
-    _, text = report(Alarm("", "0", 7, 120, False, False), 0, {n: status(n) for n in range(1000)})
+    answers = {rank: Answer(1, status(rank)) for rank in range(1000)}
+    text = report(Alarm(Trouble.STALL, 120, collective), 0, answers).text
     first, second, *_, last = lines = text.splitlines()
     assert "rank 999 on node124" in first and "ranks 990-998" in second
     assert (

@@ -127,6 +127,7 @@ def test_only_the_compilers_programs_start_with_the_signals_blocked(processes):
         "sampler",
         "stack",
         "recorder",
+        "counts",
         "answer",
         "last-words",
         "report",

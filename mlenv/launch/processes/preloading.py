@@ -19,8 +19,13 @@ from mlenv.launch.processes.variable_reads import noting_reads
 from mlenv.registry.read_on_import import ASK_WITHOUT_CUDA, is_read_on_import
 
 COMPILER = "torch._dynamo"  # optimizers and DDP import it, which takes as long as torch itself
-_WITHOUT_TORCH = ("encodings.idna", "mlenv.launch.processes.work", "mlenv.runtime.startup")
-_WITH_TORCH = ("torch", "torch.distributed", "mlenv.rendezvous.joining", "mlenv.job.monitor")
+_WITHOUT_TORCH = (
+    "encodings.idna",
+    "mlenv.launch.processes.work",
+    "mlenv.runtime.startup",
+    "mlenv.job.observer",
+)
+_WITH_TORCH = ("torch", "torch.distributed", "mlenv.rendezvous.joining")
 _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd")  # open once CUDA or ROCm has started
 
 

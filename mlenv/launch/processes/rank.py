@@ -15,6 +15,7 @@ from typing import NoReturn
 from mlenv.core.log import debug
 from mlenv.core.native_threads import wait_for_native_threads
 from mlenv.detection.torchrun import CALLED_OFF
+from mlenv.job.observer import watch_this_process
 from mlenv.job.stop_requests import requests
 from mlenv.launch.processes import exit_notes, standard_streams, starting, system, uncaught
 from mlenv.launch.processes.folder import CANNOT_MEET, FAILURE, STACK, Folder
@@ -111,6 +112,8 @@ class Rank:
             os.chdir(self.job.working_directory)
             sys.path[:] = self.job.path
             sys.argv[:] = self._setup.argv
+            if self.job.is_script:
+                watch_this_process()
             system.hold_signals(False)
             self.job.work(self.folder, self.index, self.listener)
         except BaseException as error:

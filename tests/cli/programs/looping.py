@@ -16,6 +16,7 @@ def read_shard(seconds):
 
 
 with env.init(timeout=120) as ctx:
+    Path(f"pid-of-rank-{ctx.rank}").write_text(str(os.getpid()))
     Path(f"ready-{os.getpid()}").write_text(env.get_job_id() or "")
     if sys.argv[1] == "asleep":
         read_shard(120)

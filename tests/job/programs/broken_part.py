@@ -10,6 +10,7 @@ import torch
 
 from mlenv import env
 from mlenv.job import (
+    inquiries,
     lingering,
     long_waits,
     sampler,
@@ -22,12 +23,13 @@ from mlenv.runtime import torch_private
 
 PARTS = {
     "sampler": (sampler, "kind_of_call"),
-    "stack": (sampler.Progress, "stack"),
+    "stack": (sampler.Sampler, "stack"),
     "recorder": (torch_private, "recorded_collectives"),
+    "counts": (torch_private, "collective_counts"),
     "answer": (watch.Watch, "answer"),
     "last-words": (watch.Watch, "last_status"),
     "report": (stall_report, "report"),
-    "inquiries": (stall_report.Inquiries, "hear"),
+    "inquiries": (inquiries.Inquiries, "hear"),
     "waiter": (long_waits.Waiter, "tick"),
     "releases": (long_waits.Releases, "tick"),
     "activities": (lingering.Activities, "tick"),

@@ -4,7 +4,7 @@ import sys
 import time
 
 from mlenv import env
-from mlenv.job.stop_requests import Agreement, Decisions
+from mlenv.job.stop_agreement import Agreement, Decisions
 
 if env.get_rank() == int(sys.argv[2]):
     methods = {"monitor": (Agreement, "send_request"), "coordinator": (Decisions, "tick")}

@@ -9,17 +9,14 @@ import types
 import torch
 
 from mlenv import env
-from mlenv.job import watch
+from mlenv.job.watched import Watched
 from mlenv.runtime import torch_private
 
 case, rank, entries = sys.argv[1], env.get_rank(), []
-real = watch.Watched
-watch.Watched = lambda size, local_rank, _, __, job: real(
-    size, local_rank, torch.device("cuda", 0), "nccl", job
-)
+Watched.device_in_use = lambda _: torch.device("cuda", 0)
 loss = types.SimpleNamespace(item=time.sleep, isnan=time.sleep)  # native calls, as GPU waits are
 if case == "timeout":
-    torch_private.shortest_timeout = lambda _: 2.0
+    torch_private.shortest_fatal_timeout = lambda _: 2.0
 
 library = torch._C._distributed_c10d
 if torch.__version__ >= "2.15":

@@ -8,7 +8,7 @@ import time
 
 from mlenv.job import frames, sampler
 
-watched = sampler.Progress(on_gpu=False)
+watched = sampler.Sampler(threading.current_thread())
 is_done = threading.Event()
 held = threading.Lock()
 
