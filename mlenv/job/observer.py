@@ -13,6 +13,8 @@ script has imported that. It steps aside for a fork, since Python warns of forki
 from __future__ import annotations
 
 import atexit
+import contextlib
+import math
 import os
 import threading
 
@@ -28,6 +30,7 @@ from mlenv.registry.precedence import apply_precedence
 from mlenv.registry.resolution import Inputs
 from mlenv.registry.state import state
 from mlenv.registry.torch_bridge import default_group
+from mlenv.runtime import flight_recorder
 from mlenv.runtime.options import limits_from
 
 _TIME_TO_END = 1.0
@@ -49,12 +52,23 @@ def watch_this_process() -> None:
         job_id=_job_id(environ),
         local_rank=local_rank.get() if local_rank else 0,
     )
-    running.set_process_limits(limits_from(environ.read))
+    limits = limits_from(environ.read)
+    running.set_process_limits(limits)
+    if limits.stall_limit < math.inf:
+        _turn_recorder_on()
     observer = _Observer(watched)
     observer.start()
     atexit.register(observer.leave)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=observer.before_fork, after_in_parent=observer.after_fork)
+
+
+def _turn_recorder_on() -> None:
+    """On a GPU, only the recorder confirms a stall. Torch is for the script to import."""
+    from importlib import metadata  # which is slow to import
+
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        os.environ.update(flight_recorder.variables_to_set(metadata.version("torch")))
 
 
 def _job_id(environ: Environment) -> str:

@@ -6,7 +6,6 @@ This is the seam between `init()` and the rest of this package.
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 
 import torch
@@ -30,7 +29,7 @@ from mlenv.rendezvous.roll_call import RollCall
 from mlenv.rendezvous.settings import gloo_connects_lazily, gloo_interface_count, shared_settings
 from mlenv.rendezvous.torch_rendezvous import TorchRendezvous
 from mlenv.runtime import device as devices
-from mlenv.runtime import torch_private
+from mlenv.runtime import flight_recorder
 from mlenv.runtime.creation import Creation
 from mlenv.runtime.interfaces import GLOO
 
@@ -217,9 +216,6 @@ def _refuse_gevent() -> None:
 
 
 def _turn_recorder_on() -> None:
-    """Turn on torch's flight recorder, which gives the watch its details. From 2.11 it is on."""
-    if torch.__version__ >= "2.11" or any(map(os.environ.get, torch_private.RECORDER_VARIABLES)):
-        return
-    new, old = torch_private.RECORDER_VARIABLES
-    name = new if torch.__version__ >= "2.8" else old  # torch warns of the old once it has both
-    state.export({name: ("2000", "init()")})
+    variables = flight_recorder.variables_to_set(torch.__version__)
+    if variables:
+        state.export({name: (text, "init()") for name, text in variables.items()})

@@ -16,7 +16,7 @@ from mlenv.registry.current import current
 DEFAULT_RENDEZVOUS_TIMEOUT = 600.0
 DEFAULT_STALL_WARNING = 120.0
 TORCHS_TIMEOUT = 1800.0
-_LIMIT_FIELDS = (fields.STALL_WARNING, fields.STALL_LIMIT, fields.PROGRESS_LIMIT)
+LIMIT_FIELDS = (fields.STALL_WARNING, fields.STALL_LIMIT, fields.PROGRESS_LIMIT)
 _REFUSED = {
     "rank": "set_rank()",
     "world_size": "set_world_size()",
@@ -51,7 +51,7 @@ def _limit_from(read: _ReadSetting, field: Field[float]) -> float:
 
 def limits_from(read: _ReadSetting) -> Limits:
     """Return the limits as the variables have them."""
-    return Limits(*(_limit_from(read, field) for field in _LIMIT_FIELDS))
+    return Limits(*(_limit_from(read, field) for field in LIMIT_FIELDS))
 
 
 class Options(NamedTuple):
@@ -76,7 +76,7 @@ class Options(NamedTuple):
             elif earlier is not None:
                 times.append(earlier[position])
             else:
-                times.append(_limit_from(current().setting, _LIMIT_FIELDS[position]))
+                times.append(_limit_from(current().setting, LIMIT_FIELDS[position]))
         return Limits(*times)
 
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from mlenv.runtime import dist, torch
 
-RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _NEWER_NCCL = ("nccl2", "nccl-lazy")  # from 2.15 these implement "nccl", each with its own recorder
 
 

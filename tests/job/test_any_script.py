@@ -57,6 +57,46 @@ def test_it_holds_whatever_the_script_does(run, case):
     assert_blames(2, run(case, size=3, MLENV_STALL_LIMIT=3).fails())
 
 
+@pytest.mark.parametrize("way", ["wrapper", "PYTHON_EXEC"])
+def test_a_python_that_a_program_starts_is_watched(run, way):
+    if way == "wrapper":
+        Path("wrapper.sh").write_text(f'{PYTHON} -c pass && {PYTHON} "$@"')
+        job = run("one_hangs", flags="--stall-limit 2 --no-python sh wrapper.sh")
+    else:
+        job = run("one_hangs", flags="--stall-limit 2", PYTHON_EXEC=PYTHON)
+    assert_blames(1, job.fails())
+
+
+@pytest.mark.parametrize("own_path", ["", "own"])
+def test_such_a_python_keeps_its_path_and_its_sitecustomize(processes, own_path):
+    Path("own").mkdir()
+    Path("own/sitecustomize.py").write_text("print('customized')")
+    show = "import os, sys; print(os.environ.get('PYTHONPATH'), sys.path)"
+    path = f"PYTHONPATH={Path(own_path).absolute()}" if own_path else "-uPYTHONPATH"
+
+    def output(*flags):
+        command = ("mlenv", "run", "-n1", *flags, "--no-python", PYTHON, "-c", show)
+        return processes.start("env", path, *command).succeeds()
+
+    assert output("--stall-limit=60") == output()
+
+
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [
+        ("2.4.0a0+git1234", "TORCH_NCCL_TRACE_BUFFER_SIZE"),
+        ("2.10.0", "TORCH_FR_BUFFER_SIZE"),
+        ("2.11.0+cu130", None),
+    ],
+)
+def test_a_stall_limit_turns_an_old_torchs_recorder_on(processes, version, name):
+    Path("old/torch-0.dist-info").mkdir(parents=True)
+    Path("old/torch-0.dist-info/METADATA").write_text(f"Name: torch\nVersion: {version}\n")
+    Path("old/show.py").write_text("import os; print(*(n for n in os.environ if 'BUFFER_' in n))")
+    job = processes.start("mlenv", "run", "-n1", "--stall-limit=60", "old/show.py")
+    assert job.succeeds().split() == ([name] if name else [])
+
+
 def test_a_second_store_gets_the_first_ones_port(run):
     assert_blames(1, run("second_group", env.get_random_port(), MLENV_STALL_LIMIT=3).fails())
 

@@ -15,7 +15,7 @@ from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 
 from mlenv.core.waiting import poll
 from mlenv.errors import SpawnError
-from mlenv.launch.processes import packing, python_private, system
+from mlenv.launch.processes import packing, python_private, startup_hook, system
 from mlenv.launch.processes.exit_notes import note_failure
 from mlenv.launch.processes.folder import CALL, RESULT, Folder
 from mlenv.runtime.device import visible_gpus
@@ -86,6 +86,7 @@ def count_gpus(folder: Folder, index: int, listener: int) -> None:
 
 def run_program(folder: Folder, index: int, listener: int) -> None:
     """Become the program that `sys.argv` names."""
+    startup_hook.install()
     if not system.IS_POSIX:
         sys.exit(subprocess.call(sys.argv))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
