@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import sys
 import sysconfig
 import threading
@@ -51,8 +52,9 @@ class Sampler:
         self.is_on_gpu = False
         self.still_since = 0.0
         self.transfers_seen = 0  # sends and receives that have ended; most pass between samples
-        self._task = f"self/task/{thread.native_id}"
         self._is_main = thread is threading.main_thread()
+        # After a fork, an older Python leaves the main thread with its parent's `native_id`.
+        self._task = f"self/task/{os.getpid() if self._is_main else thread.native_id}"
         self._last = _Sample()
         self._sampled_at = 0.0
         self._was_waiting: deque[bool] = deque(maxlen=_SAMPLES_IN_SHARE)

@@ -73,6 +73,8 @@ class Watch:
         self._check_for_progress()
 
     def status(self) -> Status:
+        if self._failure is None and (error := _uncaught_error()):
+            return self.last_status(error)
         return self._failure or self._locator.status(confirm_after=self.limits.first_report)
 
     def answer(self, inquiry: Inquiry) -> Answer:
@@ -211,6 +213,12 @@ class Watch:
 
     def _time_to_answer(self) -> float:
         return time_to_answer(self._uplink.member.size)
+
+
+def _uncaught_error() -> BaseException | None:
+    """Return what has ended the script, while its threads or exit handlers keep the rank alive."""
+    has_ended = not threading.main_thread().is_alive()
+    return getattr(sys, "last_value", None) if has_ended else None
 
 
 def exit_at_limit(order: Exit) -> NoReturn:

@@ -179,23 +179,28 @@ def test_ranks_that_die_of_a_signal_from_outside_have_not_failed(start, number):
 
 
 STUCK_IN_EXIT = """
-    import atexit, json, os, time
-    if os.environ["RANK"] == "1":
-        atexit.register(time.sleep, 600)
-        atexit.register(os.mkdir, "raised")
+    import atexit, sys, threading, time, torch.distributed as dist
+    dist.init_process_group("gloo")
+    time.sleep(1)  # for the watch to link the ranks
+    dist.barrier()
+    if dist.get_rank() == int(sys.argv[1]):
+        {stick}
         raise KeyError("shard")
-    while not os.path.exists("raised"):
-        time.sleep(0.05)
-    facts = {"ranks_at_fault": [1], "stalled_seconds": 0}
-    with open(os.environ["TORCHELASTIC_ERROR_FILE"], "w") as file:
-        json.dump({"message": {"message": "rank 1 holds up the job.", "extraInfo": facts}}, file)
-    os._exit(124)
+    dist.barrier()
 """
 
 
-def test_a_rank_that_has_crashed_is_not_said_to_hold_up_the_job(start):
-    job = start("--shutdown-timeout=0.5", script(STUCK_IN_EXIT))
-    assert job.wait() == 1 and said(job)[-1].endswith("rank 1 raised KeyError: 'shard'")
+@pytest.mark.parametrize(
+    ("rank", "stick"),
+    [
+        (0, "atexit.register(time.sleep, 600)"),
+        (1, "threading.Thread(target=time.sleep, args=(600,)).start()"),
+    ],
+)
+def test_a_rank_that_has_crashed_is_not_said_to_hold_up_the_job(start, rank, stick):
+    job = start("--stall-limit=3", script(STUCK_IN_EXIT.format(stick=stick)), rank)
+    assert job.wait() == 1 and said(job)[-1].endswith(f"rank {rank} raised KeyError: 'shard'")
+    assert "has failed at" in job.output and "holds up" not in job.output
 
 
 def test_nodes_that_are_started_apart_tell_the_story_once_and_each_its_own_end(start):

@@ -110,11 +110,12 @@ def failure_of(
 ) -> Failure | None:
     """Return the failure of a rank that has exited with `status`, or None if it has ended well."""
     unexplained = Failure(Reason.FAILURE, when, status, index)
+    noted = noted_failure(folder, index)
     if status == STALL_STATUS:
         stall = _read_stall(job.ranks[index].environ.get(ERROR_FILE, ""), unexplained)
         if stall is not None:
-            return stall
-    noted = noted_failure(folder, index)
+            # A rank that had failed and was stuck in its exit is ended at the limit too.
+            return noted if noted and not noted.is_consequence else stall
     if job.is_function:
         has_returned = status == 0 and folder.has(RESULT, index)
         if noted is None and not has_returned:
