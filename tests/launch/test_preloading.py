@@ -221,3 +221,26 @@ def test_ps_shows_the_script(run, processes, method):
     (pid,) = ranks_of(run(program, "-n1", method=method, arguments=("--lr", "0.1")), 1)
     shown = processes.start("ps", "-ww", "-o", "args=", pid).succeeds().split()
     assert os.path.samefile(shown[0], PYTHON) and shown[1:] == [program, "--lr", "0.1"]
+
+
+OUTLIVED_GROUP = """
+    import gc, weakref, torch, torch.distributed as dist
+    {early_import}
+    dist.init_process_group("gloo")
+    group = weakref.ref(dist.group.WORLD)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    del model
+    gc.collect()
+    rank = dist.get_rank()
+    dist.destroy_process_group()
+    open(f"facts-{{rank}}", "w").write(str(int(group() is not None)))
+"""
+
+
+@pytest.mark.life
+@pytest.mark.parametrize("early_import", ["", "import torch._dynamo"])
+def test_a_destroyed_group_lives_as_long_as_under_torchrun(run, torchrun, early_import):
+    """If it goes with a DDP model instead, gloo's destructor can hang a rank that has finished."""
+    program = Path(script(OUTLIVED_GROUP.format(early_import=early_import))).absolute()
+    run(program, "-n2").succeeds()
+    assert facts(".") == facts(torchrun(program))

@@ -29,7 +29,7 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from mlenv.launch.processes import teardown_order, torch_private
+from mlenv.launch.processes import bound_group, teardown_order, torch_private
 from mlenv.launch.processes.preloading import COMPILER, Imports, changed_variables
 from mlenv.registry.read_on_import import is_read_on_import
 
@@ -132,6 +132,8 @@ class HiddenModules:
     def _on_import(self, group: str) -> None:
         if self._needs_fresh_interpreter(group):
             self._start_again()
+        if group == COMPILER:
+            bound_group.hold(self._imports.our_modules)
         self._reveal(group)
 
     def _needs_fresh_interpreter(self, group: str) -> bool:
