@@ -1,3 +1,6 @@
-"""What every layer shares: fields, values, parsers, wording, threads, waits and the log."""
+"""What every layer shares: fields, values, parsers, wording, threads, waits and the log.
+
+Start with `fields.py`, which lists all that the registry knows, and then `values.py`.
+"""
 
 RELEASE = "0.4.0"

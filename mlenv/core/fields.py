@@ -224,8 +224,11 @@ NODE = (NODE_RANK, NUM_NODES)
 IDENTITY = (RANK, LOCAL_RANK, WORLD_SIZE, LOCAL_WORLD_SIZE)  # who the process is
 NUMBERS = (*IDENTITY, *NODE)
 ENDPOINT: tuple[AnyField, ...] = (MASTER_ADDR, MASTER_PORT, INIT_METHOD)  # where the ranks meet
-STANDARD: tuple[AnyField, ...] = (*IDENTITY, *ENDPOINT)  # each has a setter
-TOPOLOGY: tuple[AnyField, ...] = (*STANDARD, *NODE)
+# Each has a setter, and is read from the environment and `.env`. Under a launcher, `.env` has no
+# say on IDENTITY, and under one that sets every variable, none at all.
+STANDARD: tuple[AnyField, ...] = (*IDENTITY, *ENDPOINT)
+TOPOLOGY: tuple[AnyField, ...] = (*STANDARD, *NODE)  # the attributes of `Topology`
+# These are about the job and not the process. So they hold in a batch script, and inside `spawn()`.
 JOB: tuple[AnyField, ...] = (JOB_ID, RESTART_COUNT)
 SETTINGS: tuple[AnyField, ...] = (
     LAUNCHER,

@@ -136,6 +136,9 @@ class Values:
     def only(self, fields: Collection[AnyField]) -> Values:
         return Values(*(value for value in self if value.field in fields))
 
+    def without(self, fields: Collection[AnyField]) -> Values:
+        return Values(*(value for value in self if value.field not in fields))
+
     def where(self, counts: Callable[[Value[Any]], bool]) -> Values:
         """Return the values that `counts` accepts. If it raises for one, so does reading that."""
 

@@ -1,4 +1,7 @@
-"""What each launcher says about this process: an environment in, a `Source` out."""
+"""What each launcher says about this process: an environment in, a `Source` out.
+
+Start with `detect()` below. `base.py` has `Launcher` and `Source`, and each other file a family.
+"""
 
 from __future__ import annotations
 

@@ -40,7 +40,8 @@ class Launcher:
 
     name = "none"
     markers: tuple[str, ...] = ()  # `detect` is called if one of these variables is set
-    table: Mapping[AnyField, str] = {}  # the variable that it sets for each field
+    # The variable that it sets for each field. The ranks of `spawn()` lose these, except for `JOB`.
+    table: Mapping[AnyField, str] = {}
     also_reads: tuple[str, ...] = ()  # the other variables that `detect` goes by
     prefixes: tuple[str, ...] = ()  # of all its variables, which a fake launcher hides
 

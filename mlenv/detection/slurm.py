@@ -114,7 +114,7 @@ class Slurm(Launcher):
         job = values.get(fields.JOB_ID)
         master = environ.derive(fields.MASTER_ADDR, "SLURM_JOB_NODELIST", first_host)
         return Source(
-            values.only([fields.JOB_ID, fields.RESTART_COUNT]),
+            values.only(fields.JOB),
             self,
             why="this is a Slurm allocation, but no srun step",
             derived=Values(master, _port(job, None)),

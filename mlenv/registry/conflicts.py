@@ -125,7 +125,7 @@ def _unexplained(resolution: Resolution, field: Field[int]) -> Value[int] | None
         return None
     value = supplier.values[field]
     is_variable = resolution.inputs.inherited.text(field.variable) is not None
-    return value if is_variable and not resolution.is_programs(field) else None
+    return value if is_variable and not resolution.is_set_by_program(field) else None
 
 
 def _marked_starter(resolution: Resolution) -> Source | None:

@@ -262,7 +262,7 @@ def get_job_id() -> str | None:
 
 @getter
 def get_restart_count() -> int:
-    """Return how often torchrun restarted this node's ranks, or else the scheduler the job.
+    """Return how often `mlenv run` or torchrun restarted the ranks, or else the scheduler the job.
 
     Raises:
         ConfigError: a variable is malformed, or at odds with another.

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlenv.core.fields import (
-    ENDPOINT,
     IDENTITY,
     JOB,
     JOB_ID,
@@ -33,7 +32,7 @@ from mlenv.registry.derived import (
 )
 from mlenv.registry.dotenv_copies import without_dotenv_copies
 from mlenv.registry.inheritance import Inheritance, inherit, mark
-from mlenv.registry.resolution import GroupNumbers, Inputs, Resolution, is_programs
+from mlenv.registry.resolution import GroupNumbers, Inputs, Resolution, is_set_by_program
 
 
 def apply_precedence(inputs: Inputs) -> Resolution:
@@ -144,7 +143,7 @@ def _detected_launchers(
     # A platform would claim RANK=0 as its first pod's. It must not if the program has set it.
     plain_wins = False
     if any(may_be_first_worker(source, environ) for source in found):
-        plain_wins = any(is_programs(field.variable, inputs, inheritance) for field in WORLD)
+        plain_wins = any(is_set_by_program(field.variable, inputs, inheritance) for field in WORLD)
     return detect(inputs.launchers, environ, plain_wins=plain_wins)
 
 
@@ -207,7 +206,7 @@ def _what_is_left_to(
     if any(launcher.sets_every_variable for launcher in starters):
         return file._replace(values=Values())
     if starters or forced or (_is_world_of_one(file) and _hints_at_several([*own, *launchers])):
-        return file._replace(values=file.values.only(ENDPOINT))
+        return file._replace(values=file.values.without(IDENTITY))
     return file
 
 

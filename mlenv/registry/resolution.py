@@ -130,9 +130,9 @@ class Resolution(NamedTuple):
             distinct.pop((chosen.source, chosen.text), None)
         return list(distinct.values())
 
-    def is_programs(self, field: AnyField) -> bool:
+    def is_set_by_program(self, field: AnyField) -> bool:
         """Tell whether the program, or mlenv in an ancestor, has set the field's variable."""
-        return is_programs(field.variable, self.inputs, self.inheritance)
+        return is_set_by_program(field.variable, self.inputs, self.inheritance)
 
     # The shape of the job
 
@@ -285,6 +285,6 @@ class Resolution(NamedTuple):
         return next((each for each in self.inputs.launchers if each.name == name), Launcher())
 
 
-def is_programs(variable: str, inputs: Inputs, inheritance: Inheritance) -> bool:
+def is_set_by_program(variable: str, inputs: Inputs, inheritance: Inheritance) -> bool:
     """Tell whether the program has written a standard variable, or mlenv has in an ancestor."""
     return variable in inheritance.valid or inputs.is_changed(variable)

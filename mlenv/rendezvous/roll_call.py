@@ -330,8 +330,8 @@ class RollCall:
         if not is_bound or self._resolution.on_one_node():
             return ""
         return (
-            f" At {self._endpoint.host} the master listens on loopback only, where ranks that use "
-            "its host name cannot reach it: give every rank that name in MASTER_ADDR."
+            f" At {self._endpoint.host} the master listens on loopback only. If some ranks are on "
+            "other machines, or use its host name, give every rank that name in MASTER_ADDR."
         )
 
 
