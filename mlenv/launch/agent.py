@@ -189,7 +189,7 @@ class _Agent:
             self._console.status = 1
         first = main_cause(self._described(failure, job) for failure in outcome.failures)
         cause = self._in_view_of_signals(first) if first else None
-        if cause and self._has_died_of_warning(cause) and self._attempt.number == 1:
+        if cause and self._has_died_of_warning_signal(cause) and self._attempt.number == 1:
             self._signals.ending.append(-cause.status)  # the script has no handler
         self._report = NodeReport(
             cause, bool(outcome.unfinished), outcome.ran_to_end, outcome.stop_reason
@@ -206,7 +206,7 @@ class _Agent:
                 call_off=functools.partial(folder.mark, CANNOT_MEET),
                 end=running.end_the_ranks,
             )
-            with self._signals.passed_to(running.pass_on), self._nodes.watch(controls):
+            with self._signals.passed_to(running.pass_on), self._nodes.follow_others(controls):
                 return running.wait(stdout, stderr)
 
     def _conclude(self) -> _Stage:
@@ -296,10 +296,10 @@ class _Agent:
         if self._signals.ending and not failure.is_crash:
             return dataclasses.replace(failure, reason=Reason.CONSEQUENCE)
         # A scheduler warns every process, and may catch ranks that we have only just started again.
-        if self._has_died_of_warning(failure) and self._attempt.number > 1:
+        if self._has_died_of_warning_signal(failure) and self._attempt.number > 1:
             text = f"{failure.text} before it had a handler"
             return dataclasses.replace(failure, reason=Reason.EARLY_WARNING, text=text)
         return failure
 
-    def _has_died_of_warning(self, failure: Failure) -> bool:
+    def _has_died_of_warning_signal(self, failure: Failure) -> bool:
         return failure.killed_by in self._signals.fresh_warnings

@@ -137,7 +137,7 @@ class Nodes(Protocol):
             MlenvError: the nodes cannot meet.
         """
 
-    def watch(self, ranks: RankControls) -> AbstractContextManager[None]:
+    def follow_others(self, ranks: RankControls) -> AbstractContextManager[None]:
         """While the ranks run: tell the others of a failure, and end the ranks after theirs."""
 
     def conclude(self, report: NodeReport) -> Verdict:

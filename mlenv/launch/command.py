@@ -30,6 +30,8 @@ _WORK: dict[Kind, Work] = {
 
 @dataclass(frozen=True)
 class Command:
+    """The words after the flags, and how to take them."""
+
     kind: Kind
     words: list[str]  # the first names what to run
 

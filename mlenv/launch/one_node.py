@@ -26,7 +26,7 @@ class OneNode:
     def meet(self) -> Attempt:
         return Attempt(self._layout, self._counts, [socket.gethostname()], self._began)
 
-    def watch(self, ranks: RankControls) -> contextlib.nullcontext[None]:
+    def follow_others(self, ranks: RankControls) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
     def conclude(self, report: NodeReport) -> Verdict:

@@ -33,7 +33,7 @@ class AttemptState:
 
     # A node's coming or leaving, if nothing had gone wrong before. It ends ranks, whose peers then
     # fail in many ways. None of those failures is the cause.
-    change: Failure | None = None
+    membership_change: Failure | None = None
     leavers: dict[str, Failure] = field(default_factory=dict)  # signalled while their ranks ran
     has_leaver_gone: bool = False
     failing: set[str] = field(default_factory=set)
@@ -50,7 +50,7 @@ class AttemptState:
 
     @property
     def is_disturbed(self) -> bool:
-        return bool(self.change or self.leavers or self.failing or self.missing)
+        return bool(self.membership_change or self.leavers or self.failing or self.missing)
 
     @property
     def has_ended(self) -> bool:
@@ -91,12 +91,13 @@ class AttemptState:
             causes = (report.cause for report in self.reports.values() if report.cause)
             has_crash = any(cause.reason is not Reason.CONSEQUENCE for cause in causes)
             return has_crash or bool(self.missing or self.failing - self.leavers.keys())
-        has_newcomer = self.change is not None and self.change.reason is Reason.NODE_CAME
+        change = self.membership_change
+        has_newcomer = change is not None and change.reason is Reason.NODE_CAME
         return bool(self.missing or self.failing or self.has_leaver_gone or has_newcomer)
 
     def note_signal(self, node: str, cause: Failure) -> None:
         if not self.is_disturbed:
-            self.change = cause
+            self.membership_change = cause
         self.leavers[node] = cause
 
     def note_report(self, node: str, report: NodeReport) -> None:
@@ -110,8 +111,8 @@ class AttemptState:
 
     def cause(self) -> Failure | None:
         """Return the best explanation so far of why the attempt does not finish."""
-        if self.change:
-            return self.change
+        if self.membership_change:
+            return self.membership_change
         causes = [report.cause for report in self.reports.values() if report.cause]
         return main_cause([*causes, *self.missing.values(), *self.leavers.values()])
 

@@ -101,7 +101,7 @@ class JobState:
             self.phase = JobPhase.MEETING
         elif self.phase is JobPhase.RUNNING and not (attempt.is_disturbed or attempt.reports):
             text = f"another node has come ({node.profile.host})"
-            attempt.change = node_failure(Reason.NODE_CAME, text)
+            attempt.membership_change = node_failure(Reason.NODE_CAME, text)
 
     def _refuse(self, node_ids: list[str], why: str) -> None:
         for node_id in self.nodes.keys() & node_ids:
@@ -115,11 +115,11 @@ class JobState:
         for node_id in node_ids:
             self.nodes[node_id].is_admitted = True
         max_restarts = max(profile.max_restarts for profile in members.values())
-        number = self.attempt.id + 1 if self.attempt else 0
+        attempt_id = self.attempt.id + 1 if self.attempt else 0
         counts = self._counts._replace(max_restarts=max_restarts)
         others = (node.profile for node in self.candidates() if node.profile.id not in members)
         left_out = [profile.host for profile in others if self.bad_nodes.is_avoided(profile)]
-        self.attempt = AttemptState(number, members, counts, left_out)
+        self.attempt = AttemptState(attempt_id, members, counts, left_out)
         self.phase = JobPhase.CONFIRMING
 
     def _confirm(self, event: events.Confirmed) -> None:

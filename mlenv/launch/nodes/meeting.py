@@ -48,7 +48,7 @@ class Meeting:
         return None
 
     def _later_twin(self, candidates: list[KnownNode], me: KnownNode) -> KnownNode | None:
-        """Return a node that came with this one's number. It would have replaced a dead one."""
+        """Return a later node with this one's number. This one is alive, so that is a duplicate."""
         if self._placement.is_c10d:
             return None
         later = candidates[candidates.index(me) + 1 :]

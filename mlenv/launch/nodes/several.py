@@ -42,7 +42,7 @@ from mlenv.launch.processes.layout import new_run_id
 from mlenv.launch.processes.output import launcher_line
 
 _TICK = 0.02
-_WATCH_INTERVAL = 0.1
+_FOLLOW_INTERVAL = 0.1
 _TIME_IN_SILENCE = 30.0
 _TIME_FOR_LAST_WORDS = 5.0
 
@@ -185,7 +185,7 @@ class SeveralNodes:
                     return attempt
                 others = state.attempt_without(self._id)
                 if others is None:
-                    self._check_hope(state, now - waiting_since)
+                    self._raise_if_cannot_join(state, now - waiting_since)
                 elif others.verdict:
                     raise JobOver(others.verdict)
                 else:
@@ -215,7 +215,7 @@ class SeveralNodes:
         is_live = state.phase in (JobPhase.CONFIRMING, JobPhase.RUNNING)
         return is_live and state.attempt is not None and state.attempt.is_running(self._id)
 
-    def _check_hope(self, state: JobState, waited: float) -> None:
+    def _raise_if_cannot_join(self, state: JobState, waited: float) -> None:
         """Raise if this node is refused, the job is closed, or the time is up."""
         place = self._placement
         if not self._participant.is_connected:
@@ -250,12 +250,12 @@ class SeveralNodes:
     # Running
 
     @contextlib.contextmanager
-    def watch(self, ranks: RankControls) -> Iterator[None]:
+    def follow_others(self, ranks: RankControls) -> Iterator[None]:
         attempt = self._attempt
         is_over = threading.Event()
 
         def run() -> None:
-            while not is_over.wait(_WATCH_INTERVAL):
+            while not is_over.wait(_FOLLOW_INTERVAL):
                 if ranks.is_failing():
                     # If a signal to every process has killed the rank, that must be told first.
                     if not is_over.wait(system.SAME_SIGNAL_SECONDS):
@@ -270,7 +270,7 @@ class SeveralNodes:
                 if has_lost_ranks:
                     ranks.call_off()
 
-        thread = start_thread("watch", run, "this node's ranks outlast a failure on another")
+        thread = start_thread("follower", run, "this node's ranks outlast a failure on another")
         try:
             yield
         finally:
@@ -328,7 +328,9 @@ class SeveralNodes:
                 causes.append(attempt.loss_of([server]))
         if report.was_cut_short and not causes:
             causes.append(node_failure(Reason.CONSEQUENCE, "the ranks were ended for another node"))
-        return attempt.completed(judge(attempt.change or main_cause(causes), attempt.counts, why))
+        return attempt.completed(
+            judge(attempt.membership_change or main_cause(causes), attempt.counts, why)
+        )
 
     # The record
 

@@ -18,6 +18,7 @@ from mlenv.core.fields import (
     parse_host,
     parse_port,
 )
+from mlenv.core.log import debug
 from mlenv.detection.base import Source
 from mlenv.errors import ConfigError, warn
 from mlenv.launch.flags import Flags, Given
@@ -106,6 +107,7 @@ def find_store(numbering: Numbering, address: Address, timeout: float) -> StoreP
     if address.file:
         node_count = numbering.nodes.max if numbering.nodes else 0
         return StorePlace(node_count, file=address.file)
+    debug("the next assignments only serve to find the nodes' endpoint, and are undone")
     with _nodes_as_ranks(numbering, address), _with_defaults(numbering):
         values, endpoint = find_endpoint(*current_values(), timeout)
     node_count = values[WORLD_SIZE].get()

@@ -64,6 +64,8 @@ class PastAttempt:
 
 
 class History:
+    """The attempts so far, oldest first."""
+
     def __init__(self) -> None:
         self.attempts: list[PastAttempt] = []
         self._ended = 0.0
