@@ -16,7 +16,7 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 
 # The parts of a path, beside names.
@@ -54,16 +54,18 @@ def _paths_in(key: _ByIdentity, is_of_interest: Callable[[str], bool]) -> dict[i
     steps = list(dis.get_instructions(key.code))
     for index, (step, following) in enumerate(itertools.pairwise(steps)):
         if step.opname.startswith(("CALL", "PRECALL")):
-            backwards = tuple(_callee(steps[:index], step))
+            # No slice: torch.compile writes functions so long that the copies would take minutes.
+            earlier = (steps[position] for position in reversed(range(index)))
+            backwards = tuple(_callee(earlier, step))
             # A call is followed by its caches, and a frame may stand at any of those.
             paths |= dict.fromkeys(range(step.offset, following.offset), backwards[::-1])
     return paths
 
 
-def _callee(earlier: Sequence[dis.Instruction], call: dis.Instruction) -> Iterator[str]:
-    """Yield the parts of the path that `call` calls, last first."""
+def _callee(earlier: Iterable[dis.Instruction], call: dis.Instruction) -> Iterator[str]:
+    """Yield the parts of the path that `call` calls, last first as `earlier` is."""
     values_to_skip = _argument_count(call)
-    for step in reversed(earlier):
+    for step in earlier:
         if values_to_skip:
             values_to_skip -= _values_left_by(step)
             if values_to_skip < 0:  # one instruction has loaded two variables, and ours is first
