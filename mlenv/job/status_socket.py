@@ -24,6 +24,7 @@ from mlenv.job.parts import Part
 from mlenv.job.status import State, Status
 
 _PREFIX = "mlenv-status"
+# Both count from the last news, since a large job's answers take seconds to pass through one rank.
 _TIME_FOR_MASTER = 0.7  # after which its backup is asked too
 _TIME_TO_ANSWER = 3.0
 
@@ -188,6 +189,10 @@ class _Questioning:
             self._gateway = link
             link.send(Survey())
 
+    def amount_known(self) -> int:
+        """Return a number that grows when a rank is first heard of, and when it answers."""
+        return len(self.world.statuses) - len(self.unanswered)
+
     def ask_backup(self) -> None:
         """Ask once, in case that the master is the rank that does not answer."""
         if self._needs_survey and self._gateway and self.unanswered:
@@ -207,8 +212,11 @@ def ask(addresses: Sequence[Address], *, whole: bool = True) -> dict[str, World]
                 selector.register(connection, selectors.EVENT_READ, data)
         deadline = Deadline(_TIME_TO_ANSWER)
         while deadline.left() > 0 and any(each.unanswered for each in questionings.values()):
+            known = sum(each.amount_known() for each in questionings.values())
             _read_answers(selector)
-            if deadline.elapsed() > _TIME_FOR_MASTER:
+            if sum(each.amount_known() for each in questionings.values()) > known:
+                deadline = Deadline(_TIME_TO_ANSWER)
+            elif deadline.elapsed() > _TIME_FOR_MASTER:
                 for questioning in questionings.values():
                     questioning.ask_backup()
     return {name: questioning.world for name, questioning in questionings.items()}
