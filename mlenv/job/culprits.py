@@ -18,6 +18,14 @@ class Culprits(NamedTuple):
     waiting: list[Status]  # for those
     usual: Wait  # the one that most ranks are in
 
+    @property
+    def is_fault_outside(self) -> bool:
+        """Tell whether the waits all lead into groups that reach beyond the job's, as torchft's."""
+        awaited = self.at_fault or self.waiting
+        return bool(awaited) and all(
+            is_held_up(status) and wait_of(status).is_in_unlisted_group for status in awaited
+        )
+
 
 def alike(statuses: Iterable[Status], key: Callable[[Status], Hashable]) -> list[list[Status]]:
     """Return the statuses in groups that have the same key, each in the order of the ranks."""

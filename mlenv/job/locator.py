@@ -75,6 +75,10 @@ class Locator:
     def idle(self) -> float | None:
         return self._progress.idle(self._clock.now)
 
+    def confirm_idleness(self) -> None:
+        if (self.idle() or 0.0) >= _STILL_ENOUGH:
+            self._progress.ask_recorder(self._clock.now)
+
     def bare_status(self) -> Status:
         """Return what can be said without looking at the thread."""
         return Status(
@@ -88,6 +92,7 @@ class Locator:
 
     def status(self, confirm_after: float) -> Status:
         """Return where the thread is. A wait of `confirm_after` seconds is worth a closer look."""
+        self.confirm_idleness()
         stack = self._sampler.stack()
         status = self.status_at(stack)
         wait = self._long_wait() or self._wait_in_torch(stack, confirm_after)
@@ -177,19 +182,21 @@ class Locator:
             for each in torch_private.recorded_collectives(self._recorded_since)
             if each.thread not in other_threads and wait.group in ("", each.group)
         ]
+        groups = {str(group.group_name): group for group in torch_private.all_groups()}
         pending = [each for each in ours if not each.is_finished]
+        pending.sort(key=lambda each: each.group not in groups)  # torchft leaves aborted ones
         if pending:
             found = pending[0]
         elif ours and or_last:
             found = ours[-1]
         else:
             return wait
-        groups = {str(group.group_name): group for group in torch_private.all_groups()}
         return replace(
             _in_group(wait, groups.get(found.group)),
             operation=found.name,
             collective=_id_of(found),
             shape=found.shape,
+            is_in_unlisted_group=found.group not in groups,
             seconds=time.time() - found.began,
         )
 

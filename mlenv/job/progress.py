@@ -5,6 +5,8 @@ Having run Python is no progress, since a DataLoader that waits for ever wakes e
 
 from __future__ import annotations
 
+import time
+
 from mlenv.job.stop_requests import requests
 from mlenv.runtime import torch_private
 
@@ -15,6 +17,7 @@ class Progress:
     def __init__(self) -> None:
         self._counts: object = None
         self._changed_at: float | None = None
+        self._changed_at_unix_time = 0.0
 
     def sample(self, now: float, transfers_seen: int) -> None:
         """Look again. Torch does not count a pipeline's sends and receives, so the sampler does."""
@@ -24,7 +27,19 @@ class Progress:
             self._changed_at = None
         elif counts != self._counts:
             self._changed_at = now
+            self._changed_at_unix_time = time.time()
         self._counts = counts
+
+    def ask_recorder(self, now: float) -> None:
+        """Add what the counts miss: NCCL's sends, and groups that torch does not list (torchft's).
+
+        That is too slow for each sample.
+        """
+        began = torch_private.last_recorded_start()
+        if self._changed_at is not None and began > self._changed_at_unix_time:
+            # Counted from the last progress, since the time up to now may include a suspension.
+            self._changed_at = min(now, self._changed_at + began - self._changed_at_unix_time)
+            self._changed_at_unix_time = began
 
     def idle(self, now: float) -> float | None:
         """Return the seconds since the last progress, or None if some backend keeps no count."""

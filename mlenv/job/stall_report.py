@@ -76,10 +76,12 @@ def _on_wait(alarm: Alarm, sender: Status, answers: Answers) -> Report:
     lines += _about_waiting(found, failed_rank=sender.rank if has_failed else None)
     lines += _about_stopping(answer.status for answer in answers.values())
     wait = wait_of(sender)
-    if alarm.trouble is Trouble.STALL_LIMIT:
+    if found.is_fault_outside and not has_failed:
+        lines.append("The stall limit does not apply to that.")
+    elif alarm.trouble is Trouble.STALL_LIMIT:
         lines.append("That is past the stall limit, so the ranks exit.")
         return _as_report(lines, _exit_for(lines[0], found.at_fault, wait.seconds))
-    if not wait.is_certain and not has_failed:
+    elif not wait.is_certain and not has_failed:
         is_gpus = wait.operation == GPU_WAIT
         doubt = "The GPU may only be busy" if is_gpus else "That may be no wait for a rank"
         lines.append(f"{doubt}, so the stall limit does not apply.")
@@ -94,6 +96,9 @@ def _blame(found: Culprits, answers: Answers) -> list[str]:
         """The absent and the few are the likeliest. Of the unreached, nothing is known."""
         return ranks[0].state is State.UNREACHED, ranks[0].is_live, len(ranks)
 
+    if found.is_fault_outside:
+        who = ranks_of(found.at_fault or found.waiting)
+        return [f"the wait of {who} may be for another job, as between torchft's replicas."]
     groups = sorted(alike(found.at_fault, finding), key=likeliest_first)
     if not groups:
         return ["the ranks wait for each other. Look at the calls' order, and the network."]
@@ -193,7 +198,8 @@ def _on_idleness(answers: Answers) -> Report:
     if longest.wait and longest.wait.is_certain and longest.waited >= idle / 2:
         found = culprits.find(longest, answers, has_failed=False)
         lines = [*_blame(found, answers), *_about_waiting(found, None)]
-        order = _exit_for(f"{headline} {lines[0]}", found.at_fault, idle)
+        at_fault = [] if found.is_fault_outside else found.at_fault
+        order = _exit_for(f"{headline} {lines[0]}", at_fault, idle)
         return _as_report([headline, *lines, ending], order)
     return _as_report([headline, *places, ending], _exit_for(f"{headline} {places[0]}", [], idle))
 

@@ -41,6 +41,7 @@ class Wait(Message):
     group_label: str = ""  # the user's; empty for the default group
     collective: CollectiveId | None = None  # if the flight recorder has it
     shape: str = ""
+    is_in_unlisted_group: bool = False  # whose other members may be in another job
 
 
 @dataclass(frozen=True)

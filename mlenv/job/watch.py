@@ -131,12 +131,18 @@ class Watch:
             self._raise_alarm(Alarm(trouble, wait.seconds, wait.collective))
 
     def _check_for_progress(self) -> None:
-        own_idle = self._locator.idle()
-        if own_idle is None or self._open is not None:
+        if self._open is not None or not self._is_past_progress_limit():
             return
-        jobs_idle = min(own_idle, self._clock.now - self._others_progress_at)
-        if jobs_idle >= self.limits.progress_limit:
+        self._locator.confirm_idleness()
+        if self._is_past_progress_limit():
             self._raise_alarm(Alarm(Trouble.PROGRESS_LIMIT, self.limits.progress_limit))
+
+    def _is_past_progress_limit(self) -> bool:
+        own_idle = self._locator.idle()
+        if own_idle is None:
+            return False
+        jobs_idle = min(own_idle, self._clock.now - self._others_progress_at)
+        return jobs_idle >= self.limits.progress_limit
 
     def report_failure(self, error: BaseException) -> None:
         """Have the rank at fault named, before this one's end breaks the links."""

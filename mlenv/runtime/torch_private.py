@@ -102,6 +102,15 @@ def recorded_collectives(since: float) -> list[Collective]:
     return sorted(recent, key=lambda each: (each.began, each.number))
 
 
+def last_recorded_start() -> float:
+    """Return the Unix time of the recorders' newest entry, of any kind or group; else 0."""
+    try:
+        entries = [each for _, dump in _dumps() for each in json.loads(dump).get("entries", [])]
+        return max((each["time_created_ns"] / 1e9 for each in entries), default=0.0)
+    except Exception:
+        return 0.0
+
+
 def _dumps() -> Iterator[tuple[str, bytes]]:
     """Yield each recorder's backend and content."""
     library: Any = torch._C._distributed_c10d
