@@ -232,11 +232,13 @@ def test_the_launchers_limit_holds_again_after_an_init_block(run):
 
 # On a GPU, where one rank is all that is certain to fit
 
+UNINSTALLED_RUN = f"{PYTHON} -m mlenv run"  # `./dev gpu` has no `mlenv` command
+
 
 @pytest.mark.gpu
 def test_nccls_collectives_count_as_progress(run):
     job = run(
-        "train", size=1, launcher="mlenv run", DEVICE="cuda", LONG=25, MLENV_PROGRESS_LIMIT=15
+        "train", size=1, launcher=UNINSTALLED_RUN, DEVICE="cuda", LONG=25, MLENV_PROGRESS_LIMIT=15
     )
     assert "mlenv:" not in job.succeeds()
 
@@ -244,7 +246,7 @@ def test_nccls_collectives_count_as_progress(run):
 @pytest.mark.gpu
 def test_a_plain_script_on_nccl_ends_at_the_progress_limit(run):
     variables = {"DEVICE": "cuda", "MLENV_PROGRESS_LIMIT": 15}
-    job = run("one_hangs", size=1, flags="--max-restarts 1", launcher="mlenv run", **variables)
+    job = run("one_hangs", size=1, flags="--max-restarts 1", launcher=UNINSTALLED_RUN, **variables)
     assert re.search(rf"no rank has made progress.*\n.* is at {ASLEEP}", job.succeeds())
 
 
@@ -252,4 +254,4 @@ def test_a_plain_script_on_nccl_ends_at_the_progress_limit(run):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_plain_script_on_nccl_ends_at_the_stall_limit(run):
     variables = {"DEVICE": "cuda", "MLENV_STALL_LIMIT": 15, "TORCH_FR_BUFFER_SIZE": 2000}
-    assert_blames(1, run("one_hangs", launcher="mlenv run", **variables).fails())
+    assert_blames(1, run("one_hangs", launcher=UNINSTALLED_RUN, **variables).fails())
