@@ -123,6 +123,45 @@ def restarting(runs: int = 3) -> None:
     row("`mlenv run -n 8` / `torchrun`, from a crash to the next step", *times, "s", 1 / 10)
 
 
+def watching(runs: int = 9) -> None:
+    def start_to_step(watch: int) -> float:
+        command = ("env", f"MLENV_WATCH={watch}", *MLENV_RUN, HERE / "train_step.py", "--clock")
+        start = time.time()
+        return float(output_of(*command)) - start
+
+    times = medians(lambda: start_to_step(1), lambda: start_to_step(0), runs)
+    row("a plain script on 8 ranks / with `MLENV_WATCH=0`, to the first step", *times, "s", 1.05)
+    times = json.loads(output_of(PYTHON, HERE / "step_time.py"))
+    row("the same on 2 ranks, a step of DDP", *times, "ms", 1.01)
+    times = json.loads(output_of(PYTHON, HERE / "long_function.py"))
+    row("the watch's first look into a function of 10,000 lines / of 1,000", *times, "s", 15)
+
+
+def hanging(runs: int = 3, limit: int = 5) -> None:
+    def hang_to_step(ranks: str, variable: str) -> float:
+        command = ("env", f"{variable}={limit}", *MLENV_RUN, "--max-restarts=1")
+        hang, step = map(float, output_of(*command, HERE / "hanging.py", ranks).split())
+        return step - hang
+
+    for ranks, variable in (("one", "MLENV_STALL_LIMIT"), ("all", "MLENV_PROGRESS_LIMIT")):
+        seconds = statistics.median(hang_to_step(ranks, variable) for _ in range(runs))
+        what = f"from a hang of {ranks} of 8 ranks to the next step / `{variable}`"
+        row(what, seconds, limit, "s", 1, slack=3)
+
+
+def connections(runs: int = 3) -> None:
+    def costs(size: int) -> dict[str, list[float]]:
+        return json.loads(output_of(PYTHON, HERE / "connections.py", size))
+
+    turns = [(costs(2000), costs(200)) for _ in range(runs)]
+    for part in turns[0][0]:
+        times = [
+            statistics.median(1000 * found[part][0] for found in column)
+            for column in zip(*turns, strict=True)
+        ]
+        row(f"{part}, 2,000 connections to one coordinator / 200", *times, "ms", 12)
+
+
 def running() -> None:
     job = HERE / "all_reduce.py"
     times = medians(lambda: seconds_of(*MLENV_RUN, job), lambda: seconds_of(*TORCHRUN, job), 5)
@@ -166,6 +205,9 @@ def main() -> None:
         for benchmark in (
             training,
             restarting,
+            watching,
+            hanging,
+            connections,
             importing,
             getters,
             init,

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from mlenv import env
+from mlenv.job.hidden_thread import running_threads
 
 METRICS = {f"metric {number}": number / 7 for number in range(20)}
 ONE, STEPS = torch.ones(1), itertools.count()
@@ -24,8 +25,10 @@ def best(call: Callable[[], object], times: int) -> float:
 
 
 def seconds_of_our_threads() -> float:
-    threads = [each for each in threading.enumerate() if each.name.startswith("mlenv-")]
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threads)
+    assert running_threads, "the watch's threads are not found"
+    listed = {each.ident for each in threading.enumerate() if each.name.startswith("mlenv-")}
+    clocks = map(time.pthread_getcpuclockid, listed | running_threads)
+    return sum(map(time.clock_gettime, clocks))
 
 
 def share_of_a_core(work: Callable[[], object]) -> float:
