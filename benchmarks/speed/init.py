@@ -12,6 +12,7 @@ from mlenv import env
 
 rank, size = env.get_rank(), env.get_world_size()
 referee = dist.TCPStore("127.0.0.1", env.get_master_port(), size, rank == 0, timedelta(seconds=60))
+os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"  # each round has a port of its own
 
 
 def from_everyone(name: str, text: object) -> list[str]:
