@@ -20,6 +20,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
@@ -66,20 +67,12 @@ def wait_for_marks(job, directory, name):
     return time.monotonic()
 
 
-def descendants(pid):
-    """Yield a handle for each process below ours, which no later owner of its pid can answer to."""
-    with contextlib.suppress(OSError):
-        yield os.pidfd_open(pid)
-        for children in Path(f"/proc/{pid}/task").glob("*/children"):
-            for child in children.read_text().split():
-                yield from descendants(int(child))
-
-
 def signal_every_process(job, number):
-    for handle in list(descendants(job.pid)):
-        with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(handle, number)
-        os.close(handle)
+    """psutil checks a process's start time, so a stranger that gets a freed id is never hit."""
+    leader = psutil.Process(job.pid)
+    for process in (leader, *leader.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def weights(example, directory):

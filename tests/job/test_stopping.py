@@ -3,6 +3,7 @@ import random
 import re
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -235,9 +236,10 @@ def test_a_crash_does_not_lead_to_a_requeue(processes):
 )
 def test_a_request_in_a_loaders_worker_reaches_its_rank(processes, method, size, roll_call):
     """The warm rank has read TMPDIR before it is set here, and a fresh worker reads it after."""
-    variables = {"MLENV_ROLL_CALL": roll_call, "TMPDIR": Path("temporary").absolute()}
-    variables["TMPDIR"].mkdir()
-    (stop,) = set(stops(processes.ranks(STOPPING, size, "asking_in_worker", method, **variables)))
+    with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for a fork server's socket
+        variables = {"MLENV_ROLL_CALL": roll_call, "TMPDIR": folder}
+        ranks = processes.ranks(STOPPING, size, "asking_in_worker", method, **variables)
+        (stop,) = set(stops(ranks))
     assert re.fullmatch(rf"\d+ bad shard on rank {size - 1}", stop)
 
 

@@ -1,9 +1,7 @@
 """What the tests of `mlenv run` share."""
 
 import contextlib
-import os
 import re
-import signal
 from pathlib import Path
 
 from support import eventually
@@ -35,15 +33,13 @@ def family(pid):
 def signal_members(job, pids, number):
     """Signal those of `pids` that are `job`, which the test has started, or below it.
 
-    A handle is taken before that check, so a stranger that gets a freed id is never hit.
+    psutil checks a process's start time, so a stranger that gets a freed id is never hit.
     """
-    handles = {}
+    import psutil  # which `./dev gpu` does without
+
+    leader = psutil.Process(job.pid)
+    members = {each.pid: each for each in (leader, *leader.children(recursive=True))}
     for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            handles[pid] = os.pidfd_open(pid)
-    members = family(job.pid)
-    for pid, handle in handles.items():
         if pid in members:
-            with contextlib.suppress(ProcessLookupError):  # an earlier one's death has ended it
-                signal.pidfd_send_signal(handle, number)
-        os.close(handle)
+            with contextlib.suppress(psutil.NoSuchProcess):  # an earlier one's death has ended it
+                members[pid].send_signal(number)

@@ -241,7 +241,8 @@ CRASHES_TWICE = """
         sys.exit(attempt < 2)
     signal.signal(signal.SIGUSR1, on_warning)
     print("ready")
-    time.sleep(600)
+    for _ in range(6000):  # one long sleep would miss a signal that comes just as it begins
+        time.sleep(0.1)
 """
 SLOW_TO_START = """
     import os, signal, sys, time
@@ -251,7 +252,8 @@ SLOW_TO_START = """
     print("WORKING")
     time.sleep(600 if attempt == 1 else 0)
     signal.signal(signal.SIGUSR1, lambda *_: sys.exit(print("saved")))
-    time.sleep(600)
+    for _ in range(6000):
+        time.sleep(0.1)
 """
 
 

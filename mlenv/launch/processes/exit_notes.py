@@ -115,7 +115,8 @@ def failure_of(
         stall = _read_stall(job.ranks[index].environ.get(ERROR_FILE, ""), unexplained)
         if stall is not None:
             # A rank that had failed and was stuck in its exit is ended at the limit too.
-            return noted if noted and not noted.is_consequence else stall
+            has_failed_before = noted and noted.status != status and not noted.is_consequence
+            return noted if has_failed_before else stall
     if job.is_function:
         has_returned = status == 0 and folder.has(RESULT, index)
         if noted is None and not has_returned:

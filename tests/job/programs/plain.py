@@ -17,6 +17,7 @@ IS_FIRST_ATTEMPT = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
 DEVICE = torch.device("cuda", RANK) if os.environ.get("DEVICE") == "cuda" else torch.device("cpu")
 BACKEND = "gloo" if DEVICE.type == "cpu" else "nccl"
 LONG = float(os.environ.get("LONG", 1))  # so that the watch has begun, and its limits would pass
+KEPT = []  # before torch 2.10, destroying a group can deadlock while gloo frees its last tensor
 
 
 def read_shard(*_):
@@ -32,6 +33,7 @@ def meet():
 def meet_for(seconds):
     end = time.monotonic() + seconds
     is_time_left = torch.ones(1, device=DEVICE)
+    KEPT.append(is_time_left)
     while is_time_left:
         time.sleep(0.05)
         is_time_left.fill_(time.monotonic() < end)
