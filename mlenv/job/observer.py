@@ -54,7 +54,7 @@ def watch_this_process() -> None:
     )
     limits = limits_from(environ.read)
     running.set_process_limits(limits)
-    if limits.stall_limit < math.inf:
+    if min(limits.stall_limit, limits.progress_limit) < math.inf:
         _turn_recorder_on()
     observer = _Observer(watched)
     observer.start()
@@ -64,8 +64,8 @@ def watch_this_process() -> None:
 
 
 def _turn_recorder_on() -> None:
-    """On a GPU, only the recorder confirms a stall. Torch is for the script to import."""
-    from importlib import metadata  # which is slow to import
+    """Only the recorder confirms a stall on a GPU, or shows the progress of some groups."""
+    from importlib import metadata  # torch itself is for the script to import
 
     with contextlib.suppress(metadata.PackageNotFoundError):
         os.environ.update(flight_recorder.variables_to_set(metadata.version("torch")))
