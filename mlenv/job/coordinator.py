@@ -10,7 +10,7 @@ from mlenv.job import messages
 from mlenv.job.channels import TICK, Downlinks
 from mlenv.job.hidden_thread import HiddenThread
 from mlenv.job.inquiries import Inquiries
-from mlenv.job.lingering import Activities
+from mlenv.job.lingering import LingerAnswers
 from mlenv.job.link import StopSignal
 from mlenv.job.links import Links
 from mlenv.job.long_waits import Releases
@@ -30,7 +30,7 @@ class Coordinator:
         self._inquiries = Inquiries(self._ranks)
         self._decisions = Decisions(self._ranks)
         self._releases = Releases(self._ranks)
-        self._activities = Activities(self._ranks, own_status)
+        self._linger_answers = LingerAnswers(self._ranks, own_status)
         self._reporting = Part("stall report", "this rank no longer reports for the others")
         self._releasing = Part(
             "release from long waits",
@@ -66,7 +66,7 @@ class Coordinator:
                 self._decisions.tick()
                 self._reporting.run(self._inquiries.tick)
                 self._releasing.run(self._releases.tick)
-                self._answering.run(self._activities.tick)
+                self._answering.run(self._linger_answers.tick)
         self._say_goodbye(ranks.gone[ranks.rank])
 
     def _give_up(self) -> None:
@@ -94,7 +94,7 @@ class Coordinator:
             case Goodbye():
                 self._ranks.note_gone(replace(message.status, rank=rank))
             case messages.Lingering():
-                self._answering.run(self._activities.hear, rank)
+                self._answering.run(self._linger_answers.hear, rank)
             case messages.Survey():
                 self._begin_survey(asker=rank)
             case SurveyAnswer():

@@ -50,7 +50,8 @@ def find(sender: Status, answers: Mapping[int, Answer], *, has_failed: bool) -> 
     at_fault = [each for each in not_waiting if not _has_passed(answers[each.rank], sender)]
     waits = alike(filter(is_held_up, concerned), _same_wait)
     waits.sort(key=lambda ranks: (-len(ranks), ranks[0].rank))
-    if not at_fault and len(waits) > 1:  # they wait for each other, so it is the fewest
+    if not at_fault and len(waits) > 1:
+        # They wait for each other. Blame the fewest, and on a tie spare those in `master_first()`.
         waits.sort(key=lambda ranks: (-len(ranks), wait_of(ranks[0]).operation != "master_first()"))
         at_fault = waits.pop()
     if not at_fault:

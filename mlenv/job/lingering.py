@@ -25,7 +25,7 @@ class Lingerer:
     def __init__(self, uplink: Uplink) -> None:
         others = [rank for rank in uplink.coordinators if rank != uplink.member.rank]
         self._links = {rank: uplink.links[rank] for rank in others}
-        # One that is silent may only hold the GIL.
+        # A silent coordinator is taken to work, since its script may be holding the GIL.
         self._is_working = dict.fromkeys(others, True)
 
     def may_others_work(self) -> bool:
@@ -49,7 +49,7 @@ class Lingerer:
                 self._is_working[rank] = False
 
 
-class Activities:
+class LingerAnswers:
     """The coordinator's side."""
 
     def __init__(self, ranks: Downlinks, own_status: Callable[[], Status]) -> None:

@@ -35,9 +35,10 @@ class Peer(NamedTuple):
 
 
 class Listener:
-    """Accepts one connection from each of `size` ranks, in a thread, for as long as `is_wanted()`.
+    """Accepts one connection from each of `size` ranks, in a thread, until `close()`.
 
-    It listens at the IP address `host`, or on every interface if that is empty.
+    It refuses a rank while `is_wanted()` is false. It listens at the IP address `host`, or on
+    every interface if that is empty.
     """
 
     def __init__(self, host: str, size: int, is_wanted: Callable[[], bool]) -> None:

@@ -19,7 +19,7 @@ from mlenv.job.channels import AwaitedAnswers, Downlinks, Uplink
 from mlenv.job.messages import Pause, Reached, Resume, StopAfter, StopRequest
 from mlenv.job.stop_requests import START, Position, requests
 
-_TIME_TO_COUNT = 2.0
+_TIME_TO_COLLECT_STEPS = 2.0
 _LONGEST_PAUSE = 1800.0  # as torch's for a collective
 _BEFORE_ALL: Position = (0, -math.inf)
 
@@ -86,7 +86,7 @@ class Agreement:
         coordinator = next(iter(self._uplink.coordinators), None)
         if coordinator != self._told:
             self._told = coordinator
-            self._expects_pause_until = monotonic() + _TIME_TO_COUNT
+            self._expects_pause_until = monotonic() + _TIME_TO_COLLECT_STEPS
             self._uplink.send(StopRequest(requests.requested))
 
     def hear(self, coordinator: int, message: Pause | Resume | StopAfter) -> None:
@@ -154,5 +154,5 @@ class Decisions:
         self._pauses += 1
         self._awaited = AwaitedAnswers(self._ranks)
         self._highest = START
-        self._resumes_at = self._ranks.clock.now + _TIME_TO_COUNT * self._pauses
+        self._resumes_at = self._ranks.clock.now + _TIME_TO_COLLECT_STEPS * self._pauses
         self._ranks.broadcast(Pause(self._pauses))

@@ -107,7 +107,8 @@ class Watch:
             due *= 2
         if self._looked_at < self.limits.stall_limit:
             return min(due, self.limits.stall_limit)
-        return min(due, 2 * self._looked_at)  # it was in doubt, or the verdict was lost
+        # Past the limit with no exit: the wait was not certain, or no answer came.
+        return min(due, 2 * self._looked_at)
 
     def _first_look(self) -> float:
         """A backend such as NCCL ends the process at its timeout, so the report must come first."""

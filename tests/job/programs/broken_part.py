@@ -32,7 +32,7 @@ PARTS = {
     "inquiries": (inquiries.Inquiries, "hear"),
     "waiter": (long_waits.Waiter, "tick"),
     "releases": (long_waits.Releases, "tick"),
-    "activities": (lingering.Activities, "tick"),
+    "activities": (lingering.LingerAnswers, "tick"),
     "socket": (status_socket, "accept"),
     "poll": (stop_requests.Requests, "poll"),
 }
