@@ -153,3 +153,14 @@ def test_an_installed_copy_runs_the_example(processes, origin):
         return
     command = (PYTHON, "-S", target / "bin" / "mlenv", "run", "-n", 2, shutil.copy(TRAIN, "."))
     assert_trained(processes.start(*command, variables=variables).succeeds(), 2, "mlenv")
+
+
+@pytest.mark.life
+def test_what_loads_torch_on_first_use_does_not_on_import(processes):
+    """Python 3.15 looks up the annotations of a dataclass, for one."""
+    lazy = re.compile(r"^from mlenv.runtime import .*\b(torch|dist)\b", re.MULTILINE)
+    eager = re.compile(r"^(import|from) torch\b", re.MULTILINE)
+    sources = {name: path.read_text() for name, path in MODULES.items()}
+    names = [name for name, text in sources.items() if lazy.search(text) and not eager.search(text)]
+    source = f"import sys, mlenv.launch.agent, {', '.join(names)}; print('torch' in sys.modules)"
+    assert len(names) > 10 and processes.python(source).succeeds() == "False\n"

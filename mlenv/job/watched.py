@@ -6,12 +6,16 @@ import os
 import threading
 import time
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from mlenv.core.fields import is_digits
 from mlenv.detection.torchrun import STARTED
 from mlenv.job.status import Job
 from mlenv.runtime import torch
 from mlenv.runtime.options import TORCHS_TIMEOUT
+
+if TYPE_CHECKING:
+    from torch import device as Device
 
 _GPU_KINDS = ("cuda", "xpu")
 
@@ -36,7 +40,7 @@ class Watched:
     job_id: str
     local_rank: int
     is_sampled: bool = True
-    device: torch.device | None = None  # None where the program chooses it by itself
+    device: Device | None = None  # None where the program chooses it by itself
     timeout: float = TORCHS_TIMEOUT  # of collectives
     started: float = field(default_factory=_jobs_start)
     attempt: int | None = field(default_factory=_attempt)
@@ -44,7 +48,7 @@ class Watched:
     def job(self) -> Job:
         return Job(self.job_id, time.time() - self.started, self.attempt)
 
-    def device_in_use(self) -> torch.device:
+    def device_in_use(self) -> Device:
         """Return the rank's device, or one of the same kind. This never starts a GPU's driver."""
         if self.device is not None:
             return self.device

@@ -3,7 +3,8 @@
 Start with `startup.py`, which has `init()`.
 
 What can run before there is a group takes `torch` and `dist` from here, where they load on first
-use. So a bad setting is reported, and `stop_on()` takes effect, before that wait.
+use. So a bad setting is reported, and `stop_on()` takes effect, before that wait. From Python
+3.15, a dataclass's field with an annotation such as `torch.device` is such a use.
 """
 
 import importlib

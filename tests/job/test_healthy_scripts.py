@@ -11,7 +11,10 @@ from support import WARM_RUN, script
 HEALTHY = Path(__file__).with_name("programs") / "healthy_plain.py"
 LIMITS = {"MLENV_STALL_WARNING": 4, "MLENV_STALL_LIMIT": 4, "MLENV_PROGRESS_LIMIT": 4}
 
-records_gloo = pytest.mark.skipif(torch.__version__ < "2.8", reason="its recorder knows no gloo")
+records_unlisted_groups = pytest.mark.skipif(
+    torch.__version__ < "2.8" or torch.__version__ >= "2.16.dev0",
+    reason="its recorder knows no gloo group that is made directly",
+)
 
 
 @pytest.mark.parametrize(
@@ -20,7 +23,7 @@ records_gloo = pytest.mark.skipif(torch.__version__ < "2.8", reason="its recorde
         "forked_workers suspension leaves_one_by_one",
         "spawned_workers subprocesses saves_afterwards",
         "ring second_group first_leaves_early",
-        pytest.param("unlisted_group keeps_its_group", marks=records_gloo),
+        pytest.param("unlisted_group keeps_its_group", marks=records_unlisted_groups),
     ],
 )
 def test_it_ends_well_and_in_silence(processes, phases):
@@ -46,7 +49,7 @@ REPLICA = """
 """
 
 
-@records_gloo
+@records_unlisted_groups
 @pytest.mark.parametrize(("ranks", "named"), [("01", "ranks 0-1"), ("1", "rank 1")])
 def test_a_wait_for_another_job_is_reported_and_ends_nothing(processes, ranks, named):
     command = (*shlex.split(WARM_RUN), "-n2", script(REPLICA))
