@@ -153,7 +153,10 @@ class Processes:
 
     def end_all(self):
         """Return all that the processes have printed."""
-        return "".join([process.end() for process in self._started])
+        output = "".join([process.end() for process in self._started])
+        for note in Path(WARM_PYTHON).parent.glob("pid-of-*"):  # the system reuses its ids
+            note.unlink()
+        return output
 
 
 def output_of(processes):
