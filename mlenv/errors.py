@@ -120,12 +120,11 @@ def warn(message: str) -> None:
 
 # Recognising torch's errors, which differ only in their words
 
-_BROKEN_CONNECTION = re.compile(
+_BROKEN_CONNECTION = (
     "connection (closed|reset|was likely closed)|broken pipe|remote process exited"
-    "|ncclRemoteError|failed to recv|socket closed",
-    re.IGNORECASE,
+    "|ncclRemoteError|failed to recv|socket closed"
 )
-_TIMEOUT = re.compile("timed out waiting|operation timed out|application timeout", re.IGNORECASE)
+_TIMEOUT = "timed out waiting|operation timed out|application timeout"
 
 
 def is_broken_connection(error: BaseException) -> bool:
@@ -135,7 +134,7 @@ def is_broken_connection(error: BaseException) -> bool:
     if not isinstance(error, RuntimeError):
         return False
     is_torchs = type(error).__module__.startswith(("builtins", "torch"))
-    return is_torchs and _BROKEN_CONNECTION.search(str(error)) is not None
+    return is_torchs and _says(error, _BROKEN_CONNECTION)
 
 
 def is_failed_collective(error: BaseException) -> bool:
@@ -147,4 +146,9 @@ def is_failed_collective(error: BaseException) -> bool:
 def _is_lost_peer_or_timeout(error: BaseException | None) -> bool:
     if not isinstance(error, RuntimeError):
         return False
-    return is_broken_connection(error) or _TIMEOUT.search(str(error)) is not None
+    return is_broken_connection(error) or _says(error, _TIMEOUT)
+
+
+def _says(error: BaseException, pattern: str) -> bool:
+    """Search an error's text. The pattern is compiled only now, to keep `import mlenv` quick."""
+    return re.search(pattern, str(error), re.IGNORECASE) is not None

@@ -103,6 +103,18 @@ def test_the_getters_do_not_load_the_running_job(processes):
     assert not re.search(r"mlenv\.(runtime|rendezvous)", processes.python(source).succeeds())
 
 
+def test_the_getters_load_no_slow_module_of_the_standard_library(processes):
+    source = """
+        import sys
+        at_start = set(sys.modules)
+        import mlenv
+        mlenv.get_rank()
+        print(*sys.modules.keys() - at_start)
+    """
+    loaded = set(processes.python(source).succeeds().split())
+    assert not loaded & {"dataclasses", "inspect", "logging", "socket", "subprocess", "traceback"}
+
+
 def test_no_imports_form_a_circle():
     graph = {module: set(imports(module)) & MODULES.keys() for module in MODULES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)

@@ -1,4 +1,4 @@
-"""What every layer shares: fields, values, parsers, wording, threads, waits and the log.
+"""What every layer shares: fields, values, wording, printing, threads, waits and the log.
 
 Start with `fields.py`, which lists all that the registry knows, and then `values.py`.
 """

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from mlenv.core.threads import say
+from mlenv.core.printing import say
 from mlenv.core.wording import on_one_line
 
 VARIABLE = "MLENV_DEBUG"

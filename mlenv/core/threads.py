@@ -1,32 +1,18 @@
-"""Background threads, and how they print without the help of a main thread that may be stuck.
+"""Background threads, and how their faults are reported.
 
 No thread is a subclass of `Thread`, whose private names could clash.
 """
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 import traceback
 from collections.abc import Callable
-from typing import IO, Generic
+from typing import Generic
 
 from mlenv.core.fields import T
-
-
-def say(text: str) -> None:
-    """Write to the process's stderr, but not through `sys.stderr`: a stuck thread may hold that."""
-    with contextlib.suppress(OSError):
-        os.write(2, f"{text}\n".encode(errors="replace"))
-
-
-def flush(*streams: IO[str] | None) -> None:
-    """Flush those of `streams` that can be. The program may have put anything in `sys.stdout`."""
-    for stream in streams:
-        if stream is not None:
-            with contextlib.suppress(Exception):
-                stream.flush()
+from mlenv.core.printing import say
 
 
 def say_failure(part: str, error: Exception, loss: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mlenv.core.threads import say
+from mlenv.core.printing import say
 from mlenv.job import stall_report
 from mlenv.job.channels import AwaitedAnswers, Downlinks
 from mlenv.job.messages import Alarm, Answer, Inquiry, Recovered, Settled, Trouble, time_to_answer

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from datetime import timedelta
 
-from mlenv.core.threads import flush
+from mlenv.core.printing import flush
 from mlenv.errors import ConfigError, MlenvError, call_site
 from mlenv.job import worker_requests
 from mlenv.job.stop_requests import requests

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from mlenv.core.log import debug
-from mlenv.core.threads import Task, flush, say
+from mlenv.core.printing import flush, say
+from mlenv.core.threads import Task
 from mlenv.errors import STALL_STATUS
 from mlenv.job import frames, stall_report
 from mlenv.job.channels import Uplink

@@ -14,7 +14,8 @@ from datetime import datetime
 
 from mlenv.core.fields import RANK, WORLD_SIZE, is_digits
 from mlenv.core.log import debug
-from mlenv.core.threads import say, start_thread
+from mlenv.core.printing import say
+from mlenv.core.threads import start_thread
 from mlenv.core.values import Environment
 from mlenv.detection.slurm import job_reference
 from mlenv.errors import ConfigError, MlenvError

@@ -35,7 +35,8 @@ import torch.distributed as dist
 
 from mlenv.core.log import debug
 from mlenv.core.native_threads import wait_for_native_threads
-from mlenv.core.threads import say, start_thread
+from mlenv.core.printing import say
+from mlenv.core.threads import start_thread
 from mlenv.core.waiting import Deadline
 from mlenv.runtime import torch_private
 

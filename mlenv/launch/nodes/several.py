@@ -10,7 +10,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from mlenv.core.threads import say, start_thread
+from mlenv.core.printing import say
+from mlenv.core.threads import start_thread
 from mlenv.core.waiting import poll
 from mlenv.errors import ConfigError, MlenvError, RendezvousError, warn
 from mlenv.launch.attempts import (

@@ -21,7 +21,7 @@ import sys
 from collections.abc import Collection
 from typing import NoReturn
 
-from mlenv.core.threads import flush
+from mlenv.core.printing import flush
 from mlenv.launch.processes import python_private, system
 
 # A file is closed from the outside in, so that each layer can write its end to the next.

@@ -23,8 +23,8 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, NoReturn, Protocol
 
+from mlenv.core.printing import flush
 from mlenv.core.process import after_fork
-from mlenv.core.threads import flush
 from mlenv.core.waiting import poll
 from mlenv.launch.processes import python_private, system
 

@@ -19,7 +19,8 @@ from pathlib import Path
 
 from mlenv.core.fields import LOOPBACK, is_loopback
 from mlenv.core.log import debug
-from mlenv.core.threads import say, start_thread
+from mlenv.core.printing import say
+from mlenv.core.threads import start_thread
 from mlenv.errors import RendezvousError, SpawnError
 from mlenv.launch.processes import starting, system, zygote
 from mlenv.launch.processes.layout import Layout

@@ -19,8 +19,8 @@ from typing import NamedTuple, Protocol, cast
 
 from mlenv.core import log
 from mlenv.core.log import debug
+from mlenv.core.printing import say
 from mlenv.core.process import after_fork
-from mlenv.core.threads import say
 from mlenv.core.waiting import Deadline
 from mlenv.errors import ConfigError
 from mlenv.launch.processes import preloading, starting, system
