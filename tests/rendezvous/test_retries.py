@@ -124,7 +124,7 @@ def test_gevents_patch_is_refused_at_once_with_a_way_that_works(processes, port)
         from gevent import monkey
 
         monkey.patch_all()
-        import torch.distributed as dist
+        import time, torch.distributed as dist
         from mlenv import ConfigError, env
 
         try:
@@ -134,6 +134,7 @@ def test_gevents_patch_is_refused_at_once_with_a_way_that_works(processes, port)
             dist.init_process_group("gloo")
             with env.init():
                 print("sum", env.all_reduce(1))
+            time.sleep(0.2)  # or an old gloo can deadlock in freeing that call's tensor
             dist.destroy_process_group()
     """)
     for process in [processes.rank(program, rank, 2, port, python=PYTHON) for rank in (0, 1)]:

@@ -23,10 +23,12 @@ RANK = int(os.environ["RANK"])
 SIZE = int(os.environ["WORLD_SIZE"])
 LONG = float(os.environ["MLENV_STALL_LIMIT"]) + 1.5
 PAUSE = 0.1
+# Kept, since an old gloo can deadlock if its group is destroyed while it frees a tensor.
+TOKEN = torch.zeros(1)
 
 
 def meet():
-    dist.all_reduce(torch.ones(1))
+    dist.all_reduce(TOKEN)
 
 
 def for_long(step):
