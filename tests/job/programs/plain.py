@@ -59,6 +59,7 @@ def train():
         model(torch.randn(4, 8, device=DEVICE)).square().mean().backward()
     meet_for(LONG)
     report(model.module.weight.grad.sum().item(), "with threads:", threading.active_count())
+    time.sleep(0.5)  # the model frees the group, which can deadlock while gloo frees a tensor
     dist.destroy_process_group()
 
 
