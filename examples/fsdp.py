@@ -67,7 +67,8 @@ def main() -> None:
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 4))
         if COMPILE.get():
-            for layer in model:
+            # With the Tanh compiled too, torch 2.16 rounds a run's first step unlike later ones.
+            for layer in (model[0], model[2]):
                 layer.compile()
         for module in (model[0], model[2], model):
             fully_shard(module, mesh=mesh)
