@@ -1,10 +1,12 @@
 """Starting real processes, and reading the captures."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -12,8 +14,6 @@ import textwrap
 import time
 from collections import defaultdict
 from pathlib import Path
-
-from mlenv import get_random_port
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -31,6 +31,18 @@ TORCHS_CHATTER = re.compile(
     r"|\[Gloo\] Rank \d+ is connected.*\n"
 )
 THREAD_FAILURE = re.compile(r"mlenv: the .* has failed \(.*|Exception in thread mlenv.*")
+
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+OWN_PORTS = itertools.cycle(range(10_000 + 500 * WORKER, 10_500 + 500 * WORKER))
+
+
+def free_port():
+    """Return a port that stays free. The system could give a random one to another test's job."""
+    for port in itertools.islice(OWN_PORTS, 500):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))
+            return port
+    raise AssertionError("all of this worker's ports are taken")
 
 
 def capture(name):
@@ -148,7 +160,7 @@ class Processes:
         return self.start(python, program, *arguments, variables=standard | variables)
 
     def ranks(self, program, size, *arguments, **variables):
-        port = get_random_port()
+        port = free_port()
         return [self.rank(program, r, size, port, *arguments, **variables) for r in range(size)]
 
     def end_all(self):

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import PYTHON, ROOT, WARM_PYTHON, script
+from support import PYTHON, ROOT, WARM_PYTHON, free_port, script
 
 from mlenv import env
 from mlenv.detection import in_order
@@ -41,7 +41,7 @@ def test_the_tutorial_prints_what_it_shows(processes):
     unused = set()
     for source in blocks(TUTORIAL, "python"):
         name = re.match(r"# (\w+\.py)\n", source)[1]
-        Path(name).write_text(source.replace("20500", str(env.get_random_port())))
+        Path(name).write_text(source.replace("20500", str(free_port())))
         unused.add(name)
 
     session = "".join(blocks(TUTORIAL, "console"))

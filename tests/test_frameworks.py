@@ -3,9 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import PYTHON
-
-from mlenv import get_random_port
+from support import PYTHON, free_port
 
 PROGRAMS = Path(__file__).with_name("frameworks")
 
@@ -42,7 +40,7 @@ ACCELERATE = PROGRAMS / "in_accelerate.py"
 
 def test_accelerate_launch(processes):
     # Its torchrun path is behind --multi_gpu, and falls back on the CPU.
-    options = ("--multi_gpu", "--num_processes=2", f"--main_process_port={get_random_port()}")
+    options = ("--multi_gpu", "--num_processes=2", f"--main_process_port={free_port()}")
     job = processes.start("accelerate", "launch", *options, ACCELERATE)
     assert_checked(job.succeeds(), "torchrun")
 
@@ -79,7 +77,7 @@ def test_deepspeeds_launcher(processes):
     options = (
         "--num_accelerators=2",
         "--master_addr=127.0.0.1",
-        f"--master_port={get_random_port()}",
+        f"--master_port={free_port()}",
     )
     job = processes.start("deepspeed", *options, program, variables={"DS_ACCELERATOR": "cpu"})
     assert_checked(job.succeeds(), "deepspeed")
@@ -87,11 +85,11 @@ def test_deepspeeds_launcher(processes):
 
 @pytest.mark.parametrize("launcher", ["torchrun", "mlenv"])
 def test_torchft(processes, launcher):
-    address = f"127.0.0.1:{get_random_port()}"
+    address = f"127.0.0.1:{free_port()}"
     processes.start("torchft_lighthouse", "--min_replicas=2", f"--bind={address}")
 
     def start(replica):
-        torchrun = (PYTHON, "-m", "torch.distributed.run", f"--master-port={get_random_port()}")
+        torchrun = (PYTHON, "-m", "torch.distributed.run", f"--master-port={free_port()}")
         command = torchrun if launcher == "torchrun" else ("mlenv", "run")
         words = (*command, "--nproc-per-node=2", PROGRAMS / "in_torchft.py", replica)
         return processes.start(*words, variables={"TORCHFT_LIGHTHOUSE": f"http://{address}"})

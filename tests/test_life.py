@@ -8,9 +8,17 @@ import re
 
 import pytest
 import torch
-from support import PYTHON, ROOT, TESTS, TRAIN, WARM_PYTHON, eventually, output_of, script
-
-from mlenv import env
+from support import (
+    PYTHON,
+    ROOT,
+    TESTS,
+    TRAIN,
+    WARM_PYTHON,
+    eventually,
+    free_port,
+    output_of,
+    script,
+)
 
 LIFE, JOB = TESTS / "programs" / "life.py", TESTS / "job" / "programs"
 ON_ONE_GPU = {"CUDA_VISIBLE_DEVICES": 0, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
@@ -37,7 +45,7 @@ def python(backend):
 @pytest.fixture
 def pair(processes, python):
     def start(program, *arguments, **variables):
-        port, variables = env.get_random_port(), variables | {"python": python}
+        port, variables = free_port(), variables | {"python": python}
         return [
             processes.rank(
                 program, rank, 2, port, *arguments, NCCL_HOSTID=f"rank-{rank}", **variables

@@ -5,9 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import PYTHON, line_of
-
-from mlenv import get_random_port
+from support import PYTHON, free_port, line_of
 
 PROGRAMS = Path(__file__).with_name("frameworks") / "unchanged"
 ASLEEP = rf"\S*{line_of(PROGRAMS / 'shards.py', '# asleep')} in read_shard"
@@ -84,7 +82,7 @@ def replicas(processes, run):
     """Returns a function that runs two torchft groups, the second with `fault` in its variables."""
 
     def outputs(launcher, fault=None, **variables):
-        address = f"127.0.0.1:{get_random_port()}"
+        address = f"127.0.0.1:{free_port()}"
         processes.start("torchft_lighthouse", "--min_replicas=2", f"--bind={address}")
         variables["TORCHFT_LIGHTHOUSE"] = f"http://{address}"
         first = run(launcher, "torchft", 0, **variables)

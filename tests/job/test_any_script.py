@@ -9,9 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import PYTHON, WARM_PYTHON, WARM_RUN, eventually, line_of, output_of
-
-from mlenv import env
+from support import PYTHON, WARM_PYTHON, WARM_RUN, eventually, free_port, line_of, output_of
 
 PLAIN = Path(__file__).with_name("programs") / "plain.py"
 ASLEEP = rf"\S*{line_of(PLAIN, '# asleep')} in read_shard"
@@ -98,7 +96,7 @@ def test_a_stall_limit_turns_an_old_torchs_recorder_on(processes, version, name)
 
 
 def test_a_second_store_gets_the_first_ones_port(run):
-    assert_blames(1, run("second_group", env.get_random_port(), MLENV_STALL_LIMIT=3).fails())
+    assert_blames(1, run("second_group", free_port(), MLENV_STALL_LIMIT=3).fails())
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch cannot copy a store's client")

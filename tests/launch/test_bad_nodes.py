@@ -8,9 +8,7 @@ from pathlib import Path
 
 import pytest
 from launch.journal import events, launcher_pid, said, summary_of
-from support import WARM_RUN, eventually, script
-
-from mlenv import env
+from support import WARM_RUN, eventually, free_port, script
 
 SPARE = "waits as a spare"
 # The node that `fail-N` names fails in attempt N. All others work until there is a file `done`.
@@ -22,7 +20,7 @@ WORK = """
 
 @pytest.fixture
 def node(processes):
-    port = env.get_random_port()
+    port = free_port()
 
     def start(number, nnodes, *command, settings="last_call_timeout=600"):
         conf = f"is_host={number == 0},keep_alive_interval=1,{settings}"

@@ -7,9 +7,8 @@ import socket
 from pathlib import Path
 
 import pytest
-from support import script
+from support import free_port, script
 
-from mlenv import env
 from mlenv.launch.flags import FLAGS, TORCHRUN_ONLY
 
 SHOW = "import os, sys; print(os.environ['RANK'], os.environ['WORLD_SIZE'], *sys.argv[1:])"
@@ -101,7 +100,7 @@ def test_counting_ranks_without_gpus(run):
 
 
 def test_the_master_flags_reach_the_ranks(run):
-    port = env.get_random_port()
+    port = free_port()
     command = ("--no-python", "printenv", "MASTER_ADDR", "MASTER_PORT")
     job = run("-n1", "--master-addr=localhost", "--master-port", port, *command, MASTER_PORT=1)
     assert job.succeeds() == f"localhost\n{port}\n"

@@ -9,9 +9,7 @@ from pathlib import Path
 import pytest
 from launch.helpers import family, signal_members
 from launch.journal import CHECKPOINTS, notes, said, whole_attempts
-from support import WARM_RUN, eventually, script
-
-from mlenv import env
+from support import WARM_RUN, eventually, free_port, script
 
 KEEP_ALIVE = 1.5
 PAIR = "--nnodes=2"
@@ -22,7 +20,7 @@ UNEVEN = "echo WORKING; while [ $RANK = 1 -a ! -e go ]; do sleep 0.05; done"
 @pytest.fixture
 def node(processes):
     """Starts the node with this number, which tells each of its steps."""
-    port = env.get_random_port()
+    port = free_port()
 
     def start(number, flags, *command, settings=""):
         conf = f"keep_alive_interval={KEEP_ALIVE},keep_alive_max_attempt=1,last_call_timeout=0.1"

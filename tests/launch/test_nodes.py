@@ -10,9 +10,7 @@ from pathlib import Path
 
 import pytest
 from launch.helpers import PROGRAMS
-from support import CLUSTER, PROBE, PYTHON, WARM_RUN, assert_layout, eventually, reports
-
-from mlenv import env
+from support import CLUSTER, PROBE, PYTHON, WARM_RUN, assert_layout, eventually, free_port, reports
 
 PLACE = ("--no-python", "sh", "-c", "echo $RANK $WORLD_SIZE $GROUP_RANK $MASTER_PORT")
 
@@ -29,7 +27,7 @@ PLACE = ("--no-python", "sh", "-c", "echo $RANK $WORLD_SIZE $GROUP_RANK $MASTER_
     ids=["variables", "flags"],
 )
 def test_uneven_nodes_form_one_world(processes, flags, variables):
-    port = env.get_random_port()
+    port = free_port()
     jobs = []
     for node, count in enumerate((3, 1)):
         line = f"env {variables} {WARM_RUN} -n{count} {flags}".format(node=node, port=port)
@@ -51,7 +49,7 @@ def test_a_node_can_be_told_to_run_alone(processes, flags, variables):
 
 def test_a_kubeflow_pod_fans_out_to_the_promised_ranks(processes):
     job = {"PET_NNODES": 2, "PET_NPROC_PER_NODE": 2, "WORLD_SIZE": 4, "MASTER_ADDR": "127.0.0.1"}
-    job["MASTER_PORT"] = env.get_random_port()
+    job["MASTER_PORT"] = free_port()
     pods = [
         processes.start(*WARM_RUN.split(), PROBE, variables=job | {"RANK": n, "PET_NODE_RANK": n})
         for n in (0, 1)
@@ -69,14 +67,14 @@ def test_an_absent_node_is_named_with_how_the_variables_were_read(processes):
         "NODE_RANK": 0,
         "MASTER_ADDR": "127.0.0.1",
     }
-    variables |= {"MASTER_PORT": env.get_random_port(), "MLENV_RENDEZVOUS_TIMEOUT": 1}
+    variables |= {"MASTER_PORT": free_port(), "MLENV_RENDEZVOUS_TIMEOUT": 1}
     output = processes.start(*WARM_RUN.split(), "-n2", *PLACE, variables=variables).fails()
     assert "Missing: nodes 1-2" in output
     assert re.search(r"RANK=0 .* node's number.*WORLD_SIZE=3 .*--nnodes and --node-rank", output)
 
 
 def test_two_jobs_at_one_port_do_not_train_together(processes):
-    flags = ("-n1", "--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{env.get_random_port()}")
+    flags = ("-n1", "--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{free_port()}")
     jobs = [
         processes.start(*WARM_RUN.split(), *flags, "--node-rank", node, "--rdzv-id", name, *PLACE)
         for node, name in enumerate("ab")
@@ -89,7 +87,7 @@ def test_two_jobs_at_one_port_do_not_train_together(processes):
     [("", "1 came, and 3 are needed"), ("--node-rank=1", "Missing: nodes 0, 2")],
 )
 def test_c10d_says_which_nodes_came(processes, number, words):
-    flags = f"--nnodes=3 --rdzv-backend=c10d --rdzv-endpoint=localhost:{env.get_random_port()}"
+    flags = f"--nnodes=3 --rdzv-backend=c10d --rdzv-endpoint=localhost:{free_port()}"
     line = f"{WARM_RUN} -n1 {flags} {number} --rdzv-conf=join_timeout=1"
     assert words in processes.start(*line.split(), *PLACE).fails()
 
@@ -100,7 +98,7 @@ def is_listening(port):
 
 
 def test_a_signal_ends_a_node_that_waits_for_the_others(processes):
-    port = env.get_random_port()
+    port = free_port()
     job = processes.start(
         *f"{WARM_RUN} -n1 --nnodes=2 --rdzv-endpoint=127.0.0.1:{port}".split(), *PLACE
     )
@@ -110,7 +108,7 @@ def test_a_signal_ends_a_node_that_waits_for_the_others(processes):
 
 
 def test_two_nodes_with_one_number_are_refused(processes):
-    line = f"{WARM_RUN} -n1 --nnodes=3 --rdzv-endpoint=127.0.0.1:{env.get_random_port()}".split()
+    line = f"{WARM_RUN} -n1 --nnodes=3 --rdzv-endpoint=127.0.0.1:{free_port()}".split()
     jobs = [processes.start(*line, "--node-rank", node, *PLACE) for node in (0, 1, 1)]
     eventually(lambda: any("another mlenv run is node 1" in job.output for job in jobs))
 
@@ -139,7 +137,7 @@ def test_nodes_meet_in_a_file(processes, tmp_path, flags, variables):
 
 
 def test_a_node_may_begin_the_next_job_while_another_still_runs_the_last(processes):
-    line = f"{WARM_RUN} -n1 --nnodes=2 --rdzv-endpoint=127.0.0.1:{env.get_random_port()}".split()
+    line = f"{WARM_RUN} -n1 --nnodes=2 --rdzv-endpoint=127.0.0.1:{free_port()}".split()
     waits = ("--no-python", "sh", "-c", "while [ $RANK = 0 -a ! -e go ]; do sleep 0.1; done")
     flags = ("--exit-barrier-timeout=0", "--node-rank")
     first = [processes.start(*line, *flags, node, *waits) for node in (0, 1)]

@@ -5,10 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import ROOT, WARM_RUN, eventually
+from support import ROOT, WARM_RUN, eventually, free_port
 
 import mlenv
-from mlenv import env
 
 TRAIN = "import os, sys; print('ran', os.environ['WORLD_SIZE'], *sys.argv[1:])\n"
 
@@ -16,7 +15,7 @@ TRAIN = "import os, sys; print('ran', os.environ['WORLD_SIZE'], *sys.argv[1:])\n
 @pytest.fixture
 def node(processes):
     """Starts a node in a directory of its own, with `source` as its train.py."""
-    port = env.get_random_port()
+    port = free_port()
 
     def start(number, words, source=TRAIN, **variables):
         folder = Path(f"node{number}")

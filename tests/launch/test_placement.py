@@ -4,9 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support import WARM_RUN, captured, script
-
-from mlenv import env
+from support import WARM_RUN, captured, free_port, script
 
 PLACE = ("--no-python", "sh", "-c", "echo $RANK $WORLD_SIZE")
 IMAGE = {"RANK": "0", "WORLD_SIZE": "1"}
@@ -62,7 +60,7 @@ def test_a_rank_that_has_called_init_starts_a_job_of_its_own(processes):
 def test_mosaicmls_variables_give_the_nodes_and_their_ranks(processes, run):
     assert lines(run(*PLACE, WORLD_SIZE=2, LOCAL_WORLD_SIZE=2, NODE_RANK=0)) == ["0 2", "1 2"]
     job = {"WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}
-    job["MASTER_PORT"] = env.get_random_port()
+    job["MASTER_PORT"] = free_port()
     command = (*WARM_RUN.split(), *PLACE)
     nodes = [processes.start(*command, variables=job | {"NODE_RANK": n}) for n in (0, 1)]
     assert lines(*nodes) == [f"{rank} 4" for rank in range(4)]

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 from launch.helpers import PROGRAMS, ranks_of
-from support import PYTHON, ROOT, script
+from support import PYTHON, ROOT, free_port, script
 
-from mlenv import env
 from mlenv.launch.processes.import_variables import changes_in_script
 
 SETS_VARIABLES = PROGRAMS / "sets_variables.py"
@@ -22,7 +21,7 @@ def torchrun(processes):
 
     def start(*command):
         Path("control").mkdir()
-        flags = ("--master-addr=127.0.0.1", f"--master-port={env.get_random_port()}")
+        flags = ("--master-addr=127.0.0.1", f"--master-port={free_port()}")
         launcher = (PYTHON, "-m", "torch.distributed.run", *flags)
         variables = {"OMP_NUM_THREADS": 1}  # as for several ranks
         processes.start(*launcher, *command, cwd="control", variables=variables).succeeds()

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 from launch.journal import CHECKPOINTS, ends_of_attempts, events, notes, said, summary_of
-from support import WARM_RUN, eventually, restart_requeued, script
+from support import WARM_RUN, eventually, free_port, restart_requeued, script
 
-from mlenv import env
 from mlenv.launch.record.summary import duration
 
 DATE = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
@@ -204,7 +203,7 @@ def test_a_rank_that_has_crashed_is_not_said_to_hold_up_the_job(start, rank, sti
 
 
 def test_nodes_that_are_started_apart_tell_the_story_once_and_each_its_own_end(start):
-    flags = f"-n1 --nnodes=2 --max-restarts=1 --rdzv-endpoint=127.0.0.1:{env.get_random_port()}"
+    flags = f"-n1 --nnodes=2 --max-restarts=1 --rdzv-endpoint=127.0.0.1:{free_port()}"
     command = shell("[ $RANK = 0 ] && exec sleep 600; exit 7")
     first, second = (start(f"{flags} --node-rank={number}", *command) for number in (0, 1))
     assert first.wait() == second.wait() == 7
@@ -216,11 +215,12 @@ def test_nodes_that_are_started_apart_tell_the_story_once_and_each_its_own_end(s
 
 @pytest.mark.parametrize("killed", [0, 1])
 def test_the_node_that_is_left_sums_up_a_job_that_cannot_restart(start, killed):
-    flags = f"-n1 --nnodes=2 --max-restarts=1 --rdzv-endpoint=127.0.0.1:{env.get_random_port()}"
+    flags = f"-n1 --nnodes=2 --max-restarts=1 --rdzv-endpoint=127.0.0.1:{free_port()}"
     flags += " --rdzv-conf=keep_alive_interval=0.5"
     command = shell("echo ran; exec sleep 600")
     jobs = [start(f"{flags} --node-rank={n}", *command, MLENV_RENDEZVOUS_TIMEOUT=8) for n in (0, 1)]
-    eventually(lambda: all("ran\n" in job.output for job in jobs))
+    eventually(lambda: all("ran\n" in job.output or job.popen.poll() for job in jobs))
+    assert all("ran\n" in job.output for job in jobs), [job.output for job in jobs]
     os.kill(jobs[killed].pid, signal.SIGKILL)
     survivor = jobs[1 - killed]
     assert "cannot restart" in survivor.fails()
@@ -230,7 +230,7 @@ def test_the_node_that_is_left_sums_up_a_job_that_cannot_restart(start, killed):
 
 
 def test_a_node_that_wakes_after_the_job_has_ended_adds_nothing_to_the_record(start):
-    flags = f"-n1 --nnodes=2 --rdzv-endpoint=127.0.0.1:{env.get_random_port()}"
+    flags = f"-n1 --nnodes=2 --rdzv-endpoint=127.0.0.1:{free_port()}"
     flags += " --rdzv-conf=keep_alive_interval=0.5"
     command = shell("echo ran; until [ -e fail-$RANK ]; do sleep 0.05; done; exit 7")
     first, second = (start(f"{flags} --node-rank={number}", *command) for number in (0, 1))

@@ -11,9 +11,7 @@ from pathlib import Path
 import pytest
 from launch.helpers import PROGRAMS
 from launch.journal import launcher_pid, said
-from support import WARM_RUN, eventually, is_running, script
-
-from mlenv import env
+from support import WARM_RUN, eventually, free_port, is_running, script
 
 FAULTS = PROGRAMS / "faults.py"
 QUICK = "--rdzv-conf=keep_alive_interval=1,last_call_timeout=1"
@@ -79,7 +77,7 @@ def test_a_warning_signal_during_a_restart_reaches_the_new_ranks(run):
 def test_an_elastic_kubeflow_job_gets_its_range_and_its_restarts(processes):
     variables = {"PET_NNODES": "1:2", "PET_NPROC_PER_NODE": 1, "PET_MAX_RESTARTS": 1}
     variables |= {"PET_RDZV_BACKEND": "c10d", "PET_RDZV_ID": "job"}
-    variables["PET_RDZV_ENDPOINT"] = f"127.0.0.1:{env.get_random_port()}"
+    variables["PET_RDZV_ENDPOINT"] = f"127.0.0.1:{free_port()}"
     pods = [processes.start(*WARM_RUN.split(), FAULTS, "exit@1", variables=variables) for _ in "ab"]
     assert all(pod.succeeds() for pod in pods) and rounds(*pods) == [2, 2]
     assert not any("mlenv: " in pod.output for pod in pods)

@@ -14,9 +14,7 @@ from pathlib import Path
 
 import pytest
 from launch.helpers import PROGRAMS
-from support import PYTHON, captured, eventually, script
-
-from mlenv import env
+from support import PYTHON, captured, eventually, free_port, script
 
 
 @pytest.fixture
@@ -76,7 +74,7 @@ def test_a_port_in_time_wait_is_free_but_not_one_that_another_run_holds(run_line
 
 def test_master_port_is_used_if_it_is_free(run_line):
     source = "import os; print('port', os.environ['MASTER_PORT'])"
-    free = env.get_random_port()
+    free = free_port()
     assert run_line(source, "-n", 1, variables={"MASTER_PORT": free}).succeeds() == f"port {free}\n"
     with socket.create_server(("127.0.0.1", free)):
         output = run_line(source, "-n", 1, variables={"MASTER_PORT": free}).succeeds()

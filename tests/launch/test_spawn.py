@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from launch.helpers import METHODS, PROGRAMS, family
-from support import PYTHON, TORCHS_CHATTER, captured, eventually, is_running
+from support import PYTHON, TORCHS_CHATTER, captured, eventually, free_port, is_running
 
 from mlenv import ConfigError, SpawnError, env
 from mlenv.launch.processes import system
@@ -183,7 +183,7 @@ def test_the_store_outlives_rank_0s_function():
 
 
 def test_a_port_is_used_if_it_is_free():
-    free = env.get_random_port()
+    free = free_port()
     assert spawn(env.get_master_port, port=free) == [free, free]
     with socket.create_server(("127.0.0.1", 0)) as holder:
         taken = holder.getsockname()[1]

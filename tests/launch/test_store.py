@@ -9,9 +9,7 @@ from pathlib import Path
 
 import pytest
 from launch.helpers import PROGRAMS, family, ranks_of, signal_members
-from support import PYTHON, eventually, is_running, script
-
-from mlenv import env
+from support import PYTHON, eventually, free_port, is_running, script
 
 JOINS = PROGRAMS / "joins_the_store.py"
 WAITS = """
@@ -47,9 +45,7 @@ def port_of(job):
 @pytest.mark.life
 def test_ranks_join_it_as_they_do_torchruns_and_each_attempt_has_a_new_one(run, processes):
     flags = ("--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port")
-    control = processes.start(
-        PYTHON, "-m", "torch.distributed.run", *flags, env.get_random_port(), JOINS
-    )
+    control = processes.start(PYTHON, "-m", "torch.distributed.run", *flags, free_port(), JOINS)
     expected = facts(control.succeeds())
     assert expected == ["0 0 1 True", "0 1 1 True"]
     output = run(JOINS, "--max-restarts=1").succeeds()

@@ -3,9 +3,7 @@
 import shlex
 
 import pytest
-from support import WARM_RUN, script
-
-from mlenv import env
+from support import WARM_RUN, free_port, script
 
 SHOW = "import os, sys; print('place', os.environ['RANK'], os.environ['WORLD_SIZE'], *sys.argv[1:])"
 # Each starts two ranks.
@@ -66,7 +64,7 @@ def places(*jobs):
 @pytest.mark.parametrize("line", ONE_NODE)
 def test_one_node(processes, line):
     script(SHOW, "train.py")
-    words = (*shlex.split(line.format(port=env.get_random_port())), "--n", "--log_dir=a_b")
+    words = (*shlex.split(line.format(port=free_port())), "--n", "--log_dir=a_b")
     variables = {"CUDA_VISIBLE_DEVICES": "-1,-1"}
     job = processes.start("mlenv", "run", "--start_method=fork", *words, variables=variables)
     assert places(job) == [f"{rank} 2 --n --log_dir=a_b" for rank in (0, 1)]
@@ -75,6 +73,6 @@ def test_one_node(processes, line):
 @pytest.mark.parametrize("line", TWO_NODES)
 def test_two_nodes(processes, line):
     program = script(SHOW)
-    port = env.get_random_port()
+    port = free_port()
     lines = [f"{WARM_RUN} {line}".format(port=port, node=n, is_first=n == 0) for n in (0, 1)]
     assert places(*[processes.start(*each.split(), program) for each in lines]) == ["0 2", "1 2"]

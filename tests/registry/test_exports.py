@@ -5,7 +5,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from support import PYTHON, captured, script
+from support import PYTHON, captured, free_port, script
 
 from mlenv import ConfigError, env
 
@@ -195,7 +195,7 @@ def test_spawn_exports_to_its_ranks_and_not_to_the_caller():
 
 def test_a_job_on_several_nodes_gets_no_loopback_interface(run):
     write("NCCL_SOCKET_IFNAME=lo\nWHERE=${NODE_RANK}")
-    flags = ("-n1", "--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{env.get_random_port()}")
+    flags = ("-n1", "--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{free_port()}")
     show = ("--no-python", "sh", "-c", "echo $WHERE $NCCL_SOCKET_IFNAME")
     jobs = [run(*flags, f"--node-rank={node}", *show) for node in (0, 1)]
     assert [job.succeeds() for job in jobs] == ["0\n", "1\n"]

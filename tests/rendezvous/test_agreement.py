@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import PROBE
+from support import PROBE, free_port
 
-from mlenv import env
 from mlenv.rendezvous.settings import Setting, disagreement, encode
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -18,7 +17,7 @@ DECLARING = PROGRAMS / "declaring.py"
 @pytest.fixture
 def start(processes):
     def start_ranks(program, *each):
-        port, size = env.get_random_port(), len(each)
+        port, size = free_port(), len(each)
         return [processes.rank(program, r, size, port, **own) for r, own in enumerate(each)]
 
     return start_ranks

@@ -5,16 +5,14 @@ import shutil
 import socket
 
 import pytest
-from support import PYTHON, script
-
-from mlenv import env
+from support import PYTHON, free_port, script
 
 MAIN = "import sys, torch, mlenv.cli; sys.exit(mlenv.cli.main(['doctor']))"
 
 
 @pytest.fixture
 def port():
-    return env.get_random_port()
+    return free_port()
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from support import PROBE, TESTS, eventually, reports, script
+from support import PROBE, TESTS, eventually, free_port, reports, script
 
 from mlenv import RendezvousError, env
 from mlenv.core import waiting
@@ -22,7 +22,7 @@ AN_HOUR = 3600
 
 @pytest.fixture
 def port():
-    return env.get_random_port()
+    return free_port()
 
 
 @pytest.fixture

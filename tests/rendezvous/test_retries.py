@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
-from support import PROBE, PYTHON, WARM_PYTHON, eventually, script
+from support import PROBE, PYTHON, WARM_PYTHON, eventually, free_port, script
 
 from mlenv import RendezvousError, env
 
@@ -26,7 +26,7 @@ WAYS = {
 
 @pytest.fixture
 def port():
-    return env.get_random_port()
+    return free_port()
 
 
 def way(name):

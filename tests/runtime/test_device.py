@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from support import PROBE, PYTHON, WARM_PYTHON, captured, reports
+from support import PROBE, PYTHON, WARM_PYTHON, captured, free_port, reports
 
 from mlenv import ConfigError, env
 from mlenv.core.fields import LOCAL_RANK, LOCAL_WORLD_SIZE
@@ -136,7 +136,7 @@ def test_a_device_without_a_backend_serves_only_a_lone_process(plugin, backend):
     plugin(backend, is_available=lambda: True)
     with env.init() as ctx:
         assert (ctx.device.type, ctx.backend) == ("hpu", "gloo")
-    env.set_dist(0, 0, 2, 2, "127.0.0.1", env.get_random_port())
+    env.set_dist(0, 0, 2, 2, "127.0.0.1", free_port())
     with pytest.raises(ConfigError, match="no working backend for hpu"):
         env.init()
 
@@ -147,7 +147,7 @@ def test_mps_serves_only_a_lone_process(monkeypatch, backend):
     assert env.get_device() == torch.device("cpu")
     with env.init(backend, device="mps") as ctx:
         assert (ctx.device.type, ctx.backend) == ("mps", "gloo")
-    env.set_dist(0, 0, 2, 2, "127.0.0.1", env.get_random_port())
+    env.set_dist(0, 0, 2, 2, "127.0.0.1", free_port())
     with pytest.raises(ConfigError, match=r"device='mps' .* only in a world of one"):
         env.init(backend, device="mps")
 
@@ -222,7 +222,7 @@ BINDS = torch.__version__ >= "2.15"
 
 @pytest.mark.parametrize(("wanted", "index"), [("cuda", "{rank}"), ("cuda:{last}", "{last}")])
 def test_torch_is_asked_for_plain_nccl_on_the_ranks_gpu(processes, wanted, index):
-    port = env.get_random_port()
+    port = free_port()
     places = [{"rank": rank, "last": 3 - rank} for rank in (0, 1)]
     ranks = [
         processes.rank(PRETEND_NCCL, rank, 2, port, ON_NCCL, "asked", wanted.format(**place))
@@ -306,7 +306,7 @@ def test_two_ranks_are_refused_on_one_gpu(processes):
     one_gpu = {"CUDA_VISIBLE_DEVICES": "0"}
     torchrun = (PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
     assert "both use GPU" in processes.start(*torchrun, PROBE, variables=one_gpu).fails()
-    port = env.get_random_port()
+    port = free_port()
     for process in [
         processes.rank(PROBE, rank, 2, port, python=PYTHON, **one_gpu) for rank in (0, 1)
     ]:
