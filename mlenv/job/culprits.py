@@ -22,9 +22,17 @@ class Culprits(NamedTuple):
     def is_fault_outside(self) -> bool:
         """Tell whether the waits all lead into groups that reach beyond the job's, as torchft's."""
         awaited = self.at_fault or self.waiting
-        return bool(awaited) and all(
-            is_held_up(status) and wait_of(status).is_in_unlisted_group for status in awaited
-        )
+        if not all(map(is_held_up, awaited)):
+            return False
+        if not any(wait_of(each).is_in_unlisted_group for each in (*awaited, *self.waiting)):
+            return False
+        # The recorder may miss one rank's collective. Its wait is then taken to be like the others.
+        return all(_may_be_in_unlisted_group(wait_of(status)) for status in awaited)
+
+
+def _may_be_in_unlisted_group(wait: Wait) -> bool:
+    is_group_unknown = not wait.group and wait.collective is None
+    return wait.is_in_unlisted_group or is_group_unknown
 
 
 def alike(statuses: Iterable[Status], key: Callable[[Status], Hashable]) -> list[list[Status]]:
