@@ -42,6 +42,7 @@ from mlenv.runtime import torch_private
 
 TIME_TO_LEAVE = 30.0  # counted from when the other ranks were last known to work
 _TIME_BETWEEN_QUESTIONS = 0.5
+_TIME_FOR_LAST_LOOK = 1.0
 _TIME_TO_FREE_TENSORS = 0.1
 _TIME_TO_CLOSE = 0.3
 _TIME_TO_ABORT = 5.0
@@ -159,7 +160,8 @@ class Teardown:
             if timeout.left() > 0 and self._may_others_work():
                 patience = Deadline(TIME_TO_LEAVE)
             if patience.left() <= 0:
-                return False
+                # A destructor that held the GIL may have used up the time, and be over by now.
+                return done.wait(_TIME_FOR_LAST_LOOK)
         return True
 
     def _finish_and_destroy(self) -> None:
