@@ -81,6 +81,8 @@ def isolated(request, tmp_path, clean_registry):
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     if not request.node.get_closest_marker("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if request.node.get_closest_marker("shipped_default"):
+        os.environ["SHIPPED_DEFAULT"] = "1"
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)
         yield

@@ -23,8 +23,8 @@ PROBE = TESTS / "programs" / "probe.py"
 PYTHON = sys.executable
 # Runs a script as `python` does, but in a process that has torch imported already: see warm/.
 WARM_PYTHON = f"/tmp/mlenv-warm-{os.getpid()}/python"
-# For tests that are not about how ranks are started.
-WARM_RUN = f"{WARM_PYTHON} {Path(PYTHON).with_name('mlenv')} run --start-method=fork"
+# Its ranks are forked, except in tests with the marker `shipped_default`.
+WARM_RUN = f"{WARM_PYTHON} {TESTS / 'warm' / 'mlenv_run.py'}"
 DEADLINE = 180
 TORCHS_CHATTER = re.compile(
     r"(?m)^.*\[c10d\] The hostname of the client socket cannot.*\n"

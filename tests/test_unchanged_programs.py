@@ -63,6 +63,14 @@ def test_a_healthy_one_gives_torchruns_numbers_in_silence(run, name):
 
 
 @each_program
+def test_after_a_crash_it_starts_again_and_gives_torchruns_numbers(run, name):
+    expected = results_in(run(TORCHRUN, name).succeeds())
+    output = run(MLENV_RUN, name, CRASHED="1").succeeds()
+    assert "restart 1 of 1: rank 1 raised KeyError: 'label'" in output
+    assert results_in(output) == expected
+
+
+@each_program
 def test_a_rank_that_hangs_is_named_and_the_job_starts_again(run, name):
     output = run(MLENV_RUN, name, HUNG="1", MLENV_STALL_LIMIT=LIMIT).succeeds()
     assert_blames_rank_1(output)

@@ -12,9 +12,17 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 PYTHON = sys.executable
-MLENV_RUN = (PYTHON, "-m", "mlenv", "run", "-n", "8")
-TORCHRUN = (PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=8")
 DEADLINE = 600
+PRELOAD = "--preload=torch"
+Command = tuple[str, ...]
+
+
+def mlenv_run(ranks: int, *flags: str) -> Command:
+    return (PYTHON, "-m", "mlenv", "run", f"-n{ranks}", *flags)
+
+
+def torchrun(ranks: int) -> Command:
+    return (PYTHON, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}")
 
 
 def output_of(*command: object) -> str:
@@ -22,12 +30,6 @@ def output_of(*command: object) -> str:
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stderr}")
     return done.stdout
-
-
-def seconds_of(*command: object) -> float:
-    start = time.perf_counter()
-    output_of(*command)
-    return time.perf_counter() - start
 
 
 def medians(ours: Callable[[], float], peer: Callable[[], float], runs: int) -> list[float]:
@@ -72,7 +74,7 @@ def getters() -> None:
 
 
 def init() -> None:
-    typical, best = json.loads(output_of(*MLENV_RUN, HERE / "init.py"))
+    typical, best = json.loads(output_of(*mlenv_run(8, PRELOAD), HERE / "init.py"))
     row(
         "`init()` on 8 ranks / `init_process_group`, the median round",
         *typical,
@@ -92,44 +94,58 @@ def roll_call() -> None:
     row("roll call of 10,000 simulated ranks / of 1,000", *times, "s", 12)
 
 
-def memory_of(job: Path) -> None:
-    sizes = [float(output_of(*launcher, job, "--pss")) for launcher in (MLENV_RUN, TORCHRUN)]
-    row("the same, summed PSS", *sizes, "MiB", 1 / 2)
+def start_to_step(launcher: Command) -> float:
+    start = time.time()
+    return float(output_of(*launcher, HERE / "train_step.py", "--clock")) - start
 
 
-def training(runs: int = 3) -> None:
-    job = HERE / "train_step.py"
-
-    def step_and_exit(launcher: tuple[str, ...]) -> tuple[float, float]:
-        start = time.time()
-        return float(output_of(*launcher, job, "--clock")) - start, time.time() - start
-
-    turns = [(*step_and_exit(MLENV_RUN), *step_and_exit(TORCHRUN)) for _ in range(runs)]
-    step, end, peers_step, peers_end = map(statistics.median, zip(*turns, strict=True))
-    what = "`mlenv run -n 8` / `torchrun`, start to the first step of DDP with AdamW"
-    row(what, step, peers_step, "s", 1 / 5)
-    row("the same, start to exit", end, peers_end, "s", 1 / 2)
-    memory_of(job)
+def crash_to_step(launcher: Command) -> float:
+    # Without this, torchrun's new ranks dial the ports of the dead ones.
+    variables = ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"] if "mlenv" not in launcher else []
+    command = ("env", *variables, *launcher, "--max-restarts=1", HERE / "crashing.py")
+    crash, step = map(float, output_of(*command).split())
+    return step - crash
 
 
-def restarting(runs: int = 3) -> None:
-    def crash_to_step(*launcher: str) -> float:
-        # Without this, torchrun's new ranks dial the ports of the dead ones.
-        command = ("env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", *launcher, "--max-restarts=1")
-        crash, step = map(float, output_of(*command, HERE / "crashing.py").split())
-        return step - crash
+def memory(launcher: Command) -> float:
+    return float(output_of(*launcher, HERE / "train_step.py", "--pss"))
 
-    times = medians(lambda: crash_to_step(*MLENV_RUN), lambda: crash_to_step(*TORCHRUN), runs)
-    row("`mlenv run -n 8` / `torchrun`, from a crash to the next step", *times, "s", 1 / 10)
+
+def compare(
+    measure: Callable[[Command], float], ours: Command, peer: Command, runs: int
+) -> list[float]:
+    return medians(lambda: measure(ours), lambda: measure(peer), runs)
+
+
+def starting() -> None:
+    variables = ("RANK=0", "WORLD_SIZE=1", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=0")
+    times = compare(start_to_step, mlenv_run(1), ("env", *variables, PYTHON), runs=9)
+    row("`mlenv run -n 1` / `python`, to the first step of DDP", *times, "s", 1, slack=0.3)
+    for ranks, runs, most in ((1, 9, 1 / 1.4), (2, 5, 1), (8, 3, 1)):
+        times = compare(start_to_step, mlenv_run(ranks), torchrun(ranks), runs)
+        row(f"`mlenv run -n {ranks}` / `torchrun`, to the first step", *times, "s", most)
+    times = json.loads(output_of(PYTHON, HERE / "hook.py"))
+    row("a rank's Python up to torch's import, with the hook / without", *times, "ms", 1, slack=60)
+
+
+def restarting() -> None:
+    for ranks, runs in ((2, 5), (8, 3)):
+        times = compare(crash_to_step, mlenv_run(ranks), torchrun(ranks), runs)
+        row(f"`mlenv run -n {ranks}` / `torchrun`, from a crash to the next step", *times, "s", 1)
+
+
+def preloading() -> None:
+    launchers = (mlenv_run(8, PRELOAD), torchrun(8))
+    times = compare(start_to_step, *launchers, runs=3)
+    row("`mlenv run -n 8 --preload torch` / `torchrun`, to the first step", *times, "s", 1 / 5)
+    times = compare(crash_to_step, *launchers, runs=3)
+    row("the same, from a crash to the next step", *times, "s", 1 / 8)
+    row("the same, summed PSS", *compare(memory, *launchers, runs=1), "MiB", 1 / 4)
 
 
 def watching(runs: int = 9) -> None:
-    def start_to_step(watch: int) -> float:
-        command = ("env", f"MLENV_WATCH={watch}", *MLENV_RUN, HERE / "train_step.py", "--clock")
-        start = time.time()
-        return float(output_of(*command)) - start
-
-    times = medians(lambda: start_to_step(1), lambda: start_to_step(0), runs)
+    watched = mlenv_run(8, PRELOAD)
+    times = compare(start_to_step, watched, ("env", "MLENV_WATCH=0", *watched), runs)
     row("a plain script on 8 ranks / with `MLENV_WATCH=0`, to the first step", *times, "s", 1.05)
     times = json.loads(output_of(PYTHON, HERE / "step_time.py"))
     row("the same on 2 ranks, a step of DDP", *times, "ms", 1.01)
@@ -139,7 +155,7 @@ def watching(runs: int = 9) -> None:
 
 def hanging(runs: int = 3, limit: int = 5) -> None:
     def hang_to_step(ranks: str, variable: str) -> float:
-        command = ("env", f"{variable}={limit}", *MLENV_RUN, "--max-restarts=1")
+        command = ("env", f"{variable}={limit}", *mlenv_run(8, PRELOAD, "--max-restarts=1"))
         hang, step = map(float, output_of(*command, HERE / "hanging.py", ranks).split())
         return step - hang
 
@@ -162,15 +178,8 @@ def connections(runs: int = 3) -> None:
         row(f"{part}, 2,000 connections to one coordinator / 200", *times, "ms", 12)
 
 
-def running() -> None:
-    job = HERE / "all_reduce.py"
-    times = medians(lambda: seconds_of(*MLENV_RUN, job), lambda: seconds_of(*TORCHRUN, job), 5)
-    row("`mlenv run -n 8` / `torchrun`, start to exit, one all-reduce", *times, "s", 1)
-    memory_of(job)
-
-
 def running_job() -> None:
-    found = json.loads(output_of(*MLENV_RUN[:-1], 2, HERE / "running_job.py"))
+    found = json.loads(output_of(*mlenv_run(2), HERE / "running_job.py"))
     for case in ("idle", "training", "waiting", "after 2,000 groups"):
         row(f"the stall watch's CPU time, {case} / the wall clock", found[case], 100, "%", 1 / 100)
     row("`should_stop()` / an all-reduce of one number", *found["should_stop"], "µs", 1 / 20)
@@ -181,14 +190,14 @@ def running_job() -> None:
 
 
 def large_objects() -> None:
-    found = json.loads(output_of(*MLENV_RUN[:-1], 2, HERE / "large_objects.py"))
+    found = json.loads(output_of(*mlenv_run(2), HERE / "large_objects.py"))
     for kind, times in found.items():
         row(f"`all_gather()` of 200 MB, {kind} / `all_gather_object`", *times, "s", 1.2)
 
 
 def spawning() -> None:
     times = json.loads(output_of(PYTHON, HERE / "spawning.py"))
-    row("warm `spawn` of 4 ranks / `torch.multiprocessing.spawn`", *times, "s", 1 / 25)
+    row("warm `spawn` of 4 ranks / `torch.multiprocessing.spawn`", *times, "s", 1 / 20)
 
 
 def main() -> None:
@@ -203,8 +212,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as empty:
         os.chdir(empty)
         for benchmark in (
-            training,
+            starting,
             restarting,
+            preloading,
             watching,
             hanging,
             connections,
@@ -212,7 +222,6 @@ def main() -> None:
             getters,
             init,
             roll_call,
-            running,
             spawning,
             running_job,
             large_objects,

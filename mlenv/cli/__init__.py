@@ -106,15 +106,17 @@ def _run(arguments: Sequence[str]) -> int:
 
 def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """Return our flags and the script's command line, in which argparse would find ours too."""
-    ours = []
+    ours: list[str] = []
     rest = list(arguments)
     while rest and rest[0].startswith("-"):
         word = _with_dashes(rest.pop(0))
         if word == "--":
-            break
+            return ours, rest
         ours.append(word)
         if rest and _is_followed_by_value(word):
             ours.append(rest.pop(0))
+    if rest[1:2] == ["--"]:
+        del rest[1]  # as torchrun does
     return ours, rest
 
 

@@ -17,6 +17,7 @@ import contextlib
 import math
 import os
 import threading
+from collections.abc import Callable
 
 from mlenv.core import fields, process
 from mlenv.core.values import Environment
@@ -36,8 +37,11 @@ from mlenv.runtime.options import limits_from
 _TIME_TO_END = 1.0
 
 
-def watch_this_process() -> None:
+def watch_this_process(on_tick: Callable[[], object] | None = None) -> None:
     """Watch each default group that this process makes from now on, unless `MLENV_WATCH` is off.
+
+    Args:
+        on_tick: Is called in the observer's thread, four times a second.
 
     Raises:
         ConfigError: One of the watch's variables is malformed.
@@ -56,7 +60,7 @@ def watch_this_process() -> None:
     running.set_process_limits(limits)
     if min(limits.stall_limit, limits.progress_limit) < math.inf:
         _turn_recorder_on()
-    observer = _Observer(watched)
+    observer = _Observer(watched, on_tick)
     observer.start()
     atexit.register(observer.leave)
     if hasattr(os, "register_at_fork"):
@@ -83,8 +87,9 @@ def _job_id(environ: Environment) -> str:
 class _Observer:
     """The thread. A forked child inherits this object, and leaves it alone."""
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: Watched, on_tick: Callable[[], object] | None) -> None:
         self._watched = watched
+        self._on_tick = on_tick
         self._pid = os.getpid()
         self._thread: HiddenThread | None = None
         self._while_wanted = new_lock()
@@ -103,6 +108,8 @@ class _Observer:
         while_wanted = self._while_wanted
         while not while_wanted.acquire(timeout=TICK):
             running.notice_default_group(self._watched)
+            if self._on_tick is not None:
+                self._on_tick()
 
     def _stop(self) -> HiddenThread | None:
         thread = self._thread

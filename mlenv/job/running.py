@@ -31,9 +31,6 @@ from mlenv.registry.state import usable_group
 from mlenv.runtime import dist, torch_private
 from mlenv.runtime.options import NO_LIMITS, Limits
 
-if sys.platform != "win32":
-    import resource
-
 _SHARE_OF_FILES = 1 / 8  # of the program's limit, which a coordinator's links may take unasked
 
 
@@ -231,10 +228,12 @@ def _member(watched: Watched) -> Member:
 
 def _make_room_for(links: int) -> bool:
     """Tell whether so many links leave the program its open files. Raise the limit if need be."""
-    if sys.platform == "win32":
+    if sys.platform == "win32" or links <= os.sysconf("SC_OPEN_MAX") * _SHARE_OF_FILES:
         return True
+    import resource  # only now, since a script may have a module of its own by that name
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or links <= soft * _SHARE_OF_FILES:
+    if soft == resource.RLIM_INFINITY:
         return True
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft + links, hard))

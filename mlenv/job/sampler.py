@@ -15,7 +15,6 @@ import contextlib
 import math
 import os
 import sys
-import sysconfig
 import threading
 import time
 from collections import deque
@@ -30,7 +29,7 @@ from mlenv.job.frames import Stack, innermost_frames, of_frame, python_threads
 
 # Free-threaded 3.13 has no lock around a frame, and crashes if one ends while it is being read.
 # So there no sample reads frames, and a status reads only those of a thread that stands still.
-_IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+_IS_FREE_THREADED = "free-threading" in sys.version
 _MAY_READ_RUNNING_FRAMES = not (_IS_FREE_THREADED and sys.version_info < (3, 14))
 _STILL_ENOUGH_TO_READ = 1.0
 _SAMPLES_IN_SHARE = int(60 / TICK)

@@ -7,7 +7,7 @@ rank's pid and the secret key of `multiprocessing`, which give the file a name t
 from __future__ import annotations
 
 import functools
-import hmac
+import hashlib
 import multiprocessing
 import os
 import tempfile
@@ -40,7 +40,7 @@ def receive() -> str | None:
 @functools.cache
 def _path_for(rank_pid: int) -> str:
     key = multiprocessing.current_process().authkey
-    name = hmac.new(key, str(rank_pid).encode(), "sha256").hexdigest()
+    name = hashlib.sha256(b"%d %s" % (rank_pid, key)).hexdigest()
     # Not TMPDIR if it can be helped. A script may set that after its rank has read it.
     directory = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
     return os.path.join(directory, f"mlenv-stop-{name}")

@@ -56,8 +56,8 @@ def run(flags: Flags, words: list[str]) -> int:
 
     debug("this node has %d rank(s), started by %s", plan.rank_count, plan.start_method)
     try:
-        if plan.start_method != "spawn":  # it imports torch while the nodes meet
-            zygote.warm_up(plan.environ, plan.preload, fork=plan.start_method == "fork")
+        if system.CAN_FORK_SAFELY:  # now, while this process has neither a thread nor torch
+            zygote.warm_up(plan.zygotes_environ, plan.preload, fork=plan.preload is None)
         signals.listen_for_the_rest()
         status = _Agent(plan, _find_nodes(plan, signals), console, signals).run()
     except _EXPECTED_ERRORS as error:
@@ -178,7 +178,6 @@ class _Agent:
             return self._leave(self._ending_by_signal())
         layout = self._attempt.layout
         debug("attempt %d has %s here", self._attempt.number, name_ranks(layout.ranks))
-        self._ranks_store.enter_context(self._plan.serve_store(layout))
         with new_folder() as folder:
             job = self._plan.job(self._attempt, folder, held)
             setups = zip(layout.ranks, job.ranks, strict=True)
@@ -201,6 +200,8 @@ class _Agent:
         stdout = functools.partial(self._console.write, 1)
         stderr = functools.partial(self._console.write, 2)
         with launch(folder, job, stdin=0 if has_input else -1) as running:
+            # After the ranks, since the zygote may now take the time to import torch.
+            self._ranks_store.enter_context(self._plan.serve_store(self._attempt.layout, job))
             controls = RankControls(
                 is_failing=functools.partial(folder.has, FAILING),
                 call_off=functools.partial(folder.mark, CANNOT_MEET),

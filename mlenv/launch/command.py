@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from mlenv.errors import ConfigError
 from mlenv.launch.flags import Flags
-from mlenv.launch.processes import work
+from mlenv.launch.processes import forked_script
 from mlenv.launch.processes.local_job import Work
 
 
@@ -22,10 +22,10 @@ class Kind(enum.Enum):
 
 
 _WORK: dict[Kind, Work] = {
-    Kind.SCRIPT: work.run_script,
-    Kind.MODULE: work.run_module,
-    Kind.PROGRAM: work.run_program,
+    Kind.SCRIPT: forked_script.run_script,
+    Kind.MODULE: forked_script.run_module,
 }
+_PYTHONS_OPTIONS = {Kind.SCRIPT: ("-u",), Kind.MODULE: ("-u", "-m")}  # as under torchrun
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,19 @@ class Command:
         if not python:
             return self
         _check_program(python, "PYTHON_EXEC")
-        options = ["-u", "-m"] if self.kind is Kind.MODULE else ["-u"]
-        return Command(Kind.PROGRAM, [python, *options, *self.words])
+        return Command(Kind.PROGRAM, [python, *_PYTHONS_OPTIONS[self.kind], *self.words])
 
     @property
-    def work(self) -> Work:
-        return _WORK[self.kind]
+    def interpreter(self) -> tuple[str, ...]:
+        """What goes before the words on a rank's command line."""
+        if self.kind is Kind.PROGRAM:
+            return ()
+        return (sys.executable, *_PYTHONS_OPTIONS[self.kind])
+
+    @property
+    def work(self) -> Work | None:
+        """What a forked rank does in place of that command line."""
+        return _WORK.get(self.kind)
 
     def words_for(self, local_rank: int) -> list[str]:
         return [word.replace("${local_rank}", str(local_rank)) for word in self.words]
@@ -83,7 +90,7 @@ class Command:
         libraries = [*_added_by_dotenv(environ), *libraries]
 
         target = self.words[0]
-        if self.kind is Kind.SCRIPT and work.is_bundle(target):
+        if self.kind is Kind.SCRIPT and forked_script.is_bundle(target):
             return [os.path.abspath(target), *libraries]
         if is_safe:
             return libraries

@@ -75,8 +75,17 @@ FLAGS = (
         "SECONDS",
         "the time from SIGTERM to SIGKILL (default: none; 30 after a failure)",
     ),
-    Flag("start-method", "M", "forkserver (Linux's default), spawn (fresh interpreters) or fork"),
-    Flag("preload", "MODULE", "import this once, before the ranks are forked", has_variable=False),
+    Flag(
+        "start-method",
+        "M",
+        "spawn (the default: plain python), forkserver (--preload torch) or fork",
+    ),
+    Flag(
+        "preload",
+        "MODULE",
+        "import this and torch once, and fork the ranks from there",
+        has_variable=False,
+    ),
     # Taken where they ask for what mlenv does anyway.
     Flag("monitor-interval", "X"),
     Flag("signals-to-handle", "X"),
@@ -90,6 +99,13 @@ TORCHRUN_ONLY = (
     Flag("numa-binding", "X", has_variable=False),
     Flag("print-completion", "X", has_variable=False),
 )
+# Those of torchrun's agent that ask for a service, each with the value that does not.
+_TORCHRUNS_VARIABLES = {
+    "TORCHELASTIC_ENABLE_FILE_TIMER": "0",
+    "TORCHELASTIC_TIMER_FILE": "",
+    "TORCHELASTIC_HEALTH_CHECK_PORT": "",
+    "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT": "0",
+}
 BY_NAME = {flag.name: flag for flag in (*FLAGS, *TORCHRUN_ONLY)}
 _EXIT_BARRIER_TIMEOUT = 300.0  # as under torchrun
 
@@ -176,6 +192,11 @@ class Flags:
         """Refuse each use of torchrun's flags that `mlenv run` cannot honour."""
         for flag in TORCHRUN_ONLY:
             if given := self.get(flag.name):
+                given.refuse("mlenv run does not have this")
+
+        for variable, off in _TORCHRUNS_VARIABLES.items():
+            given = Given.of_variable(variable)
+            if given and given.text != off:
                 given.refuse("mlenv run does not have this")
 
         backend = self.get("rdzv-backend")

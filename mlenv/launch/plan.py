@@ -22,20 +22,17 @@ from mlenv.launch.command import Command, Kind
 from mlenv.launch.flags import BadValue, Flags, Given
 from mlenv.launch.placement import find_placement
 from mlenv.launch.placement.outer import outer_launcher
-from mlenv.launch.processes import store, system
+from mlenv.launch.processes import store
 from mlenv.launch.processes.caller import START_METHODS, choose_start_method
 from mlenv.launch.processes.folder import Folder
-from mlenv.launch.processes.import_variables import changes_in_script
 from mlenv.launch.processes.layout import Layout
 from mlenv.launch.processes.local_job import ERROR_FILE, LocalJob, RankSetup, StartMethod
 from mlenv.launch.processes.preloading import COMPILER, Preload
 from mlenv.launch.processes.rank_environment import rank_environ, shared_environ
 from mlenv.launch.rank_output import RankOutput
-from mlenv.launch.spawning import visible_gpus
 from mlenv.registry.current import current
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
-_COUNTS_BY_NAME = ("auto", "cpu", "gpu", "xpu")
 _SHUTDOWN_TIMEOUT = 30.0  # as under torchrun
 _WATCH_FLAGS = {
     "stall-warning": STALL_WARNING,
@@ -71,22 +68,22 @@ class Plan:
         for_one_rank = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | shared_environ()
         for_several = {"OMP_NUM_THREADS": "1"} | for_one_rank
         self._path = self._command.module_path(for_one_rank)
-        if stated_count == 1:
-            self.preload = self._choose_preload(for_one_rank, is_used_once=not self.max_restarts)
-        else:
-            self.preload = self._choose_preload(for_several, is_used_once=False)
-        # The zygote that counts the GPUs is of use again in the usual case, which is several ranks.
+        self.preload = self._choose_preload()
         self.rank_count = stated_count or self._count_devices(for_several)
         self.environ = for_several if self.rank_count > 1 else for_one_rank
+        # Where no rank is forked, the zygote that has counted serves on, whatever its variables.
+        has_counted = self.start_method == "spawn" and self.preload is not None
+        self.zygotes_environ = for_several if has_counted else self.environ
+        self._has_store = store.is_wanted(self.environ)
 
         self._own_gpus = _own_gpus(flags.get("virtual-local-rank"), self.rank_count, self.environ)
         self.output = RankOutput(flags, self.rank_count)
 
-    def serve_store(self, layout: Layout) -> contextlib.AbstractContextManager[None]:
+    def serve_store(self, layout: Layout, job: LocalJob) -> contextlib.AbstractContextManager[None]:
         """Serve the ranks a new store during the block, if this is the node that does."""
-        if layout.node_rank != 0:
+        if layout.node_rank != 0 or not self._has_store:
             return contextlib.nullcontext()
-        return store.serving(layout, self.start_method, self.environ, self.preload)
+        return store.serving(layout, job)
 
     def job(self, attempt: Attempt, folder: Folder, held: tuple[int, ...]) -> LocalJob:
         """Return this node's part of an attempt. The ranks are owed the signals in `held`."""
@@ -96,8 +93,9 @@ class Plan:
             "program" if self._command.kind is Kind.PROGRAM else "script",
             [self._rank(attempt, folder, index) for index in range(self.rank_count)],
             self.start_method,
-            self.environ,
+            self.zygotes_environ,
             self.preload,
+            self._command.interpreter,
             shutdown_timeout=_SHUTDOWN_TIMEOUT if timeout is None else timeout,
             waits_for_sender=timeout is None,
             held_signals=held,
@@ -114,7 +112,7 @@ class Plan:
             "ROLE_NAME": self.output.role,
             "TORCHELASTIC_RESTART_COUNT": str(counts.restarts),
             "TORCHELASTIC_MAX_RESTARTS": str(counts.max_restarts),
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            store.USES_AGENTS_STORE: str(self._has_store),
             ERROR_FILE: self.output.error_file(folder, rank, counts.restarts),
             STARTED: f"{attempt.job_began:.3f}",
             **self._watch_variables,
@@ -130,46 +128,54 @@ class Plan:
         )
 
     def _choose_start_method(self) -> StartMethod:
-        if given := self._flags.get("start-method"):
-            if given.text not in START_METHODS:
-                raise BadValue(f"{given} is no start method. Use {' or '.join(START_METHODS)}.")
-            return choose_start_method(given.text)
-        if self._command.kind is Kind.PROGRAM and system.CAN_FORK_SAFELY:
-            return "fork"  # a program has no use for our torch
-        return choose_start_method(None)
+        given = self._flags.get("start-method")
+        preload = self._flags.get("preload")
+        if given and given.text not in START_METHODS:
+            raise BadValue(f"{given} is no start method. Use {' or '.join(START_METHODS)}.")
+        method: StartMethod = "spawn"
+        if self._command.kind is not Kind.PROGRAM and (given or preload):
+            method = choose_start_method(given.text if given else None)
+        if preload and method != "forkserver":
+            warn(f"{preload} needs a Python script and the forkserver. Remove the flag.")
+        return method
 
-    def _choose_preload(self, environ: dict[str, str], *, is_used_once: bool) -> Preload | None:
+    def _choose_preload(self) -> Preload | None:
         """Return what to import before the ranks are forked; None for not even torch."""
-        if self.start_method != "forkserver" or self._command.kind is Kind.PROGRAM:
-            if given := self._flags.get("preload"):
-                warn(f"{given} needs a Python script and the forkserver. Remove the flag.")
+        if self.start_method != "forkserver":
             return None
-        changes = []
-        if self._command.kind is Kind.SCRIPT:
-            changes = changes_in_script(self._command.words[0], environ)
-        if any(change.is_above_torch for change in changes):
-            return None
-        # The compiler imports triton, which cannot read its variables again.
-        configures_triton = any(change.variable.startswith("TRITON_") for change in changes)
-        optional = () if is_used_once or configures_triton else (COMPILER,)
-        return Preload(optional, tuple(self._flags.all("preload")), tuple(self._path))
+        modules = tuple(self._flags.all("preload"))
+        return Preload((COMPILER,), modules, tuple(self._path), tuple(self._command.words))
 
     def _count_devices(self, environ: dict[str, str]) -> int:
         """Return the number of ranks, where `-n` is left out or names a kind of device."""
         given = self._flags.get("nproc-per-node")
-        if given and given.text == "cpu":
+        name = given.text if given else "gpu"
+        if name == "cpu":
             return _cpu_count()
-        if gpus := visible_gpus(environ, self.start_method, self.preload):
-            return gpus
+        count = self._ask_torch(None if name in ("gpu", "auto") else name, environ)
+        if count:
+            return count
         if given is None:
             return 1
-        if given.text == "auto":
+        if count is None:
+            return given.parse(_parse_rank_count)  # which raises
+        if name == "auto":
             return _cpu_count()
         problem = f"{given} asks for a rank on each GPU, but torch sees none. Give a number"
         if not given.is_variable:
             raise ConfigError(f"{problem}.")
         warn(f"{problem}; starting one rank.")
         return 1
+
+    def _ask_torch(self, device_type: str | None, environ: dict[str, str]) -> int | None:
+        """Have a zygote count. Its import of torch then serves the ranks, or their store."""
+        from mlenv.launch.spawning import count_devices  # which a stated number spares
+
+        preload = self.preload or Preload()
+        if self.start_method == "fork":
+            return count_devices(device_type, environ, "fork", preload)
+        self.preload = preload
+        return count_devices(device_type, environ, choose_start_method(None), preload)
 
 
 def _watch_variables(flags: Flags) -> dict[str, str]:
@@ -200,7 +206,7 @@ def _stated_rank_count(flags: Flags, outer: Source | None) -> int | None:
     given = flags.get("nproc-per-node")
     if given is None:
         return outer.promised_ranks.get() if outer and outer.promised_ranks else None
-    if given.text in _COUNTS_BY_NAME:
+    if given.text.isidentifier():  # such as `gpu`, or a device plugin's name
         return None
     return given.parse(_parse_rank_count)
 
@@ -209,7 +215,7 @@ def _parse_rank_count(text: str) -> int:
     try:
         return parse_count(text)
     except ValueError as problem:
-        raise ValueError(f"{problem}, or gpu, cpu or auto") from None
+        raise ValueError(f"{problem}, or gpu, cpu, auto or a device plugin's name") from None
 
 
 def _cpu_count() -> int:

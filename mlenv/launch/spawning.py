@@ -24,7 +24,7 @@ from mlenv.launch.processes.layout import Layout, new_run_id
 from mlenv.launch.processes.local_job import LocalJob, RankSetup, StartMethod, Work
 from mlenv.launch.processes.preloading import Preload
 from mlenv.launch.processes.rank_environment import rank_environ, without_identity
-from mlenv.launch.processes.work import Call, count_gpus, run_stored_call
+from mlenv.launch.processes.work import Call, CountDevices, run_stored_call
 from mlenv.registry.exports import with_shared_keys
 from mlenv.registry.setters import number, text
 from mlenv.rendezvous import network
@@ -121,26 +121,34 @@ def _base_environ() -> dict[str, str]:
 
 
 def _preload() -> Preload:
-    """Return what a test's ranks would each import, if this process runs tests."""
-    modules: list[str] = [name for name in ("pytest", "coverage") if name in sys.modules]
+    """Return what the ranks would each import, which is more if this process runs tests."""
+    modules = ["mlenv.launch.processes.work"]
+    modules += [name for name in ("pytest", "coverage") if name in sys.modules]
     if "pytest" in modules:
         modules.append("mlenv.testing.running")
     return Preload(tuple(modules))
 
 
-def visible_gpus(
-    environ: dict[str, str] | None = None,
-    method: StartMethod | None = None,
-    preload: Preload | None = None,
-) -> int:
-    """Count the GPUs in another process, since one that has started CUDA cannot be forked."""
-    environ = environ or _base_environ()
+def visible_gpus(environ: dict[str, str] | None = None, method: StartMethod | None = None) -> int:
+    """Count the GPUs that the ranks of `spawn()` would see."""
     method = choose_start_method(method)
+    return count_devices(None, environ or _base_environ(), method, _preload()) or 0
+
+
+def count_devices(
+    device_type: str | None, environ: dict[str, str], method: StartMethod, preload: Preload
+) -> int | None:
+    """Count in another process, since one that has started CUDA cannot be forked.
+
+    Returns:
+        How many there are of that type, or else of the machine's accelerator. None if torch has no
+        such type.
+    """
     ranks = [RankSetup(environ, list(sys.argv))]
-    job = LocalJob(count_gpus, "function", ranks, method, environ, preload or _preload())
+    job = LocalJob(CountDevices(device_type), "function", ranks, method, environ, preload)
     with new_folder() as folder, launch(folder, job) as running:
         (count,) = _results(folder, job, running.wait())
-    return cast(int, count)
+    return cast("int | None", count)
 
 
 def check(call: Call) -> None:

@@ -16,6 +16,7 @@ TIME_TO_END = 120
 
 
 @pytest.mark.cluster
+@pytest.mark.shipped_default
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_disturbed_job(cluster, seed):
     scenario = draw(seed)

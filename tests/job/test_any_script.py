@@ -41,8 +41,8 @@ def test_a_healthy_script_gives_torchruns_numbers_and_nothing_else(processes, ru
 
 @pytest.mark.parametrize(
     "launcher",
-    [WARM_RUN, "mlenv run", "mlenv run --start-method=spawn"],
-    ids=["fork", "default", "spawn"],
+    [WARM_RUN, "mlenv run", "mlenv run --preload=torch"],
+    ids=["fork", "default", "preloaded"],
 )
 def test_a_hang_is_named_and_the_job_starts_again(run, launcher):
     job = run("one_hangs", flags="--max-restarts 1", launcher=launcher, MLENV_STALL_LIMIT=2)
@@ -90,7 +90,12 @@ def test_such_a_python_keeps_its_path_and_its_sitecustomize(processes, own_path)
 def test_a_stall_limit_turns_an_old_torchs_recorder_on(processes, version, name):
     Path("old/torch-0.dist-info").mkdir(parents=True)
     Path("old/torch-0.dist-info/METADATA").write_text(f"Name: torch\nVersion: {version}\n")
-    Path("old/show.py").write_text("import os; print(*(n for n in os.environ if 'BUFFER_' in n))")
+    Path("old/show.py").write_text(
+        "import os, torch.distributed; print(*(n for n in os.environ if 'BUFFER_' in n))"
+    )
+    Path("old/torch").mkdir()
+    Path("old/torch/__init__.py").touch()
+    Path("old/torch/distributed.py").touch()
     job = processes.start("mlenv", "run", "-n1", "--stall-limit=60", "old/show.py")
     assert job.succeeds().split() == ([name] if name else [])
 
@@ -109,9 +114,11 @@ def test_a_script_without_a_group_does_not_notice(run):
 
 
 def test_python_does_not_warn_of_a_fork_beside_our_thread(processes):
-    Path("forking.py").write_text("import os\nif os.fork(): os.wait()\n")
-    command = ("mlenv", "run", "-n1", "--start-method=spawn", "forking.py")
-    assert processes.start(*command, variables={"PYTHONWARNINGS": "always"}).succeeds() == ""
+    Path("forking.py").write_text("import os, torch\nif os.fork(): os.wait()\n")
+    variables = {"PYTHONWARNINGS": "always:This process", "OMP_NUM_THREADS": 1}
+    assert (
+        processes.start("mlenv", "run", "-n1", "forking.py", variables=variables).succeeds() == ""
+    )
 
 
 def test_a_crash_is_left_to_the_launcher(run):

@@ -1,6 +1,6 @@
 """Counts clean ends of a DDP script under `mlenv run`. A hang at exit shows in few runs.
 
-Usage: repeat_exit.py [RUNS] [RANKS]
+Usage: repeat_exit.py [RUNS] [RANKS] [flags of `mlenv run`]
 """
 
 import os
@@ -12,8 +12,8 @@ SCRIPT = Path(__file__).resolve().parents[2] / "benchmarks" / "speed" / "train_s
 DEADLINE = 120
 
 
-def problem_of_one_run(ranks):
-    command = (sys.executable, "-m", "mlenv", "run", "-n", str(ranks), SCRIPT)
+def problem_of_one_run(ranks, flags):
+    command = (sys.executable, "-m", "mlenv", "run", "-n", str(ranks), *flags, SCRIPT)
     # Torch looks up the name of every store connection. This keeps glibc from asking a name server.
     environ = os.environ | {"RES_OPTIONS": "attempts:0", "CUDA_VISIBLE_DEVICES": ""}
     try:
@@ -25,10 +25,10 @@ def problem_of_one_run(ranks):
     return ""
 
 
-def main(runs=200, ranks=8):
+def main(runs=200, ranks=8, *flags):
     clean = 0
     for run in range(1, runs + 1):
-        problem = problem_of_one_run(ranks)
+        problem = problem_of_one_run(ranks, flags)
         if not problem:
             clean += 1
         if problem or run % 20 == 0 or run == runs:
@@ -37,4 +37,4 @@ def main(runs=200, ranks=8):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, sys.argv[1:3]), *sys.argv[3:]))

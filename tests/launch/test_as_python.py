@@ -53,7 +53,7 @@ def test_a_rank_ends_as_python_does(processes, name):
         files = {file.name: contents(file) for file in Path("here").rename(keep).iterdir()}
         return int(Path("status").read_text()), files, output
 
-    expected = result("python", PYTHON)
+    expected = result("python", PYTHON, "-u")
     assert expected[0] == status and len(list(filter(None, expected[1].values()))) == count
     for method in METHODS:
         assert result(method, "mlenv", "run", "-n1", "--start-method", method) == expected, method
@@ -76,7 +76,7 @@ def test_a_hook_that_fails_shows_both_errors(run):
 
 
 def test_a_busy_native_thread_gets_the_gil_before_the_exit(run):
-    assert run("native_thread.py", "-n1", method="fork").succeeds() == ""
+    assert run("native_thread.py", "-n1").succeeds() == ""
     assert Path("finished").exists()
 
 
@@ -99,9 +99,7 @@ def test_record_writes_the_error_file_that_it_does_under_torchrun(run):
 def test_children_end_with_a_failed_job_and_outlive_a_good_one(run):
     try:
         for status in (0, 5):
-            job = run(
-                "leaves_a_child.py", "--shutdown-timeout=0.3", method="fork", arguments=[status]
-            )
+            job = run("leaves_a_child.py", arguments=[status])
             assert job.wait() == status
         eventually(lambda: not is_running(Path("pid5").read_text()), 10)
         assert is_running(Path("pid0").read_text())
@@ -114,7 +112,7 @@ def test_children_end_with_a_failed_job_and_outlive_a_good_one(run):
 def test_the_status_does_not_depend_on_tmpdir(run, tmp_path, mishap, status):
     (tmp_path / "temp").mkdir()
     options = {"arguments": (mishap, status), "variables": {"TMPDIR": tmp_path / "temp"}}
-    job = run("spoils_tmpdir.py", "-n1", method="fork", **options)
+    job = run("spoils_tmpdir.py", "-n1", **options)
     assert job.wait() == status and "Traceback" not in job.output
 
 

@@ -61,10 +61,7 @@ def test_torchtitans_line(run):
     script(SHOW, "train.py")
     line = """--nproc_per_node=2 --rdzv_backend c10d --rdzv_endpoint="localhost:0"
         --local-ranks-filter 1 --role rank --tee 3 -m train --job.config_file x.toml"""
-    assert (
-        run("--start-method=fork", *shlex.split(line)).succeeds()
-        == "[rank1]:1 2 --job.config_file x.toml\n"
-    )
+    assert run(*shlex.split(line)).succeeds() == "[rank1]:1 2 --job.config_file x.toml\n"
 
 
 def test_variables_stand_in_for_flags(run):
@@ -137,7 +134,7 @@ def test_a_virtual_local_rank_sees_one_gpu(run):
 
 def test_a_hidden_ranks_failure_is_shown(run):
     program = script("import os\nassert os.environ['RANK'] == '0', 'the cause'")
-    output = run("-n2", "--start-method=fork", "--local-ranks-filter=0", program).fails()
+    output = run("-n2", "--local-ranks-filter=0", program).fails()
     assert re.search(r"(?s)rank 1 raised AssertionError.*program.py\", line 2", output)
 
 

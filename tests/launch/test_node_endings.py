@@ -256,14 +256,14 @@ SLOW_TO_START = """
 
 
 def test_a_warning_is_held_across_two_crashes(run):
-    job = run(script(CRASHES_TWICE), "-n1", "--max-restarts=2", method="fork")
+    job = run(script(CRASHES_TWICE), "-n1", "--max-restarts=2")
     wait_for_step(job, "ready")
     job.popen.send_signal(signal.SIGUSR1)
     assert re.findall(r"crashed|saved", job.succeeds(60)) == ["crashed", "crashed", "saved"]
 
 
 def test_a_warning_to_every_process_that_kills_restarted_ranks_is_held_for_the_next(run):
-    job = run(script(SLOW_TO_START), "-n1", "--max-restarts=1", method="fork")
+    job = run(script(SLOW_TO_START), "-n1", "--max-restarts=1")
     wait_for_step(job, "WORKING")
     signal_members(job, reversed(family(job.pid)), signal.SIGUSR1)
     assert "saved" in job.succeeds(60)

@@ -4,9 +4,8 @@ import json
 import os
 
 import pytest
-from support import script
+from support import PYTHON, script
 
-from mlenv.launch.processes import work
 from mlenv.launch.processes.caller import launch
 from mlenv.launch.processes.failure import Reason
 from mlenv.launch.processes.folder import new_folder
@@ -17,7 +16,7 @@ def outcome_of(source):
     environ = dict(os.environ)
     own = {"RANK": "0", ERROR_FILE: os.path.abspath("error.json")}
     rank = RankSetup(environ | own, [script(source)])
-    job = LocalJob(work.run_script, "script", [rank], "forkserver", environ, None, time_limit=60)
+    job = LocalJob(None, "script", [rank], "spawn", environ, None, (PYTHON,), time_limit=60)
     with new_folder() as folder, launch(folder, job) as running:
         return running.wait()
 

@@ -44,14 +44,14 @@ def test_a_plain_gloo_script_goes_on_after_each_failure(run):
 
 def test_each_round_reads_the_script_anew_and_keeps_the_logs(run):
     program = shutil.copy(PROGRAMS / "rewrites_itself.py", Path.cwd())
-    job = run(program, "-n1", "--max-restarts=1", "--log-dir=logs", method="fork")
+    job = run(program, "-n1", "--max-restarts=1", "--log-dir=logs")
     assert job.wait() == 4 and said(job)[-2] == "no restart is left: rank 0 exited with status 4"
     assert re.fullmatch(r"first\n.*attempt 2.*\nsecond\n", Path("logs/rank-0.log").read_text())
     assert Path("logs/rank-0.error.json").read_text() == "first"
 
 
 def test_a_stall_is_blamed_on_the_rank_that_the_error_file_names(run):
-    job = run("leaves_at_stall_limit.py", variables={"PET_MAX_RESTARTS": 1}, method="fork")
+    job = run("leaves_at_stall_limit.py", variables={"PET_MAX_RESTARTS": 1})
     assert job.wait() == 124
     assert [line.count("rank 1 holds up the job.") for line in said(job)[:2]] == [1, 1]
     assert "rank 0" not in job.output
@@ -60,7 +60,7 @@ def test_a_stall_is_blamed_on_the_rank_that_the_error_file_names(run):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_that_ends_the_ranks_restarts_nothing(run, number):
     source = "import os, time; print('pid', os.getpid()); time.sleep(600)"
-    job = run(script(source), "--max-restarts=3", method="fork")
+    job = run(script(source), "--max-restarts=3")
     eventually(lambda: job.output.count("pid ") == 2)
     job.popen.send_signal(number)
     assert job.wait() == 128 + number and not re.search(r"restart \d", job.output)

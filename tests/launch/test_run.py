@@ -20,14 +20,14 @@ from support import PYTHON, captured, eventually, free_port, script
 @pytest.fixture
 def run_line(run):
     """For a program of a line or two, which needs no torch."""
-    return lambda source, *flags, **options: run(script(source), *flags, method="fork", **options)
+    return lambda source, *flags, **options: run(script(source), *flags, **options)
 
 
-@pytest.mark.parametrize("method", [pytest.param("forkserver", marks=pytest.mark.life), "spawn"])
+@pytest.mark.parametrize("method", [pytest.param(None, marks=pytest.mark.life), "forkserver"])
 def test_a_script_that_knows_nothing_of_mlenv_runs_as_under_python_and_torchrun(run, method):
     output = run("plain_torch.py", method=method, arguments=("-n", "--", "-h")).succeeds()
     path = str(PROGRAMS / "plain_torch.py")
-    facts = [2.0, 1, [path, "-n", "--", "-h"], "__main__", path, method != "spawn", "thread"]
+    facts = [2.0, 1, [path, "-n", "--", "-h"], "__main__", path, bool(method), "thread"]
     assert output == f"FACTS {json.dumps(facts)} True\n" * 2
 
 
@@ -102,7 +102,7 @@ def test_the_debug_log_follows_each_rank_and_shows_no_argument(run_line):
     output = run_line(source, arguments=["--key=hush"], variables={"MLENV_DEBUG": 1}).fails()
     steps = (
         "started a zygote",
-        "started local rank 0 by fork",
+        "started local rank 0 by spawn",
         "local rank 1 has exited with status 7",
         r"sending SIGTERM to local ranks \[0\]",
         "local rank 0 has exited with status -15",
@@ -110,8 +110,10 @@ def test_the_debug_log_follows_each_rank_and_shows_no_argument(run_line):
     assert re.search(".*".join(steps), output, re.DOTALL) and "hush" not in output
 
 
-def test_a_slow_exit_does_not_shift_the_blame(run):
-    assert run("slow_exit.py").wait() == 7
+@pytest.mark.parametrize(("ending", "status"), [("sys.exit(7)", 7), ("1 / 0", 1)])
+def test_a_slow_exit_does_not_shift_the_blame(run, ending, status):
+    job = run("slow_exit.py", arguments=[ending])
+    assert job.wait() == status and re.search(r"mlenv run: .* rank 1 (exited|raised Z)", job.output)
 
 
 @pytest.mark.parametrize("prefix", [False, True])

@@ -102,7 +102,7 @@ def impatient_run(processes):
     return lambda *words: processes.start(PYTHON, launcher, "run", "-n2", *words)
 
 
-STOPS_SLOWLY = ("--start-method=fork", PROGRAMS / "stops_slowly.py")
+STOPS_SLOWLY = (PROGRAMS / "stops_slowly.py",)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_signals_work_while_nobody_reads(run, number):
 def test_a_full_stdout_costs_one_line_and_no_work(run):
     source = "import os\nfor _ in range(9999): print('line')\nos.mkdir(os.environ['RANK'])"
     with open("/dev/full", "w") as full:
-        (line,) = run(script(source), method="fork", stdout=full).fails().splitlines()
+        (line,) = run(script(source), stdout=full).fails().splitlines()
     assert "cannot write to stdout: No space left" in line
     assert Path("0").exists() and Path("1").exists()
 
@@ -191,7 +191,7 @@ def test_a_full_log_directory_costs_one_line_and_no_work(run):
     for rank in (0, 1):
         Path(f"logs/rank-{rank}.log").symlink_to("/dev/full")
     source = "import os\nfor _ in range(99): print('line')\nos.mkdir(os.environ['RANK'])"
-    output = run(script(source), "--log-dir=logs", method="fork").fails()
+    output = run(script(source), "--log-dir=logs").fails()
     (line,) = output.replace("line\n", "").splitlines()
     assert re.search(r"cannot write to \S+/logs/rank-\d.log: No space left", line)
     assert output.count("line\n") == 198 and Path("0").exists() and Path("1").exists()

@@ -1,5 +1,6 @@
 """The store that `mlenv run` serves at MASTER_ADDR:MASTER_PORT."""
 
+import contextlib
 import ipaddress
 import os
 import re
@@ -62,7 +63,7 @@ def test_a_program_has_it_too(processes):
     [((), True), (("--master-addr=localhost",), True), (("--local-addr=node01.invalid",), False)],
 )
 def test_it_is_on_loopback_unless_an_address_is_named(run, flags, is_private):
-    job = run(script(WAITS), *flags, method="fork")
+    job = run(script(WAITS), *flags)
     port = port_of(job)
     (address,) = listeners(port)
     assert address.is_loopback if is_private else address.is_unspecified
@@ -73,29 +74,76 @@ def test_it_is_on_loopback_unless_an_address_is_named(run, flags, is_private):
 
 def server_of(job):
     (inode,) = listeners(port_of(job)).values()
-    (pid,) = (
-        pid
-        for pid in family(job.pid)
-        if any(f"socket:[{inode}]" == str(each.readlink()) for each in descriptors(pid))
-    )
-    return pid
+
+    def holders():
+        return [pid for pid in family(job.pid)[1:] if f"socket:[{inode}]" in sockets_of(pid)]
+
+    def has_begun():
+        """The zygote holds the socket while it imports torch, and has children."""
+        return len(holders()) == 1 and family(holders()[0]) == holders()
+
+    eventually(has_begun)
+    return holders()[0]
 
 
-def descriptors(pid):
-    return [each for each in Path(f"/proc/{pid}/fd").iterdir() if each.is_socket()]
+def sockets_of(pid):
+    with contextlib.suppress(OSError):  # it has just closed one
+        return [str(each.readlink()) for each in Path(f"/proc/{pid}/fd").iterdir()]
+    return []
 
 
 def test_it_ends_with_a_launcher_that_is_killed(run):
     Path("temp").mkdir()
-    job = run(script(WAITS), method="fork", variables={"TMPDIR": os.path.abspath("temp")})
+    job = run(script(WAITS), variables={"TMPDIR": os.path.abspath("temp")})
     server = server_of(job)
     job.popen.kill()
     eventually(lambda: not is_running(server) and not os.listdir("temp"), 10)
 
 
 def test_its_death_is_said_and_ends_no_healthy_rank(run):
-    job = run(script(WAITS), method="fork")
+    job = run(script(WAITS))
     signal_members(job, [server_of(job)], signal.SIGKILL)
     eventually(lambda: "the ranks' store is gone" in job.output)
     Path("stop").touch()
     job.succeeds()
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}, {"TORCHELASTIC_USE_AGENT_STORE": False}],
+)
+def test_after_torchruns_way_out_rank_0_serves_a_new_store_for_each_group(run, variables):
+    source = """
+        import os, time, torch.distributed as dist
+        for _ in range(3):
+            dist.init_process_group("gloo")
+            dist.barrier()
+            rank = dist.get_rank()
+            dist.destroy_process_group()
+            time.sleep(0.3 + 0.3 * rank)  # a shared store would have rank 1's old address
+        print(os.environ["TORCHELASTIC_USE_AGENT_STORE"])
+    """
+    assert run(script(source), variables=variables).succeeds(90) == "False\n" * 2
+
+
+def test_a_later_attempts_store_does_not_import_torch_again(run):
+    Path("site").mkdir()
+    counts = """
+        import sys
+
+        def count(event, arguments):
+            if event == "import" and arguments[0] == "torch.version":
+                print(file=open("imports", "a"))
+
+        sys.addaudithook(count)
+    """
+    script(counts, "site/sitecustomize.py")
+    program = script("import sys, time; time.sleep(0.5); sys.exit(1)")
+    job = run(program, "-n1", "--max-restarts=2", variables={"PYTHONPATH": "site"})
+    assert job.fails().count("restart ") == 3 and Path("imports").read_text() == "\n"
+
+
+@pytest.mark.parametrize("name", ["ENABLE_FILE_TIMER", "HEALTH_CHECK_PORT"])
+def test_a_service_of_torchruns_agent_that_we_lack_draws_a_warning(run, name):
+    output = run(script("print('ran')"), "-n1", variables={f"TORCHELASTIC_{name}": 1}).succeeds()
+    assert re.fullmatch(f"mlenv: ignoring TORCHELASTIC_{name}=1 .*Use torchrun.*\nran\n", output)

@@ -3,9 +3,9 @@
 Read them in the order in which they run:
 
     caller      in the program that calls `spawn()`, or in `mlenv run`; describes a `local_job`
-    zygote      has imported torch (`preloading`), and forks what the caller asks for
+    zygote      forks what the caller asks for, and so imports torch only once (`preloading`)
     supervisor  starts the ranks, and sees them to their end (`supervision`)
-    rank        does its `work`
+    rank        a plain `python` with the `startup_hook`, or a fork that does its `work`
 
-Each is a role, and `starting` tells how a process gets one.
+`starting` tells how a process gets its role.
 """

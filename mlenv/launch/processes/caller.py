@@ -21,7 +21,7 @@ from mlenv.launch.processes.failure import Outcome
 from mlenv.launch.processes.folder import OUTCOME, Folder
 from mlenv.launch.processes.local_job import LocalJob, StartMethod
 from mlenv.launch.processes.orders import END_THE_RANKS
-from mlenv.launch.processes.supervisor import Supervisor
+from mlenv.launch.processes.supervisor import Descriptors, Supervisor
 
 START_METHODS: tuple[StartMethod, ...] = ("forkserver", "spawn", "fork")
 _TIME_TO_CLEAR_UP = 10.0
@@ -84,9 +84,11 @@ class Launch:
         # Bounded, so that the ranks wait for a slow reader. An empty chunk is a pipe's last.
         self._chunks: queue.Queue[tuple[_Pipe, bytes]] = queue.Queue(maxsize=64)
         self._supervisor: starting.Child | None = None  # None if it is the zygote's child
+        self._is_function = False
 
     def start(self, job: LocalJob, stdin: int, listener: int) -> None:
         debug("starting %d rank(s) by %s", len(job.ranks), job.start_method)
+        self._is_function = job.is_function
         with _forking:
             orders, self._control_pipe = os.pipe()
             readers: dict[_Pipe, int] = {}
@@ -95,10 +97,14 @@ class Launch:
                 readers[pipe], writers[pipe] = os.pipe()
             starting.close_in_forks(self._control_pipe, *readers.values())
             ranks_input = os.dup(stdin) if stdin >= 0 else os.open(os.devnull, os.O_RDONLY)
+            own_streams = (os.dup(1), os.dup(2))
 
             streams = starting.Streams(orders, writers[_Pipe.STDOUT], writers[_Pipe.STDERR])
             if system.IS_POSIX:
-                role = Supervisor(job, self._folder, writers[_Pipe.OUTCOME], ranks_input, listener)
+                handed_down = Descriptors(
+                    writers[_Pipe.OUTCOME], ranks_input, *own_streams, listener
+                )
+                role = Supervisor(job, self._folder, handed_down)
             else:
                 role = Supervisor(job, self._folder)  # Windows hands down only the three streams
             try:
@@ -109,22 +115,22 @@ class Launch:
                     "or set TMPDIR."
                 ) from None
             finally:
-                system.close_all((orders, *writers.values(), ranks_input))
+                system.close_all((orders, *writers.values(), ranks_input, *own_streams))
                 for pipe, source in readers.items():
                     self._read_in_background(pipe, source)
 
     def _start_supervisor(self, role: Supervisor, streams: starting.Streams) -> None:
         job = role.job
         directory = self._folder.path
-        if job.start_method == "spawn":
-            self._supervisor = starting.start_fresh(
-                role, streams, keep=role.descriptors, directory=directory
-            )
+        if job.has_zygote:
+            zygote.request(role, streams, job.environ, job.preload, directory)
         elif job.start_method == "fork" and job.is_function:
             # Only `spawn()` has something to pass on by a fork of this very moment: its function.
             self._supervisor = starting.start_forked(role, streams, keep=role.descriptors)
         else:
-            zygote.request(role, streams, job.environ, job.preload, directory)
+            self._supervisor = starting.start_fresh(
+                role, streams, keep=role.descriptors, directory=directory
+            )
 
     def _read_in_background(self, pipe: _Pipe, source: int) -> None:
         mark_end = functools.partial(self._chunks.put, (pipe, b""))
@@ -191,7 +197,7 @@ class Launch:
         deadline = Deadline(_TIME_TO_CLEAR_UP)
         while self._open_pipes and deadline.left() > 0:
             self._take_chunk({})
-        if self._supervisor and not self._open_pipes:
+        if self._supervisor and self._is_function and not self._open_pipes:  # or it may stay
             poll(self._supervisor.has_ended, _TIME_TO_CLEAR_UP)
 
 

@@ -13,8 +13,6 @@ import math
 import time
 import traceback
 
-import cloudpickle
-
 from mlenv.errors import (
     STALL_STATUS,
     AlreadySetError,
@@ -25,7 +23,14 @@ from mlenv.errors import (
 )
 from mlenv.job.stop_requests import START, requests
 from mlenv.launch.processes.failure import Failure, Reason
-from mlenv.launch.processes.folder import FAILURE, RAN_TO_END, RESULT, STOP_REASON, Folder
+from mlenv.launch.processes.folder import (
+    FAILURE,
+    NEVER_STOPPED,
+    RESULT,
+    SCRIPT_ENDED,
+    STOP_REASON,
+    Folder,
+)
 from mlenv.launch.processes.local_job import ERROR_FILE, LocalJob
 from mlenv.launch.processes.uncaught import exit_status, without_our_frames
 
@@ -46,6 +51,8 @@ def note_failure(folder: Folder, index: int, error: BaseException, *, is_functio
         lines = traceback.format_exception(without_our_frames(error))
         failure = dataclasses.replace(failure, summary=_summary(error), traceback="".join(lines))
     if is_function:
+        import cloudpickle  # of which a script may have a copy of its own
+
         with contextlib.suppress(Exception):  # not every exception can be pickled
             failure = dataclasses.replace(failure, exception=cloudpickle.dumps(error))
     with contextlib.suppress(OSError):  # the status tells without it
@@ -76,13 +83,13 @@ def _summary(error: BaseException) -> str:
     return next(line for line in lines if not line.startswith(" "))
 
 
-def note_whether_stopped(folder: Folder, index: int, status: int) -> None:
+def note_whether_stopped(folder: Folder, index: int) -> None:
     """Leave a note of what `should_stop()` has answered, if the script has ever asked."""
     if requests.reason is not None:
         with contextlib.suppress(OSError):
             folder.put(STOP_REASON, index, requests.reason)
-    elif status == 0 and requests.steps.position != START:
-        folder.mark(RAN_TO_END, index)
+    elif requests.steps.position != START:
+        folder.mark(NEVER_STOPPED, index)
 
 
 # In the supervisor
@@ -125,7 +132,7 @@ def failure_of(
     if status == 0:
         return None
     if noted is None:
-        return unexplained
+        return dataclasses.replace(unexplained, time=folder.time_of(SCRIPT_ENDED, index) or when)
     if status > 0:
         # `sys.excepthook` and exit handlers run after the note, and have the last word.
         return dataclasses.replace(noted, status=status)

@@ -21,8 +21,9 @@ RESULT = "result"  # what its function has returned
 FAILURE = "failure"  # what it has raised
 STACK = "stack"  # its dump by `faulthandler`
 STOP_REASON = "stop-reason"  # why `should_stop()` has told it to stop
-# A mark of each rank.
-RAN_TO_END = "ran-to-end"  # its script asked `should_stop()`, and was never told to
+# Marks of each rank.
+NEVER_STOPPED = "never-stopped"  # its script asked `should_stop()`, and was never told to
+SCRIPT_ENDED = "script-ended"  # without an exception, though perhaps by `sys.exit(1)`
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,13 @@ class Folder:
         """Set a mark. It is a directory, which takes no descriptor and one call to make."""
         with contextlib.suppress(OSError):  # it is there already, or someone has cleaned TMPDIR
             os.mkdir(self.file(name, index))
+
+    def time_of(self, name: str, index: int | None = None) -> float | None:
+        """Return the Unix time at which a mark was set, or None if it has not been."""
+        try:
+            return os.path.getmtime(self.file(name, index))
+        except OSError:
+            return None
 
     def stack(self, index: int) -> str:
         """Return a rank's dump by `faulthandler`, or nothing."""

@@ -54,10 +54,6 @@ class JobOutput:
             for relay in relays:
                 relay.start(log)
 
-    def is_open(self, index: int) -> bool:
-        """Tell whether a rank, or a child of it, still holds its stdout or stderr."""
-        return any(relay.is_running() for relay in self._relays[index])
-
     def say(self, text: str) -> None:
         """Print a line of `mlenv run`. A thread does that, since nobody may be reading."""
         if not self._job.is_function:
@@ -68,7 +64,13 @@ class JobOutput:
         """Wait until all that the ranks have printed has gone out."""
         for relays in self._relays.values():
             for relay in relays:
-                relay.finish()
+                relay.catch_up()
         for notice in self._notices:
             notice.join(_TIME_FOR_NOTICES)
         self._logs.flush()
+
+    def wait_for_end(self) -> None:
+        """Wait until the ranks' children have closed these streams too."""
+        for relays in self._relays.values():
+            for relay in relays:
+                relay.wait_for_end()

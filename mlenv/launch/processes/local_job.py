@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from mlenv.launch.processes import system
 from mlenv.launch.processes.folder import Folder
 from mlenv.launch.processes.preloading import Preload
 from mlenv.registry.state import state
@@ -15,7 +16,7 @@ from mlenv.registry.state import state
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"  # where `@record`, and the watch, say why a rank has left
 
 StartMethod = Literal["forkserver", "spawn", "fork"]
-# What a rank runs. It is given the folder, the rank's index and the store's socket.
+# What a rank runs that is no command. It gets the folder, its index and the store's socket.
 Work = Callable[[Folder, int, int], None]
 
 
@@ -32,12 +33,13 @@ class RankSetup(NamedTuple):
 class LocalJob:
     """One start of this node's ranks. A rank's *index* is its place in `ranks`."""
 
-    work: Work
+    work: Work | None  # None for a program, which is never forked
     kind: Literal["function", "script", "program"]
     ranks: list[RankSetup]
     start_method: StartMethod
     environ: dict[str, str]  # what the ranks have in common, and so the zygote's
-    preload: Preload | None  # None if not even torch is imported before the fork
+    preload: Preload | None  # None if the zygote does not even import torch
+    interpreter: tuple[str, ...] = ()  # what goes before a script's `argv`, such as `python -u`
     time_limit: float | None = None
     shutdown_timeout: float = 2.0  # from SIGTERM to SIGKILL
     waits_for_sender: bool = False  # a SIGTERM from outside does not start that timeout
@@ -64,3 +66,10 @@ class LocalJob:
     def is_program(self) -> bool:
         """Tell whether it is any other command. That may be a shell, whose child does the work."""
         return self.kind == "program"
+
+    @property
+    def has_zygote(self) -> bool:
+        """Tell whether the supervisor is forked from one, however it then starts the ranks."""
+        if self.is_function:
+            return self.start_method == "forkserver"
+        return system.CAN_FORK_SAFELY

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import re
+import select
 import struct
 import sys
 import threading
@@ -21,7 +22,9 @@ if sys.platform != "win32":
 
 # How long whole lines wait for another rank to finish its line, before that is broken in two.
 _HOLD_SECONDS = 1.0
+_TIME_FOR_NEWLINE = 0.05  # which an unbuffered `print()` writes apart from its text
 _LONGEST_LINE = 1 << 24
+_LARGEST_PIPE = 1 << 20
 # After a newline or a lone carriage return, unless nothing follows.
 _LINE_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\r\n])", re.DOTALL)
 
@@ -154,60 +157,95 @@ class Relay:
         self._source = source
         self._screen = screen
         self._prefix = prefix  # None keeps the stream off the screen
-        self._may_prompt = may_prompt  # so an unfinished line is shown at once
+        self._may_prompt = may_prompt  # so an unfinished line is shown
+        self._log: Callable[[bytes], None] | None = None
         self._unfinished = bytearray()
-        self._is_reading = False
+        self._due: float | None = None  # when the unfinished line is shown
+        self._carrying = threading.Lock()  # from a read until that is shown
+        self._is_open = True
 
     def start(self, log: Callable[[bytes], None] | None) -> None:
         """Start the thread, which also gives all that it reads to `log`."""
-        carry = functools.partial(self._carry, log)
-        self._thread = start_thread("relay", carry, "a rank's output is lost", self._discard)
+        self._log = log
+        self._thread = start_thread("relay", self._run, "a rank's output is lost", self._discard)
 
-    def is_running(self) -> bool:
-        return self._thread.is_alive()
-
-    def finish(self) -> None:
-        """Wait for a slow reader, but not for a daemon that has kept the rank's end open."""
-        self._thread.join(_HOLD_SECONDS)
-        while self._thread.is_alive() and not self._is_reading:
+    def catch_up(self) -> None:
+        """Carry all that the rank has written by now. A child of it may go on writing."""
+        if sys.platform == "win32":  # which cannot tell whether a pipe is empty
             self._thread.join(_HOLD_SECONDS)
-
-    def _carry(self, log: Callable[[bytes], None] | None) -> None:
-        with contextlib.suppress(OSError):  # nobody reads on; closing tells the rank so
-            while data := self._read():
-                if log is not None:
-                    log(data)
-                self._show(data)
+            return
+        with self._carrying, contextlib.suppress(OSError):
+            carried = 0
+            while self._is_open and carried < _LARGEST_PIPE and self._has_data(0):
+                carried += self._carry()
             self._show_unfinished(may_hold=False)
-        os.close(self._source)
+
+    def wait_for_end(self) -> None:
+        """Wait until no process can write any more."""
+        self._thread.join()
+
+    def _run(self) -> None:
+        with contextlib.suppress(OSError):  # nobody reads on; closing tells the rank so
+            while self._is_open:
+                due = self._due
+                self._has_data(None if due is None else due - time.monotonic())
+                with self._carrying:
+                    if self._is_open and self._has_data(0):
+                        self._carry()
+                    if self._due is not None and self._due <= time.monotonic():
+                        self._show_unfinished(may_hold=True)
+        with self._carrying:
+            self._is_open = False
+            os.close(self._source)
+
+    def _has_data(self, seconds: float | None) -> bool:
+        """Wait up to `seconds` for something to read, or for the stream's end."""
+        if sys.platform == "win32":
+            return True
+        sources = select.poll()
+        sources.register(self._source, select.POLLIN)
+        return bool(sources.poll(None if seconds is None else max(0.0, 1000 * seconds)))
+
+    def _carry(self) -> int:
+        """Read once and pass that on. Return how many bytes it was."""
+        data = self._read()
+        if not data:
+            self._is_open = False
+            self._show_unfinished(may_hold=False)
+            return 0
+        if self._log is not None:
+            self._log(data)
+        self._show(data)
+        return len(data)
 
     def _show(self, data: bytes) -> None:
         if self._prefix is None:
             return
         lines, newline, rest = data.rpartition(b"\n")
         if newline:
-            self._screen.write(self, self._prefix, bytes(self._unfinished) + lines + newline)
-            self._unfinished.clear()
+            self._unfinished += lines + newline
+            self._show_unfinished(may_hold=True)
         self._unfinished += rest
         is_progress_bar = b"\r" in rest
-        if self._may_prompt or is_progress_bar or len(self._unfinished) > _LONGEST_LINE:
+        if is_progress_bar or len(self._unfinished) > _LONGEST_LINE:
             self._show_unfinished(may_hold=True)
+        elif rest and self._may_prompt and self._due is None:
+            self._due = time.monotonic() + _TIME_FOR_NEWLINE
 
     def _show_unfinished(self, *, may_hold: bool) -> None:
+        self._due = None
         if self._unfinished and self._prefix is not None:
             self._screen.write(self, self._prefix, bytes(self._unfinished), may_hold=may_hold)
             self._unfinished.clear()
 
     def _discard(self) -> None:
         """Keep the rank from blocking on a full pipe."""
+        self._is_open = False
         while self._read():
             pass
 
     def _read(self) -> bytes:
-        self._is_reading = True
         try:
             return os.read(self._source, 1 << 16)
         except OSError:  # how a terminal ends
             return b""
-        finally:
-            self._is_reading = False

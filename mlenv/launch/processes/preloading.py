@@ -1,4 +1,7 @@
-"""Imports modules before the fork, and records what the ranks must know of that."""
+"""What the zygote imports before it forks ranks, and when that makes a fork wrong.
+
+The rule for a script is that these imports are its first lines.
+"""
 
 from __future__ import annotations
 
@@ -6,26 +9,33 @@ import contextlib
 import importlib
 import os
 import sys
-import tempfile
+import threading
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mlenv.core.log import debug
+from mlenv.detection.torchrun import Torchrun
 from mlenv.errors import ConfigError
-from mlenv.launch.processes.torch_private import TorchConfig
-from mlenv.launch.processes.variable_reads import noting_reads
-from mlenv.registry.read_on_import import ASK_WITHOUT_CUDA, is_read_on_import
 
 COMPILER = "torch._dynamo"  # optimizers and DDP import it, which takes as long as torch itself
-_WITHOUT_TORCH = (
+_TORCH_AND_OURS = (
+    "torch",
+    "torch.distributed",
     "encodings.idna",
-    "mlenv.launch.processes.work",
     "mlenv.runtime.startup",
-    "mlenv.job.observer",
+    "mlenv.rendezvous.joining",
 )
-_WITH_TORCH = ("torch", "torch.distributed", "mlenv.rendezvous.joining")
+# How the variables begin that Python, the system or torch's libraries may read only once.
+_READ_ONCE = (
+    *("PYTHON", "LD_", "MALLOC_", "GLIBC_", "LANG", "LC_", "TZ", "TMP", "MLENV_DEBUG"),
+    *("TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "PYTORCH_", "ATEN_", "KINETO_", "TRITON_"),
+    *("CUDA_", "HIP_", "ROCR_", "HSA_", "ZE_"),
+    *("OMP_", "GOMP_", "KMP_", "MKL", "OPENBLAS_", "ONEDNN_", "DNNL_", "NPY_", "TQDM_"),
+)
+_ASK_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"  # for `torch.cuda.is_available()`
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+_UNKNOWN = "unknown until the fork"
 _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd")  # open once CUDA or ROCm has started
 
 
@@ -34,7 +44,9 @@ class Preload(NamedTuple):
 
     optional: tuple[str, ...] = ()  # a rank that needs one reports the error
     required: tuple[str, ...] = ()  # the user's
-    path: tuple[str, ...] = ()  # where those are found
+    # The script's `sys.path` and `sys.argv`, if it is for a script.
+    path: tuple[str, ...] = ()
+    argv: tuple[str, ...] = ()
 
 
 @dataclass
@@ -43,11 +55,7 @@ class Imports:
 
     environ: dict[str, str] = field(default_factory=dict)  # before any import
     changes: dict[str, str | None] = field(default_factory=dict)  # to that; None for a deletion
-    read_by_user: set[str] = field(default_factory=set)  # variables, by the user's modules
-    users_modules: set[str] = field(default_factory=set)  # with all that they have imported
-    our_modules: set[str] = field(default_factory=set)
-    compilers_configs: list[TorchConfig] = field(default_factory=list)
-    replaced_in_torch: dict[str, object] = field(default_factory=dict)  # by the compiler's import
+    hindrance: str = ""  # why no rank may be forked
 
     def applied_to(self, environ: Mapping[str, str]) -> dict[str, str | None]:
         """Return `environ` as the imports would have left it. A rank's own value stays."""
@@ -58,81 +66,82 @@ class Imports:
         }
         return {**environ, **changes}
 
+    def why_not_fork(self, environs: Iterable[Mapping[str, str]]) -> str:
+        """Return what would be wrong in forked ranks with these variables, if anything."""
+        if self.hindrance or not self.environ:
+            return self.hindrance
+        for environ in environs:
+            for name in _differences(read_once(environ), read_once(self.environ)):
+                return f"torch may read {name} on import, and the ranks have values of their own"
+        return ""
+
 
 imports = Imports()
 
 
+def read_once(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that a fork may be unable to change. In doubt, it is."""
+    return {name: text for name, text in environ.items() if name.startswith(_READ_ONCE)}
+
+
 def load(preload: Preload) -> None:
-    """Import the user's modules, torch and the optional ones, unless each rank must do that."""
-    _import_if_possible(_WITHOUT_TORCH)
+    """Import the user's modules, torch and the optional ones, unless each rank must do that.
+
+    Raises:
+        ConfigError: One of the user's modules cannot be imported.
+    """
     if _has_device_plugin():
-        debug("torch is not preloaded, since it has a device plugin")
+        imports.hindrance = "torch has a device plugin"
         return
     imports.environ = dict(os.environ)
-    os.environ[ASK_WITHOUT_CUDA] = "1"
-    earlier_environ = dict(os.environ)
-    earlier_modules = set(sys.modules)
-
-    _import_users(preload)
-    imports.users_modules = sys.modules.keys() - earlier_modules
-    _import_if_possible(_WITH_TORCH)
-    # Not those of the optional modules, which a script may never import.
-    imports.changes = {name: os.environ.get(name) for name in changed_variables(earlier_environ)}
-
-    _import_optional(preload.optional)
-    imports.our_modules = sys.modules.keys() - earlier_modules - imports.users_modules
-    tempfile.tempdir = None  # the compiler has looked it up, and a script may yet set TMPDIR
+    sys.path[:] = preload.path or sys.path
+    sys.argv[:] = preload.argv or sys.argv
+    with _set_meanwhile({_ASK_WITHOUT_CUDA: "1"}):
+        # A module that keeps its rank on import then fails, and does not take itself for rank 0.
+        with _set_meanwhile(dict.fromkeys(Torchrun.table.values(), _UNKNOWN)):
+            hindrance = _import_users(preload.required)
+        _import_if_possible((*_TORCH_AND_OURS, *preload.optional))
+    changed = _differences(imports.environ, os.environ)
+    imports.changes = {name: os.environ.get(name) for name in changed}
+    imports.hindrance = hindrance or _what_has_started()
 
 
-def _import_optional(modules: Iterable[str]) -> None:
-    """Import modules such as the compiler, and record what they add to torch or replace in it."""
-    torchs_names = vars(sys.modules["torch"]) if "torch" in sys.modules else {}
-    originals = dict(torchs_names)
-    earlier_modules = set(sys.modules)
-    _import_if_possible(modules)
-    imports.replaced_in_torch = {
-        name: item for name, item in originals.items() if torchs_names.get(name) is not item
-    }
-    imports.compilers_configs = TorchConfig.among(sys.modules.keys() - earlier_modules)
+def load_for_store() -> None:
+    """Import what serves the store. A device plugin stays out, since it may take a device."""
+    with _set_meanwhile({_AUTOLOAD: "0"}):
+        _import_if_possible(["mlenv.rendezvous.hosting"])
 
 
-def changed_variables(earlier: Mapping[str, str]) -> set[str]:
-    """Return the variables that were set, changed or deleted since `os.environ` was `earlier`."""
-    return _differences(earlier, dict(os.environ))
+@contextlib.contextmanager
+def _set_meanwhile(variables: Mapping[str, str]) -> Iterator[None]:
+    earlier = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(earlier)
 
 
-def _differences(first: Mapping[str, str], second: Mapping[str, str]) -> set[str]:
-    return {name for name in {*first, *second} if first.get(name) != second.get(name)}
+def _differences(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
+    return sorted(name for name in {*first, *second} if first.get(name) != second.get(name))
 
 
-def why_not_fork(environs: Iterable[Mapping[str, str]]) -> str:
-    """Return what the imports have done that would be wrong for ranks with these variables."""
-    if _has_started_gpu():
-        return "an import has started the GPU"
-    if not imports.our_modules:
-        return ""
-    for environ in environs:
-        for name in sorted(_differences(environ, imports.environ)):
-            if name in imports.read_by_user or is_read_on_import(name):
-                return f"a preloaded module reads {name} on import"
+def _import_users(modules: Iterable[str]) -> str:
+    """Import the user's modules. Return why each rank must do that itself, if it must."""
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            reason = traceback.format_exception_only(error)[-1].strip()
+            if _UNKNOWN in reason:
+                return f"{module} reads a variable such as RANK on import"
+            raise ConfigError(
+                f"--preload {module} failed: {reason}. Name a module that the script can "
+                "import, or leave the flag out."
+            ) from None
     return ""
-
-
-def _has_device_plugin() -> bool:
-    """Tell whether torch's import would load one. It may pick its device from `LOCAL_RANK`."""
-    from importlib.metadata import entry_points  # which is slow to load, and which torch uses too
-
-    is_enabled = os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") == "1"
-    return is_enabled and bool(entry_points(group="torch.backends"))
-
-
-def _has_started_gpu() -> bool:
-    if "torch.cuda" in sys.modules and sys.modules["torch.cuda"].is_initialized():
-        return True
-    with contextlib.suppress(OSError):
-        files = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
-        return any(file in _DRIVER_FILES for file in files)
-    return False
 
 
 def _import_if_possible(modules: Iterable[str]) -> None:
@@ -141,17 +150,28 @@ def _import_if_possible(modules: Iterable[str]) -> None:
             importlib.import_module(module)
 
 
-def _import_users(preload: Preload) -> None:
-    our_path = list(sys.path)
-    sys.path[:] = preload.path or our_path
-    for module in preload.required:
-        try:
-            with noting_reads(imports.read_by_user):
-                importlib.import_module(module)
-        except (Exception, SystemExit) as error:
-            reason = traceback.format_exception_only(error)[-1].strip()
-            raise ConfigError(
-                f"--preload {module} failed: {reason}. Name a module that the script can "
-                "import, or leave the flag out."
-            ) from None
-    sys.path[:] = our_path
+def _has_device_plugin() -> bool:
+    """Tell whether torch's import would load one. It may pick its device from `LOCAL_RANK`."""
+    from importlib.metadata import entry_points  # which is slow to load, and which torch uses too
+
+    is_enabled = os.environ.get(_AUTOLOAD, "1") == "1"
+    return is_enabled and bool(entry_points(group="torch.backends"))
+
+
+def _what_has_started() -> str:
+    """Return what the imports have started that a fork would not take along."""
+    if has_started_gpu():
+        return "an import has started the GPU"
+    if threading.active_count() > 1:
+        return "an import has started a thread"
+    return ""
+
+
+def has_started_gpu() -> bool:
+    """Tell whether this process has, after which its forks cannot use one."""
+    if "torch.cuda" in sys.modules and sys.modules["torch.cuda"].is_initialized():
+        return True
+    with contextlib.suppress(OSError):
+        files = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
+        return any(file in _DRIVER_FILES for file in files)
+    return False

@@ -1,25 +1,29 @@
-"""The life of a rank's process, around the work that it was started for."""
+"""How a rank's process starts, and the life of one that is forked or runs a function."""
 
 from __future__ import annotations
 
 import atexit
 import faulthandler
-import functools
 import gc
 import os
 import signal
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NoReturn
 
-from mlenv.core.log import debug
 from mlenv.core.native_threads import wait_for_native_threads
 from mlenv.detection.torchrun import CALLED_OFF
 from mlenv.job.observer import watch_this_process
 from mlenv.job.stop_requests import requests
-from mlenv.launch.processes import exit_notes, standard_streams, starting, system, uncaught
+from mlenv.launch.processes import (
+    exit_notes,
+    standard_streams,
+    starting,
+    startup_hook,
+    system,
+    uncaught,
+)
 from mlenv.launch.processes.folder import CANNOT_MEET, FAILURE, STACK, Folder
-from mlenv.launch.processes.hidden_modules import HiddenModules
 from mlenv.launch.processes.local_job import LocalJob, RankSetup
 from mlenv.launch.processes.preloading import imports
 from mlenv.launch.processes.short_exit import exit_quickly
@@ -28,7 +32,7 @@ from mlenv.registry.state import state
 
 @dataclass(frozen=True)
 class Rank:
-    """The role of a rank. It is the same in a fork and in a fresh interpreter."""
+    """A rank. It is also the role of one that is not simply a command."""
 
     job: LocalJob
     folder: Folder
@@ -39,11 +43,31 @@ class Rank:
     def _setup(self) -> RankSetup:
         return self.job.ranks[self.index]
 
+    @property
+    def _environ(self) -> dict[str, str]:
+        return self._setup.environ | {CALLED_OFF: self.folder.file(CANNOT_MEET)}
+
+    def start(self, streams: starting.Streams) -> starting.Child | None:
+        """Start the rank's process, and return that; in a forked rank itself, None."""
+        job = self.job
+        environ = self._environ
+        if job.start_method != "spawn":
+            return starting.fork(streams, keep=[self.listener])
+        if job.is_function:
+            return starting.start_fresh(
+                self, streams, keep=[self.listener], environ=environ, directory=self.folder.path
+            )
+        if job.is_script:
+            environ |= startup_hook.for_script(environ, self.folder, self.index)
+        else:
+            environ |= startup_hook.for_program(environ)
+        return starting.start_program([*job.interpreter, *self._setup.argv], streams, environ)
+
     def run(self) -> NoReturn:
         inherited_modules = set(sys.modules)
         self._start_afresh()
         self._prepare_exit()
-        status = self._work_with_hidden_modules() if self.job.is_script else self._work()
+        status = self._work()
         if self._exits_quickly(status):
             exit_quickly(status, inherited_modules)
         if self.job.start_method != "spawn":
@@ -76,8 +100,7 @@ class Rank:
 
     def _replace_environment(self) -> None:
         changes: dict[str, str | None] = dict.fromkeys(os.environ)  # None deletes a variable
-        changes.update(imports.applied_to(self._setup.environ))
-        changes[CALLED_OFF] = self.folder.file(CANNOT_MEET)
+        changes.update(imports.applied_to(self._environ))
         state.start_afresh(changes, self.job.import_directory)
 
     def _prepare_exit(self) -> None:
@@ -88,24 +111,9 @@ class Rank:
             if system.STACK_SIGNAL:
                 faulthandler.register(system.STACK_SIGNAL, stack)
 
-    def _work_with_hidden_modules(self) -> int:
-        start_again = functools.partial(self._start_again, list(sys.path))
-        modules = HiddenModules(imports, start_again)
-        modules.hide()
-        status = self._work()
-        modules.reveal_all()
-        return status
-
-    def _start_again(self, path: list[str]) -> NoReturn:
-        """Run the script from its first line, in a fresh interpreter with this process's id."""
-        debug("local rank %d starts again, since its torch was imported too early", self.index)
-        system.hold_signals(True)
-        sys.path[:] = path
-        rank = replace(self, job=replace(self.job, start_method="spawn"))
-        starting.become_fresh(rank, self._setup.environ, self.folder.path)
-
     def _work(self) -> int:
         """Do the job's work, and return the status to exit with."""
+        assert self.job.work is not None
         pid = os.getpid()  # a child that the script has forked comes back here too
         status = 0
         try:
@@ -113,13 +121,14 @@ class Rank:
             sys.path[:] = self.job.path
             sys.argv[:] = self._setup.argv
             if self.job.is_script:
+                sys.orig_argv[:] = [*self.job.interpreter, *sys.argv]
                 watch_this_process()
             system.hold_signals(False)
             self.job.work(self.folder, self.index, self.listener)
         except BaseException as error:
             status = self._report(error, is_rank=os.getpid() == pid)
         if os.getpid() == pid:
-            exit_notes.note_whether_stopped(self.folder, self.index, status)
+            exit_notes.note_whether_stopped(self.folder, self.index)
         return status
 
     def _report(self, error: BaseException, *, is_rank: bool) -> int:

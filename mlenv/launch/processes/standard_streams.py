@@ -16,7 +16,7 @@ _replaced: list[object] = []  # kept, since one may close its descriptor when it
 
 
 def reopen(encoding: str | None) -> None:
-    """Open the three streams anew. Each line goes out at once, as on a terminal."""
+    """Open the three streams anew. Output is not buffered, as under `python -u`."""
     for descriptor, name in enumerate(_NAMES):
         original = getattr(sys, f"__{name}__")
         _replaced.extend([original, getattr(sys, name)])
@@ -28,23 +28,14 @@ def reopen(encoding: str | None) -> None:
 def _open_like(original: object, descriptor: int, encoding: str | None) -> io.TextIOWrapper:
     """Return a stream with the settings of `original`, which is None if that was closed."""
     mode = "r" if descriptor == 0 else "w"
-    is_unbuffered = mode == "w" and getattr(original, "write_through", False)  # as by `python -u`
     raw = io.FileIO(descriptor, mode, closefd=False)
     raw.name = f"<{_NAMES[descriptor]}>"
-    binary: io.FileIO | io.BufferedReader | io.BufferedWriter
-    if is_unbuffered:
-        binary = raw
-    elif mode == "r":
-        binary = io.BufferedReader(raw)
-    else:
-        binary = io.BufferedWriter(raw)
     stream = io.TextIOWrapper(
-        binary,
+        io.BufferedReader(raw) if mode == "r" else raw,
         encoding or getattr(original, "encoding", None),
         getattr(original, "errors", None),
         newline="\n" if system.IS_POSIX else None,
-        line_buffering=True,
-        write_through=is_unbuffered,
+        write_through=True,
     )
     vars(stream)["mode"] = mode  # as `open()` sets it
     return stream

@@ -1,8 +1,8 @@
 """Starts a process, forked or fresh, and gives it a role: a zygote, supervisor, store or rank.
 
-The problem: a script's rank is a fork of a fork, yet it must leave through the interpreter's own
-exit, which runs destructors and the exit handlers of C. Python gets there only by leaving every
-frame, and those of the zygote and the supervisor were copied with the fork.
+The problem: a preloaded script's rank is a fork of a fork, yet it must leave through the
+interpreter's own exit, which runs destructors and the exit handlers of C. Python gets there only by
+leaving every frame, and those of the zygote and the supervisor were copied with the fork.
 
 What does not work: an exception that unwinds them would run their `finally` blocks in each rank.
 `Py_Exit()` from within them would put their frames into the tracebacks and warnings of the exit.
@@ -175,10 +175,23 @@ def start_fresh(
     return Child(process.pid, process, file)
 
 
-def become_fresh(role: Role, environ: Mapping[str, str], directory: str) -> NoReturn:
-    """Replace this process by a fresh interpreter that runs `role`."""
-    file = write_role(role, directory)
-    os.execve(sys.executable, _command(role, file), environ)
+def start_program(command: Sequence[str], streams: Streams, environ: Mapping[str, str]) -> Child:
+    """Start a command that dies with this process, which must not have started a thread yet."""
+
+    def prepare() -> None:
+        system.die_with_parent()
+        system.hold_signals(False)
+
+    process = subprocess.Popen(
+        command,
+        stdin=streams.stdin,
+        stdout=streams.stdout,
+        stderr=streams.stderr,
+        env=environ,
+        start_new_session=system.IS_POSIX,
+        preexec_fn=prepare if system.IS_POSIX else None,
+    )
+    return Child(process.pid, process)
 
 
 def _command(role: Role, file: str) -> list[str]:

@@ -1,8 +1,7 @@
 """The store at `MASTER_ADDR:MASTER_PORT`, which `mlenv run` serves as torchrun's agent does.
 
 The launcher has not imported torch, and that would delay every rank. So it only opens the socket,
-where clients can queue at once, and a process of its own serves them. That is forked from the
-zygote, which has torch already.
+where clients can queue at once, and a `store_server` imports torch while the ranks do.
 """
 
 from __future__ import annotations
@@ -10,11 +9,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import select
 import socket
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from mlenv.core.fields import LOOPBACK, is_loopback
@@ -24,108 +21,66 @@ from mlenv.core.threads import start_thread
 from mlenv.errors import RendezvousError, SpawnError
 from mlenv.launch.processes import starting, system, zygote
 from mlenv.launch.processes.layout import Layout
-from mlenv.launch.processes.local_job import StartMethod
+from mlenv.launch.processes.local_job import LocalJob
 from mlenv.launch.processes.output import launcher_line
-from mlenv.launch.processes.preloading import Preload
+from mlenv.launch.processes.store_server import StoreServer
 from mlenv.rendezvous import network
 
-_TIME_TO_END = 10.0
+USES_AGENTS_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 
-@dataclass(frozen=True)
-class Store:
-    """The role of the store's server.
-
-    It serves until its stdin is closed. If it fails, it writes the reason to its stdout.
-    """
-
-    host: str  # at which it reaches itself
-    port: int
-    listener: int  # -1 where a socket cannot be handed down
-    waits_for_client: bool  # before it imports torch, which the ranks may never use
-
-    @property
-    def descriptors(self) -> tuple[int]:
-        return (self.listener,)
-
-    def with_descriptors(self, descriptors: Sequence[int]) -> Store:
-        return replace(self, listener=descriptors[0])
-
-    def run(self) -> None:
-        system.hold_signals(True)  # the ranks need it while they stop
-        start_thread("store", _exit_with_caller, "the store stays open")
-        if self.waits_for_client:
-            clients = select.poll()
-            clients.register(self.listener, select.POLLIN)
-            clients.poll()
-        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # a plugin may take a device on import
-        try:
-            from mlenv.rendezvous import hosting
-
-            descriptor = self.listener if self.listener >= 0 else None
-            _server = hosting.serve(self.host, self.port, descriptor)  # serves while it is held
-            threading.Event().wait()
-        except Exception as error:
-            os.write(1, repr(error).encode(errors="replace"))
-            os._exit(1)
-
-
-def _exit_with_caller() -> None:
-    os.read(0, 1)
-    os._exit(0)
+def is_wanted(environ: Mapping[str, str]) -> bool:
+    """Tell whether to serve one. After either of torchrun's ways out, rank 0 does."""
+    if environ.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") == "1":
+        return False
+    return environ.get(USES_AGENTS_STORE, "").strip().lower() not in ("false", "0")
 
 
 @contextlib.contextmanager
-def serving(
-    layout: Layout, start_method: StartMethod, environ: dict[str, str], preload: Preload | None
-) -> Iterator[None]:
+def serving(layout: Layout, job: LocalJob) -> Iterator[None]:
     """Serve a new store during the block. After it, the port is free for the next attempt's."""
     listener = _listen(layout)
     if not system.IS_POSIX:
         listener.close()  # Windows cannot hand it down
     host = _loopback_address(layout) or LOOPBACK
-    role = Store(
-        host, layout.master_port, listener.fileno(), waits_for_client=start_method == "fork"
+    # Under `fork`, later attempts' ranks would otherwise begin with torch imported.
+    role = StoreServer(
+        host, layout.master_port, listener.fileno(), shares_import=job.start_method != "fork"
     )
     stores_stdin, keep_serving = os.pipe()
     report, stores_stdout = os.pipe()
     # Torch would log each client that has died, which the launcher reports anyway.
     streams = starting.Streams(stores_stdin, stores_stdout, os.open(os.devnull, os.O_WRONLY))
     try:
-        clear_up = _start(role, streams, start_method, environ, preload)
+        clear_up = _start(role, streams, job)
     except OSError as error:
         system.close_all((keep_serving, report))
+        listener.close()
         raise SpawnError(
             f"Cannot start the ranks' store: {error}. Check that TMPDIR has room."
         ) from None
     finally:
         system.close_all(streams)
-        listener.close()
     debug("the ranks' store listens on port %d", layout.master_port)
 
     is_over = threading.Event()
     report_end = functools.partial(_report_early_end, report, is_over)
-    reporter = start_thread("store", report_end, "a failure of the store goes unreported")
+    start_thread("store", report_end, "a failure of the store goes unreported")
     try:
         yield
     finally:
         is_over.set()
         os.close(keep_serving)
         clear_up()
-        reporter.join(_TIME_TO_END)  # which lasts until the server's process is gone
+        with listener, contextlib.suppress(OSError):
+            listener.shutdown(socket.SHUT_RDWR)  # also the copy of a server that has yet to start
 
 
-def _start(
-    role: Store,
-    streams: starting.Streams,
-    start_method: StartMethod,
-    environ: dict[str, str],
-    preload: Preload | None,
-) -> Callable[[], None]:
+def _start(role: StoreServer, streams: starting.Streams, job: LocalJob) -> Callable[[], None]:
     """Start the server. Return what clears up after it, even if it has yet to serve."""
-    if start_method == "spawn":
-        return starting.start_fresh(role, streams, keep=role.descriptors, environ=environ).kill
-    request = Path(zygote.request(role, streams, environ, preload))
+    if not job.has_zygote:
+        return starting.start_fresh(role, streams, keep=role.descriptors, environ=job.environ).kill
+    request = Path(zygote.request(role, streams, job.environ, job.preload))
     return functools.partial(request.unlink, missing_ok=True)
 
 

@@ -12,13 +12,14 @@ from mlenv.core.wording import name_ranks
 from mlenv.launch.processes import exit_notes, system
 from mlenv.launch.processes.event_loop import EventLoop
 from mlenv.launch.processes.failure import Failure, Outcome, cause_first
-from mlenv.launch.processes.folder import CANNOT_MEET, FAILING, RAN_TO_END, Folder
+from mlenv.launch.processes.folder import CANNOT_MEET, FAILING, NEVER_STOPPED, SCRIPT_ENDED, Folder
 from mlenv.launch.processes.job_output import JobOutput
 from mlenv.launch.processes.local_job import LocalJob
 from mlenv.launch.processes.orders import Orders
 from mlenv.launch.processes.rank_processes import RankProcesses
 
 _TIME_FOR_CAUSE = 2.0  # how long a broken connection waits for the failure that explains it
+_TIME_FOR_STATUS = 10.0  # and for the exit of a rank whose script has ended
 _TIME_FOR_STACKS = 1.0
 _TIME_FOR_LAST_LINES = 0.05  # of a stack, which is written a line at a time
 _TIME_FOR_FUNCTIONS_CHILDREN = 10.0
@@ -70,8 +71,9 @@ class Supervision:
         if failures or unfinished:
             self._wait_for_children(list(filter(self._is_dead_shell, self._ranks.with_children)))
             self.kill_all()
-        else:
+        elif self._job.is_function:  # a script's children live on, as under `python`
             self._wait_for_children(self._ranks.with_children)
+            self.kill_all()
 
         self._output.finish()
         return self._outcome(failures, unfinished)
@@ -126,10 +128,18 @@ class Supervision:
         """Give the rank that has broken the others' connections the time to show its failure."""
 
         def is_explained() -> bool:
-            return self._orders.is_told_to_end or not self._known_failures()[0].is_consequence
+            return any(not failure.is_consequence for failure in self._known_failures())
+
+        def is_none_leaving() -> bool:
+            return not any(self._folder.has(SCRIPT_ENDED, index) for index in self._ranks.running)
 
         if self._failures:
-            self._wait_for_ranks(_TIME_FOR_CAUSE, or_until=is_explained)
+            self._wait_for_ranks(
+                _TIME_FOR_CAUSE, or_until=lambda: is_explained() or self._orders.is_told_to_end
+            )
+        # Only its status tells whether a script has ended by `sys.exit(1)`.
+        seconds = min(_TIME_FOR_STATUS, self._job.shutdown_timeout)
+        self._wait_for_ranks(seconds, or_until=lambda: is_explained() or is_none_leaving())
 
     def _end_the_rest(self, failures: list[Failure], unfinished: list[int]) -> None:
         """Send SIGTERM to the ranks that have no other reason to end."""
@@ -206,35 +216,25 @@ class Supervision:
     # After they have ended
 
     def _wait_for_children(self, indices: list[int]) -> None:
-        """Let what these ranks have left running finish, such as a `gzip` on a pipe.
-
-        A script's children then live on, as under `python`. A function's are killed.
-        """
+        """Let what these ranks have left running finish: a function's, or a dead shell's."""
         job = self._job
         seconds = _TIME_FOR_FUNCTIONS_CHILDREN if job.is_function else job.shutdown_timeout
         deadline = Deadline(seconds)
         earlier_signals = len(self._orders.signals)
 
         def is_over() -> bool:
-            awaited = self._with_awaited_children(indices)
+            awaited = self._with_children(indices)
             if not awaited or self._is_cut_short(earlier_signals):
                 return True
             return deadline.left() < 0 and self._has_limit(awaited)
 
         if not self._loop.run_until(is_over, _TIME_IN_SILENCE, recheck=_CHILDREN_CHECK_INTERVAL):
-            self._announce_children(self._with_awaited_children(indices), seconds)
+            self._announce_children(self._with_children(indices), seconds)
             self._loop.run_until(is_over, recheck=_CHILDREN_CHECK_INTERVAL)
-        if job.is_function or self._is_cut_short(earlier_signals):
-            self.kill_all()
 
-    def _with_awaited_children(self, indices: list[int]) -> list[int]:
-        """Return those of the ranks whose children still run, and are worth waiting for."""
-        awaited = []
-        for index in indices:
-            matters = self._job.is_function or self._output.is_open(index)
-            if (matters or index in self._failures) and self._ranks.has_children_left(index):
-                awaited.append(index)
-        return awaited
+    def _with_children(self, indices: list[int]) -> list[int]:
+        """Return those of the ranks whose children still run."""
+        return list(filter(self._ranks.has_children_left, indices))
 
     def _has_limit(self, awaited: list[int]) -> bool:
         """Tell whether the wait for children is limited. Behind a dead shell is the real rank."""
@@ -252,10 +252,7 @@ class Supervision:
             return
         children = f"processes that {self._name(awaited)} left running"
         if self._has_limit(awaited):
-            self._output.say(
-                f"waiting up to {seconds:g} s (--shutdown-timeout) for {children}. "
-                "End them in the script."
-            )
+            self._output.say(f"waiting up to {seconds:g} s (--shutdown-timeout) for {children}.")
         else:
             self._output.say(f"waiting for {children} after SIGTERM. {_NO_LIMIT}")
 
@@ -264,7 +261,7 @@ class Supervision:
         count = len(self._job.ranks)
         after_exit = {failure.index: failure for failure in self._failures.values()}
         have_ended_well = not self._failures and not self._ranks.running
-        were_never_stopped = all(self._folder.has(RAN_TO_END, index) for index in range(count))
+        were_never_stopped = all(self._folder.has(NEVER_STOPPED, index) for index in range(count))
         return Outcome(
             [after_exit.get(failure.index, failure) for failure in failures],
             unfinished,

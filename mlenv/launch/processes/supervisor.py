@@ -13,6 +13,7 @@ import shutil
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from mlenv.core.log import debug
 from mlenv.launch.processes import python_private, starting, system
@@ -27,29 +28,33 @@ from mlenv.launch.processes.rank_processes import RankProcesses
 from mlenv.launch.processes.supervision import Supervision
 
 
+class Descriptors(NamedTuple):
+    """Those that a supervisor gets beside its standard ones; -1 for none."""
+
+    outcome_pipe: int = -1
+    ranks_input: int = -1
+    # The caller's own streams, for what the ranks' children print after the job.
+    callers_stdout: int = -1
+    callers_stderr: int = -1
+    listener: int = -1  # the store's socket, for the first rank of `spawn()`
+
+
+NO_DESCRIPTORS = Descriptors()
+
+
 @dataclass(frozen=True)
 class Supervisor:
     """The role of the supervisor. Its stdin brings `orders`, and its output is the ranks'."""
 
     job: LocalJob
     folder: Folder
-    # Descriptors, or -1 for none.
-    outcome_pipe: int = -1
-    ranks_input: int = -1
-    listener: int = -1  # the store's socket, for the first rank of `spawn()`
+    descriptors: Descriptors = NO_DESCRIPTORS
     # What the zygote has found.
     why_not_fork: str = ""
     problem: str = ""  # why no rank can be started
 
-    @property
-    def descriptors(self) -> tuple[int, int, int]:
-        return self.outcome_pipe, self.ranks_input, self.listener
-
     def with_descriptors(self, descriptors: Sequence[int]) -> Supervisor:
-        listener = descriptors[2] if len(descriptors) > 2 else -1
-        return replace(
-            self, outcome_pipe=descriptors[0], ranks_input=descriptors[1], listener=listener
-        )
+        return replace(self, descriptors=Descriptors(*descriptors))
 
     def run(self) -> Rank | None:
         system.hold_signals(True)
@@ -57,7 +62,7 @@ class Supervisor:
             self._report(Outcome([], [], self.problem))
             return None
         job = self.job
-        if self.why_not_fork:
+        if self.why_not_fork and job.start_method != "spawn":
             debug("the ranks are not forked, since %s", self.why_not_fork)
             job = replace(job, start_method="spawn")
         self._prepare_to_fork(job)
@@ -67,26 +72,30 @@ class Supervisor:
         output = JobOutput(job)
         try:
             for index in range(len(job.ranks)):
-                rank = Rank(job, self.folder, index, self.listener if index == 0 else -1)
+                listener = self.descriptors.listener if index == 0 else -1
+                rank = Rank(job, self.folder, index, listener)
                 child = self._start(rank, output)
                 if child is None:
                     return rank  # this process is that rank
                 ranks.add(index, child)
-        except Exception:
+        except OSError as error:
             ranks.kill_all()
-            raise
+            self._report(Outcome([], [], f"Cannot start the ranks: {error}."))
+            return None
 
         # Only from here on are there threads, which a fork would not take along.
-        if self.why_not_fork and job.preload and job.preload.required:  # `--preload` was in vain
+        if job.start_method != self.job.start_method:
             output.say(f"{self.why_not_fork}, so each rank is a fresh interpreter.")
         self._supervise(Supervision(job, self.folder, loop, ranks, output))
+        self._outlast_caller(output)
         return None
 
     def _prepare_to_fork(self, job: LocalJob) -> None:
         if system.IS_POSIX:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the zygote ignores it
             system.reset_signal_handlers()  # or a new rank would seem to have handlers of its own
-            starting.close_in_forks(self.outcome_pipe)
+            own = self.descriptors
+            starting.close_in_forks(own.outcome_pipe, own.callers_stdout, own.callers_stderr)
         if job.is_function:
             # Torch's would unregister its operators, which takes longer than a rank's start.
             python_private.forget_finalizers()
@@ -98,17 +107,11 @@ class Supervisor:
         """Start a rank's process, and return that; in a forked rank itself, None."""
         job = rank.job
         has_input = self._has_input(rank.index)
-        stdin = os.dup(self.ranks_input) if has_input else os.open(os.devnull, os.O_RDONLY)
+        ranks_input = self.descriptors.ranks_input
+        stdin = os.dup(ranks_input) if has_input else os.open(os.devnull, os.O_RDONLY)
         stdout, stderr = output.open(rank.index, may_prompt=has_input or rank.index == 0)
         streams = starting.Streams(stdin, stdout, stderr)
-        child: starting.Child | None
-        if job.start_method == "spawn":
-            environ = job.ranks[rank.index].environ
-            child = starting.start_fresh(
-                rank, streams, keep=[rank.listener], environ=environ, directory=self.folder.path
-            )
-        else:
-            child = starting.fork(streams, keep=[rank.listener])
+        child = rank.start(streams)
         if child is not None:
             system.close_all({*streams, rank.listener})
             debug("started local rank %d by %s, pid %d", rank.index, job.start_method, child.pid)
@@ -116,9 +119,8 @@ class Supervisor:
 
     def _has_input(self, index: int) -> bool:
         """A terminal is every rank's, for a debugger. Other input would be split between them."""
-        if self.ranks_input < 0:
-            return False
-        return index == 0 or os.isatty(self.ranks_input)
+        ranks_input = self.descriptors.ranks_input
+        return ranks_input >= 0 and (index == 0 or os.isatty(ranks_input))
 
     def _supervise(self, supervision: Supervision) -> None:
         try:
@@ -131,8 +133,21 @@ class Supervisor:
             raise
 
     def _report(self, outcome: Outcome) -> None:
-        if self.outcome_pipe < 0:
+        if self.descriptors.outcome_pipe < 0:
             self.folder.put(OUTCOME, None, outcome)
         else:
             with contextlib.suppress(BrokenPipeError):
-                write_all(self.outcome_pipe, pickle.dumps(outcome))
+                write_all(self.descriptors.outcome_pipe, pickle.dumps(outcome))
+
+    def _outlast_caller(self, output: JobOutput) -> None:
+        """Let the caller go, and carry the output of the ranks' children for as long as they live.
+
+        Under `python` they would hold the caller's streams themselves.
+        """
+        own = self.descriptors
+        if self.job.is_function or own.outcome_pipe < 0:
+            return
+        os.dup2(own.callers_stdout, 1)
+        os.dup2(own.callers_stderr, 2)
+        system.close_all((own.outcome_pipe, own.ranks_input))
+        output.wait_for_end()

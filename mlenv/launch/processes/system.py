@@ -35,7 +35,6 @@ KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 
 _PR_SET_PDEATHSIG = 1
 _IONBF = 2
-_ARGUMENTS_ADDRESSES = slice(45, 47)  # arg_start and arg_end of proc(5), counted after the name
 _TIME_FOR_TRACKERS = 3.0
 _TIME_TO_DIE = 30.0  # freeing a GPU's memory takes a while
 
@@ -99,17 +98,6 @@ def die_with_parent() -> None:
     """Have Linux kill this process when its parent ends."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-
-
-def set_command_line(words: Iterable[str]) -> None:
-    """Have `ps` show `words`, as far as they fit in the place of those that it shows now."""
-    columns = read_proc("self/stat").rpartition(")")[2].split()
-    with contextlib.suppress(OSError, ValueError):  # not Linux, or a sandbox
-        start, end = map(int, columns[_ARGUMENTS_ADDRESSES])
-        text = b"\0".join(map(os.fsencode, words))[: end - start - 1]
-        with open("/proc/self/mem", "r+b", buffering=0) as memory:
-            memory.seek(start)
-            memory.write(text.ljust(end - start, b"\0"))
 
 
 def unbuffer_c_output() -> None:

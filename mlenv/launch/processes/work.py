@@ -1,23 +1,18 @@
-"""What a rank can be given: a function, a script, a module, a program, or counting GPUs."""
+"""The work of a rank of `spawn()`, and of one that only counts devices."""
 
 from __future__ import annotations
 
-import builtins
 import os
-import signal
-import subprocess
-import sys
-import types
-import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from typing import Any
 
 from mlenv.core.waiting import poll
 from mlenv.errors import SpawnError
-from mlenv.launch.processes import packing, python_private, startup_hook, system
+from mlenv.launch.processes import packing
 from mlenv.launch.processes.exit_notes import note_failure
 from mlenv.launch.processes.folder import CALL, RESULT, Folder
+from mlenv.runtime import torch
 from mlenv.runtime.device import visible_gpus
 from mlenv.runtime.startup import init
 
@@ -79,62 +74,19 @@ def run_stored_call(folder: Folder, index: int, listener: int) -> None:
     call(folder, index, listener)
 
 
-def count_gpus(folder: Folder, index: int, listener: int) -> None:
-    """Leave the number of GPUs as the result. A process that has counted may be unfit to fork."""
-    folder.put(RESULT, index, visible_gpus())
+@dataclass(frozen=True)
+class CountDevices:
+    """Leaves the number of devices as the result. A process that has counted is unfit to fork."""
 
+    device_type: str | None  # None for the machine's accelerator
 
-def run_program(folder: Folder, index: int, listener: int) -> None:
-    """Become the program that `sys.argv` names."""
-    startup_hook.install()
-    if not system.IS_POSIX:
-        sys.exit(subprocess.call(sys.argv))
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
-        signal.signal(number, signal.SIG_DFL)
-    os.execvp(sys.argv[0], sys.argv)
+    def __call__(self, folder: Folder, index: int, listener: int) -> None:
+        folder.put(RESULT, index, self._count())
 
-
-def run_module(folder: Folder, index: int, listener: int) -> None:
-    """Run the module that `sys.argv` names, as `python -m` does."""
-    name = sys.argv[0]
-    _new_main("-m")
-    sys.argv[0] = "-m"  # while the module is looked for
-    python_private.run_module_as_main(name, sets_argv=True)
-
-
-def run_script(folder: Folder, index: int, listener: int) -> None:
-    """Run the file that `sys.argv` names, as `python` does.
-
-    `runpy.run_path()` would take `__main__` away while threads and exit handlers still need it.
-    """
-    path = os.path.abspath(sys.argv[0])
-    main = _new_main()
-    if is_bundle(path):  # which is first in `sys.path`
-        python_private.run_module_as_main("__main__", sets_argv=False)
-        return
-    names = vars(main)
-    names["__file__"] = path
-    names["__cached__"] = None
-    if path.endswith(".pyc"):
-        names["__loader__"] = SourcelessFileLoader("__main__", path)
-        code = names["__loader__"].get_code("__main__")
-    else:
-        names["__loader__"] = SourceFileLoader("__main__", path)
-        source = names["__loader__"].get_data(path)
-        code = compile(source, path, "exec", dont_inherit=True)  # the loader would cache it
-    exec(code, names)
-
-
-def is_bundle(path: str) -> bool:
-    """Tell whether `path` is a directory or an archive, whose `__main__.py` Python would run."""
-    return os.path.isdir(path) or zipfile.is_zipfile(path)
-
-
-def _new_main(*flags: str) -> types.ModuleType:
-    """Return an empty `__main__`, and give this process the command line of a plain `python`."""
-    main = types.ModuleType("__main__")
-    vars(main)["__builtins__"] = builtins
-    sys.modules["__main__"] = main
-    sys.orig_argv[:] = [sys.executable, *flags, *sys.argv]
-    system.set_command_line(sys.orig_argv)
-    return main
+    def _count(self) -> int | None:
+        if self.device_type is None:
+            return visible_gpus()
+        module: Any = getattr(torch, self.device_type, None)
+        if not hasattr(module, "device_count"):
+            return None
+        return int(module.device_count()) if module.is_available() else 0

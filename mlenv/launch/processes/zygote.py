@@ -1,6 +1,6 @@
-"""The zygote: a private process that imports torch once, and forks what each job needs.
+"""The zygote: a private process that forks what each job needs, and imports torch at most once.
 
-It runs nothing of the user's, so it has no thread and no GPU, and is always safe to fork. The
+It does no work of the user's, so it has no thread and no GPU, and is always safe to fork. The
 caller sends it the path of a role's file, with descriptors, over a Unix socket. It ends when that
 socket closes.
 """
@@ -8,16 +8,16 @@ socket closes.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import gc
 import os
 import signal
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, cast
 
-from mlenv.core import log
 from mlenv.core.log import debug
 from mlenv.core.printing import say
 from mlenv.core.process import after_fork
@@ -26,11 +26,11 @@ from mlenv.errors import ConfigError
 from mlenv.launch.processes import preloading, starting, system
 from mlenv.launch.processes.preloading import Preload
 from mlenv.launch.processes.starting import Role, Streams
+from mlenv.launch.processes.store_server import StoreServer
 from mlenv.launch.processes.supervisor import Supervisor
-from mlenv.registry.read_on_import import is_read_at_start, is_read_on_import
 
 _REQUEST_SIZE = 4096  # a path, padded so that requests stay apart on a stream
-_MOST_DESCRIPTORS = 6
+_MOST_DESCRIPTORS = 8
 _TIME_TO_IMPORT = 600
 _CHECK_INTERVAL = 0.1  # during the import
 
@@ -54,20 +54,32 @@ class Zygote:
     """The role of the zygote."""
 
     descriptor: int  # of the socket on which requests come
-    preload: Preload | None  # None if not even torch is wanted
+    preload: Preload | None  # None if torch is wanted only for the store
     caller: int  # its process id
 
     def run(self) -> Role | None:
         system.hold_signals(True)
         gc.disable()
-        problem = self._import(self.preload) if self.preload else ""
+        problem = self._preload()
         gc.freeze()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # which reaps its children
         with socket.socket(fileno=self.descriptor) as requests:  # a fork must close it too
-            return _serve(requests, problem)
+            return self._serve(requests, problem)
 
-    def _import(self, preload: Preload) -> str:
+    def _preload(self) -> str:
         """Import the modules. Return what is wrong with the user's, if anything."""
+        if self.preload is None:
+            return ""
+        try:
+            with self._importing():
+                preloading.load(self.preload)
+        except ConfigError as error:
+            return str(error)
+        return ""
+
+    @contextlib.contextmanager
+    def _importing(self) -> Iterator[None]:
+        """Exit if the block takes too long, or the caller goes meanwhile."""
         deadline = Deadline(_TIME_TO_IMPORT)
 
         def exit_if_in_vain(*_: object) -> None:
@@ -82,42 +94,41 @@ class Zygote:
         signal.siginterrupt(signal.SIGALRM, False)
         signal.setitimer(signal.ITIMER_REAL, _CHECK_INTERVAL, _CHECK_INTERVAL)
         try:
-            preloading.load(preload)
-        except ConfigError as error:
-            return str(error)
+            yield
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        debug("the zygote is ready after %.1f s", deadline.elapsed())
-        return ""
+        debug("the zygote's imports took %.1f s", deadline.elapsed())
 
+    def _serve(self, requests: socket.socket, problem: str) -> Role | None:
+        """Fork a child for each request, and return its role there; None if the caller goes."""
+        while True:
+            message, descriptors, _, _ = socket.recv_fds(requests, _REQUEST_SIZE, _MOST_DESCRIPTORS)
+            if not message:
+                return None
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            role = self._prepare(os.fsdecode(message.rstrip(b"\0")), descriptors[3:], problem)
+            if role is not None:
+                child = starting.fork(Streams(*descriptors[:3]))
+                if child is None:
+                    return role
+            system.close_all(descriptors)
 
-def _serve(requests: socket.socket, problem: str) -> Role | None:
-    """Fork a child for each request, and return its role there. Return None if the caller goes."""
-    while True:
-        message, descriptors, _, _ = socket.recv_fds(requests, _REQUEST_SIZE, _MOST_DESCRIPTORS)
-        if not message:
+    def _prepare(self, path: str, descriptors: list[int], problem: str) -> Role | None:
+        """Return the role that is asked for, with what this process knows or can do for it."""
+        try:
+            role = cast(Request, starting.take_role(path))
+        except FileNotFoundError:  # the caller has withdrawn it
             return None
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        role = _requested_role(os.fsdecode(message.rstrip(b"\0")), descriptors[3:], problem)
-        if role is not None:
-            child = starting.fork(Streams(*descriptors[:3]))
-            if child is None:
-                return role
-        system.close_all(descriptors)
-
-
-def _requested_role(path: str, descriptors: list[int], problem: str) -> Role | None:
-    try:
-        role = cast(Request, starting.take_role(path))
-    except FileNotFoundError:  # the caller has withdrawn it
-        return None
-    role = role.with_descriptors(descriptors)
-    if isinstance(role, Supervisor):
-        why_not_fork = preloading.why_not_fork(rank.environ for rank in role.job.ranks)
-        return replace(role, why_not_fork=why_not_fork, problem=problem)
-    return role
+        role = role.with_descriptors(descriptors)
+        if isinstance(role, Supervisor):
+            why_not_fork = preloading.imports.why_not_fork(rank.environ for rank in role.job.ranks)
+            return replace(role, why_not_fork=why_not_fork, problem=problem)
+        if isinstance(role, StoreServer) and role.shares_import:
+            with self._importing():
+                preloading.load_for_store()
+        return role
 
 
 # In the caller
@@ -132,12 +143,7 @@ class _Settings(NamedTuple):
 
     @classmethod
     def of(cls, environ: dict[str, str], preload: Preload | None) -> _Settings:
-        variables = {name: text for name, text in environ.items() if _is_fixed_by_zygote(name)}
-        return cls(variables, preload, system.inherited_traits())
-
-
-def _is_fixed_by_zygote(variable: str) -> bool:
-    return is_read_at_start(variable) or is_read_on_import(variable) or variable == log.VARIABLE
+        return cls(preloading.read_once(environ), preload, system.inherited_traits())
 
 
 class _Handle(NamedTuple):
@@ -155,8 +161,8 @@ _lock = threading.Lock()
 def warm_up(environ: dict[str, str], preload: Preload | None, *, fork: bool = False) -> None:
     """See that a zygote for `environ` is on its way, without waiting for it to be ready.
 
-    With `fork`, a new one is a fork of this process. In each of its ranks this call then ends in
-    `SystemExit`, so it must stand outside any `with` or `finally` that cleans up after the job.
+    With `fork`, a new one is a fork of this process. In each rank that it forks, this call then
+    ends in `SystemExit`, so it must stand outside any `with` or `finally` that cleans up.
     """
     settings = _Settings.of(environ, preload)
     if _zygotes and _zygotes[-1].settings == settings and not _zygotes[-1].process.has_ended():

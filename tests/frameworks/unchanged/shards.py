@@ -1,6 +1,7 @@
 """The data of the programs beside it, none of which knows of mlenv.
 
-Reading it takes LONG seconds in all. In the first attempt, the ranks in HUNG hang on the way.
+Reading it takes LONG seconds in all. In the first attempt, the ranks in HUNG hang on the way, and
+those in CRASHED raise.
 """
 
 import os
@@ -14,6 +15,7 @@ RANK = int(os.environ["RANK"])
 SIZE = int(os.environ["WORLD_SIZE"])
 IS_FIRST_ATTEMPT = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
 HANGS = IS_FIRST_ATTEMPT and str(RANK) in os.environ.get("HUNG", "")
+CRASHES = IS_FIRST_ATTEMPT and str(RANK) in os.environ.get("CRASHED", "")
 PAUSE = float(os.environ.get("LONG", 0)) / (STEPS * BATCH)
 
 
@@ -31,6 +33,8 @@ class Shards(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         self.reads += 1
+        if CRASHES and self.reads > 5 * BATCH:
+            raise KeyError("label")
         read_shard(600 if HANGS and self.reads > 5 * BATCH else PAUSE)
         return self.rows[index]
 

@@ -18,7 +18,7 @@ sys.exit(3)
 
 assert os.getpid() == 1
 Path("rank.py").write_text(RANK)
-command = ["mlenv", "run", "-n2", "--start-method=fork", "rank.py"]
+command = ["mlenv", "run", "-n2", "rank.py"]
 job = subprocess.Popen(command, stdout=subprocess.PIPE)
 pid = int(job.stdout.readline())
 os.wait()  # for the rank's orphan

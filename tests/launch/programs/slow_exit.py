@@ -6,6 +6,6 @@ from mlenv import env
 
 with env.init() as ctx:
     if ctx.rank == 1:
-        atexit.register(time.sleep, 1)
-        sys.exit(7)
+        atexit.register(time.sleep, 4)
+        exec(sys.argv[1])
     env.barrier()

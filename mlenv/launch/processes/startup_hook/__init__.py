@@ -1,33 +1,37 @@
-"""Brings the watch into a Python that a program starts, as under `--no-python wrapper.sh`.
+"""Brings the watch, and the note of how a script has ended, into a plain `python`.
 
-The problem: such a rank is a new interpreter, which runs no code of mlenv's unless its script does.
-
-What does not work: a `.pth` file would run in every Python of the environment, in a job or not.
-
-The solution: Python imports `sitecustomize` when it starts, so this folder goes in front of
-`PYTHONPATH`. A wrapper can tell that from torchrun, so it is done only for a user who has set one
-of the watch's times. The script itself gets `PYTHONPATH` as it was.
+Python imports `sitecustomize` when it starts, so this folder goes in front of `PYTHONPATH`, and the
+one here takes it out again. A `.pth` file would run in every Python, in a job or not.
 """
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 
-from mlenv.core import process
-from mlenv.runtime.options import LIMIT_FIELDS, limits_from
+from mlenv.core.values import Environment
+from mlenv.launch.processes.folder import Folder
+from mlenv.launch.processes.startup_hook.sitecustomize import FOLDER, NOTES
+from mlenv.runtime.options import LIMIT_FIELDS
 
 
-def install() -> None:
-    """Have the Pythons that this process starts watched, if the environment asks for that.
+def for_script(environ: Mapping[str, str], folder: Folder, index: int) -> dict[str, str]:
+    """Return the variables that give a rank's Python the hook."""
+    return {"PYTHONPATH": _with_hook(environ.get("PYTHONPATH")), NOTES: f"{index} {folder.path}"}
 
-    Raises:
-        ConfigError: One of the watch's times is malformed.
+
+def for_program(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that have the Pythons watched which a program starts.
+
+    The program can see them, so they are only for a user who has set one of the watch's times.
     """
-    environ = process.environment()
-    if not any(environ.read(field) for field in LIMIT_FIELDS):
-        return
-    limits_from(environ.read)  # Python would print an error of the hook's, and go on
-    folders = [os.path.dirname(__file__)]
-    if earlier := os.environ.get("PYTHONPATH"):
-        folders.append(earlier)
-    os.environ["PYTHONPATH"] = os.pathsep.join(folders)
+    if not any(Environment(environ).read(field) for field in LIMIT_FIELDS):
+        return {}
+    return {"PYTHONPATH": _with_hook(environ.get("PYTHONPATH"))}
+
+
+def _with_hook(path: str | None) -> str:
+    if path is None:
+        return FOLDER
+    # An empty entry would mean the working directory, so the folder stands in for an empty path.
+    return f"{FOLDER}{os.pathsep}{path or FOLDER}"

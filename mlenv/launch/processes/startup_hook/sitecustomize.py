@@ -1,38 +1,76 @@
-"""Python imports this when it starts. That may be any Python 3, with or without mlenv."""
+"""Python imports this when it starts. That may be any Python 3, with or without mlenv.
 
-import importlib
+It loads no module then, since the script may have one of its own by that name. mlenv is imported
+along with `torch.distributed`, or at the exit of a script that has failed.
+"""
+
+import atexit
 import os
 import sys
 
-_FOLDER = os.path.dirname(__file__)
+FOLDER = os.path.dirname(os.path.abspath(__file__))
+NOTES = "MLENV_RUN_NOTES"  # the rank's index, and the folder for its notes
+
+
+class _Hook:
+    """A finder that finds nothing. It is on `sys.meta_path` to learn of torch's import."""
+
+    def __init__(self, notes: str) -> None:
+        self._notes = notes
+        self._pid = os.getpid()
+        self._has_watch = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "torch.distributed":
+            self.watch()
+
+    def watch(self) -> None:
+        if self._has_watch or os.getpid() != self._pid:
+            return
+        self._has_watch = True
+        try:
+            from mlenv.launch.processes import script_end
+
+            script_end.watch(self._notes)
+        except Exception as error:
+            if self._notes:  # any other Python need not have mlenv
+                os.write(2, ("mlenv: this rank cannot be watched: " + ascii(error) + "\n").encode())
+
+    def leave(self) -> None:
+        is_worth_import = hasattr(sys, "last_value") or "mlenv" in sys.modules
+        if not self._notes or not is_worth_import or os.getpid() != self._pid:
+            return
+        try:
+            from mlenv.launch.processes import script_end
+        except Exception:  # the status tells without a note
+            return
+        script_end.at_exit(self._notes)
 
 
 def _leave_the_paths() -> None:
-    sys.path[:] = [each for each in sys.path if each != _FOLDER]
-    folders = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
-    others = [each for each in folders if each != _FOLDER]
-    if others:
-        os.environ["PYTHONPATH"] = os.pathsep.join(others)
+    sys.path[:] = [each for each in sys.path if each != FOLDER]
+    sys.path_importer_cache.pop(FOLDER, None)
+    folders = os.environ.pop("PYTHONPATH", FOLDER).split(os.pathsep)
+    if folders != [FOLDER]:
+        os.environ["PYTHONPATH"] = os.pathsep.join(each for each in folders if each != FOLDER)
 
 
-def _watch() -> None:
-    try:
-        from mlenv.job.observer import watch_this_process
-    except ImportError:
-        return
-    watch_this_process()
+def _install() -> None:
+    hook = _Hook(os.environ.pop(NOTES, ""))
+    atexit.register(hook.leave)
+    if "torch.distributed" in sys.modules:  # a `.pth` file has imported it
+        hook.watch()
+    else:
+        sys.meta_path.insert(0, hook)
 
 
 def _run_the_hidden_hook() -> None:
     """Import the `sitecustomize` that Python would have found without this one."""
-    this_module = sys.modules.pop(__name__)
-    try:
-        importlib.import_module(__name__)
-    finally:  # Python takes an ImportError here to mean that there is none
-        sys.modules.setdefault(__name__, this_module)
+    del sys.modules[__name__]
+    __import__(__name__)  # Python takes an ImportError here to mean that there is none
 
 
 if __name__ == "sitecustomize":
     _leave_the_paths()
-    _watch()
+    _install()
     _run_the_hidden_hook()
