@@ -114,6 +114,7 @@ FAILURES = (
     "sys.exit('a message')",
     "raise KeyError('label')",
     "sys.excepthook = lambda *_: print('own hook'); 1 / 0",
+    "raise KeyboardInterrupt",
     "os._exit(4)",
     "os.kill(os.getpid(), 9)",
 )

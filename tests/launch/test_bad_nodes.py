@@ -109,6 +109,7 @@ def test_an_error_that_every_node_raises_is_held_against_none(node):
     assert sizes() == [2, 2, 2]
 
 
+@pytest.mark.shipped_default
 def test_a_spare_outwaits_the_join_timeout_and_takes_a_bad_nodes_place(node):
     jobs = [node(number, "2") for number in range(2)]
     eventually(lambda: "ran 1" in jobs[0].output)

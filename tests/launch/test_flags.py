@@ -173,7 +173,7 @@ def test_what_cannot_be_done_is_refused_before_anything_runs(run, line, words):
 
 def test_a_flag_without_effect_is_named(run):
     output = run("-n1", "--standalone", "--rdzv-id=7", "--preload=json", "--no-python", "true")
-    assert re.search(r"--rdzv-id 7 has no effect.*\n.*--preload json needs", output.succeeds())
+    assert re.search(r"--preload json needs.*\n.*--rdzv-id 7 has no effect", output.succeeds())
     assert (
         "ignoring 'colour'"
         in run("-n1", "--rdzv-conf=colour=red", "--no-python", "true").succeeds()

@@ -51,6 +51,7 @@ def at_exit_barrier(node, flags):
     return jobs
 
 
+@pytest.mark.shipped_default
 def test_the_nodes_leave_together(node):
     jobs = at_exit_barrier(node, PAIR)
     time.sleep(1.5)
@@ -75,6 +76,7 @@ def test_a_signal_ends_the_wait_at_the_exit_barrier_and_no_healthy_rank(node):
     assert second.succeeds() and said(second) == []
 
 
+@pytest.mark.shipped_default
 def test_nodes_that_all_get_sigterm_wait_for_the_slowest_checkpoint(node):
     jobs = [node(n, f"{PAIR} --shutdown-timeout=60", CHECKPOINTS, "--shard=2") for n in (0, 1)]
     wait_until_training(2)
@@ -86,6 +88,7 @@ def test_nodes_that_all_get_sigterm_wait_for_the_slowest_checkpoint(node):
 
 
 @pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.shipped_default
 def test_a_failure_before_the_group_exists_ends_every_node(node, culprit):
     source = f"import mlenv; assert mlenv.get_rank() != {culprit}, 'no data'; mlenv.init()"
     program = script(source)
@@ -168,6 +171,7 @@ def test_init_gives_up_when_sigterm_to_every_node_has_killed_a_peer(node):
 
 
 @pytest.mark.parametrize("stop_on", ["SIGUSR1", "SIGTERM"])
+@pytest.mark.shipped_default
 def test_a_node_joins_two_others_and_leaves_them_at_no_cost(node, stop_on):
     command = (CHECKPOINTS, f"--stop-on={stop_on}")
     jobs = [node(number, "--nnodes=2:3", *command) for number in (0, 1)]

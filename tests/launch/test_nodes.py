@@ -26,6 +26,7 @@ PLACE = ("--no-python", "sh", "-c", "echo $RANK $WORLD_SIZE $GROUP_RANK $MASTER_
     ],
     ids=["variables", "flags"],
 )
+@pytest.mark.shipped_default
 def test_uneven_nodes_form_one_world(processes, flags, variables):
     port = free_port()
     jobs = []
@@ -178,6 +179,7 @@ def test_two_machines_with_only_ssh(cluster):
 
 
 @pytest.mark.cluster
+@pytest.mark.shipped_default
 def test_the_slurm_line_of_torchs_tutorial(cluster):
     flags = "--nnodes 2 --nproc_per_node 2 --rdzv_id 77 --rdzv_backend c10d --node_rank 0"
     line = f"srun -N2 {WARM_RUN} {flags} --rdzv_endpoint node01:29500"

@@ -46,6 +46,7 @@ def test_with_nnodes_each_node_may_have_its_own_arguments_and_script(node):
     ("words", "name"),
     [("train.py", "train.py"), ("--nnodes=2 -m package.train", "package.train (train.py)")],
 )
+@pytest.mark.shipped_default
 def test_a_stale_copy_of_the_script_is_refused(node, words, name):
     for job in [node(0, words), node(1, words, TRAIN + "pass")]:
         assert f"copies of {name} differ" in job.fails() and "(node 1)" in job.output

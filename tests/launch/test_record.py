@@ -47,6 +47,7 @@ CRASHES_AND_STALLS = """
 """
 
 
+@pytest.mark.shipped_default
 def test_the_summary_and_the_events_tell_of_each_attempt(start):
     before = time.time()
     job = start("--max-restarts=3", script(CRASHES_AND_STALLS))
@@ -149,6 +150,7 @@ DECLARES = """
 
 
 @pytest.mark.parametrize(("ending", "words"), [("", "LR differs"), ("x", "raised .*ConfigError")])
+@pytest.mark.shipped_default
 def test_an_error_that_no_restart_can_cure_uses_none(start, ending, words):
     job = start("--max-restarts=5", script(DECLARES), ENDING=ending)
     assert job.wait() == 1
@@ -158,6 +160,7 @@ def test_an_error_that_no_restart_can_cure_uses_none(start, ending, words):
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM], ids=lambda n: n.name)
+@pytest.mark.shipped_default
 def test_a_planned_stop_is_no_failure(start, number):
     job = start("--max-restarts=2", CHECKPOINTS)
     eventually(lambda: len(notes("training")) == 2)
@@ -196,6 +199,7 @@ STUCK_IN_EXIT = """
         (1, "threading.Thread(target=time.sleep, args=(600,)).start()"),
     ],
 )
+@pytest.mark.shipped_default
 def test_a_rank_that_has_crashed_is_not_said_to_hold_up_the_job(start, rank, stick):
     job = start("--stall-limit=3", script(STUCK_IN_EXIT.format(stick=stick)), rank)
     assert job.wait() == 1 and said(job)[-1].endswith(f"rank {rank} raised KeyError: 'shard'")
@@ -266,6 +270,7 @@ REQUEUES = """
 
 
 @pytest.mark.cluster
+@pytest.mark.shipped_default
 def test_a_crash_is_a_failure_and_a_requeue_is_none(cluster):
     line = f"srun {WARM_RUN} -n1 --max-restarts=3 --log-dir=logs {script(REQUEUES)}"
     flags = ("--parsable", "-N2", "--requeue", "--open-mode=append", "-o", "out")

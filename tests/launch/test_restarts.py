@@ -100,6 +100,7 @@ RANGE = "--nnodes=1:3 --rdzv-backend=c10d --max-restarts=1"
 
 
 @pytest.mark.cluster
+@pytest.mark.shipped_default
 def test_a_crash_and_a_stall_under_srun(cluster):
     line = ("srun", "-N2", "mlenv", "run", "-n2", "--max-restarts=2", FAULTS, "crash@3", "stall@0")
     job = cluster("login", *line)
@@ -134,6 +135,7 @@ def test_a_failure_after_another_node_has_finished(node):
 
 
 @pytest.mark.cluster
+@pytest.mark.shipped_default
 def test_a_killed_launcher_can_be_replaced(node):
     first, second = (node(number, STATIC, "loop") for number in (0, 1))
     eventually(lambda: rounds(first, second) == [2])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from launch.helpers import PROGRAMS, family, ranks_of, signal_members
-from support import PYTHON, eventually, free_port, is_running, script
+from support import PYTHON, WARM_RUN, eventually, free_port, is_running, script
 
 JOINS = PROGRAMS / "joins_the_store.py"
 WAITS = """
@@ -147,3 +147,20 @@ def test_a_later_attempts_store_does_not_import_torch_again(run):
 def test_a_service_of_torchruns_agent_that_we_lack_draws_a_warning(run, name):
     output = run(script("print('ran')"), "-n1", variables={f"TORCHELASTIC_{name}": 1}).succeeds()
     assert re.fullmatch(f"mlenv: ignoring TORCHELASTIC_{name}=1 .*Use torchrun.*\nran\n", output)
+
+
+@pytest.mark.shipped_default
+def test_that_way_out_works_on_several_nodes_and_after_a_restart(processes):
+    line = f"{WARM_RUN} -n1 --nnodes=2 --rdzv-endpoint=127.0.0.1:{free_port()} --max-restarts=1"
+    source = """
+        import os, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        dist.destroy_process_group()
+        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+        print(os.environ["TORCHELASTIC_USE_AGENT_STORE"])
+    """
+    variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
+    command = (*line.split(), "--rdzv-backend=c10d", script(source))
+    nodes = [processes.start(*command, variables=variables) for _ in range(2)]
+    assert ["False" in node.succeeds().splitlines() for node in nodes] == [True, True]

@@ -37,7 +37,10 @@ class _Hook:
                 os.write(2, ("mlenv: this rank cannot be watched: " + ascii(error) + "\n").encode())
 
     def leave(self) -> None:
-        is_worth_import = hasattr(sys, "last_value") or "mlenv" in sys.modules
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, KeyboardInterrupt):
+            return  # Python is about to die of SIGINT, and an import can make it forget that
+        is_worth_import = error is not None or "mlenv" in sys.modules
         if not self._notes or not is_worth_import or os.getpid() != self._pid:
             return
         try:
