@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from mlenv import env
-from mlenv.job.hidden_thread import running_threads
+from mlenv.core.threads import running_threads
 
 METRICS = {f"metric {number}": number / 7 for number in range(20)}
 ONE, STEPS = torch.ones(1), itertools.count()

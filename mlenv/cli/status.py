@@ -26,7 +26,7 @@ _MOST_ROWS = 12
 _STANDS_OUT = 0.3  # by this much less of its time spent waiting
 _STALLED_AFTER = 1.0  # seconds in one wait
 _TIME_FOR_SRUN = 9.0
-_WHEN_JOBS_SHOW = "A job shows while it has a process group, under mlenv run or after init()."
+_WHEN_JOBS_SHOW = "A script shows under mlenv run, and any other job after init()."
 
 
 def main(job: str | None, *, as_json: bool) -> int:
@@ -53,7 +53,7 @@ def _find(job: str | None) -> list[World]:
     here = _of_job(job)
     host = socket.gethostname()
     if own := [address for address in here if address.user == os.geteuid()]:
-        return list(status_socket.ask(own).values())
+        return status_socket.merged(status_socket.ask(own))
     if here and job:
         raise MlenvError(f"job {job} is another user's. Only its own user can ask.")
     if job and is_digits(job) and (worlds := _ask_through_slurm(job)):
@@ -95,7 +95,7 @@ def _ask_through_slurm(job: str) -> list[World]:
         raise MlenvError(
             f"no rank of Slurm job {job} is watched. {_WHEN_JOBS_SHOW} {answer.stderr}".strip()
         )
-    return list(worlds.values())
+    return status_socket.merged(worlds)
 
 
 def _print_own_ranks(job: str) -> None:

@@ -1,29 +1,28 @@
-"""Tells whether the call that another thread's frame stands in communicates.
+"""What a thread's innermost frame tells of a wait, where torch's recorder cannot.
 
-A Python function has a frame of its own, whose module tells. Of a native method only the path is
-known, such as `self.pending[].wait`: see `call_paths.py`.
-
-A name is no proof: `os.wait` and `Future.wait` are called that too. `confirm_wait()` therefore
-follows the path through the frame's variables, and runs none of the program's code to do so.
+The recorder knows no send or receive, nor the making of a group, and before torch 2.8 nothing of
+gloo. It also cannot tell a thread that waits for a pending collective from one that works on. A
+native call has no frame, so this goes by the frame's module and the names on its line.
 """
 
 from __future__ import annotations
 
+import dis
 import enum
 import inspect
 import re
 from collections import deque
-from types import FrameType, FunctionType, MethodType
+from collections.abc import Iterator
+from types import CodeType, FrameType, FunctionType
 
-from mlenv.job.call_paths import ITEM, RESULT, Path, path_at
+from mlenv.errors import RendezvousError
 from mlenv.job.frames import C10D, module_of, of_error
-from mlenv.runtime import dist, torch
+from mlenv.runtime import dist
 
 
 class Call(enum.Enum):
     COMMUNICATION = enum.auto()  # for certain
-    NAMED_WAIT = enum.auto()  # only its name says so
-    FUTURE = enum.auto()  # which may stand for a collective, or for local work
+    NAMED_WAIT = enum.auto()  # which may be a `Work`'s, or anything else's
     BACKWARD = enum.auto()
     GPU = enum.auto()  # which may wait for the GPU
     OTHER = enum.auto()
@@ -36,11 +35,45 @@ _COMMUNICATING = (
     "torch.distributed.algorithms.",
     "torch.distributed._functional_collectives",
 )
-_POINT_TO_POINT = ("send", "recv", "isend", "irecv", "batch_isend_irecv")
-_WAITS = ("wait", "wait_all", "_wait_all")
-_GPU_WAITS = ("item", "tolist", "cpu", "to", "cuda", "copy_", "synchronize", "_cuda_synchronize")
-_CONVERSIONS = ("float", "int", "bool")
-_OPERATORS = re.compile(r"(^|\bops\.)_?c10d(_functional\w*)?(\.|$)")  # as compiled code calls them
+_BY_NAME = {
+    "wait_tensor": Call.COMMUNICATION,  # as compiled code waits
+    "wait": Call.NAMED_WAIT,
+    "run_backward": Call.BACKWARD,
+    "item": Call.GPU,
+    "cpu": Call.GPU,
+    "_cuda_synchronize": Call.GPU,
+}
+_TIMED_OUT = re.compile("timed out|timeout|gave up|monitoredBarrier", re.IGNORECASE)
+_MOST_FUNCTIONS = 1024
+
+# By the code's id, since its hash fails for constants such as Dynamo's slices.
+_lines: dict[int, tuple[CodeType, dict[int | None, list[str]]]] = {}
+
+
+def kind_of_call(frame: FrameType) -> Call:
+    """Tell what an innermost frame may be waiting in."""
+    while module_of(frame) == "torch._ops" and frame.f_back:
+        frame = frame.f_back
+    if module_of(frame).startswith(_COMMUNICATING):
+        return Call.COMMUNICATION
+    names = _names_on_line(frame)
+    return next((kind for name, kind in _BY_NAME.items() if name in names), Call.OTHER)
+
+
+def is_about_a_group(frame: FrameType) -> bool:
+    """Tell whether a name on the frame's line leads to a group or its work. This runs no code.
+
+    Ask only once the wait is long. Before Python 3.13, a frame keeps a copy of the variables that
+    it has shown, and with them their tensors.
+    """
+    variables = frame.f_globals | dict(frame.f_locals)
+    found: list[object] = []
+    for name in _names_on_line(frame):
+        reached = [inspect.getattr_static(each, name, None) for each in found]
+        for thing in (variables.get(name), *reached):
+            if thing is not None:
+                found += _with_first_item(thing)
+    return any(map(_is_of_a_group, found))
 
 
 def has_come_from_collective(error: BaseException | None) -> bool:
@@ -57,82 +90,55 @@ def has_come_from_collective(error: BaseException | None) -> bool:
     return module_of(frame).startswith((*_COMMUNICATING, "torch.autograd", "torch._ops"))
 
 
-def kind_of_call(frame: FrameType) -> Call:
-    """Tell what the native call is that an innermost frame stands at, as far as names do."""
-    while module_of(frame) == "torch._ops" and frame.f_back:
-        frame = frame.f_back
-    module = module_of(frame)
-    if module.startswith(_COMMUNICATING):
-        return Call.COMMUNICATION
-    kind = _kind_of_path(path_at(frame, _is_of_interest))
-    if kind is Call.NAMED_WAIT and module == "torch.futures":
-        return Call.FUTURE
-    if kind is Call.NAMED_WAIT and module.startswith("torch.distributed."):
-        return Call.COMMUNICATION
-    return kind
+def is_timeout(error: BaseException | None) -> bool:
+    """Tell whether a wait for other ranks has run out: a collective's, the store's or ours."""
+    if isinstance(error, RendezvousError):
+        return (
+            error.check == "roll call"
+            and not error.is_consequence
+            and bool(_TIMED_OUT.search(str(error)))
+        )
+    if not isinstance(error, RuntimeError):
+        return False
+    is_stores = type(error).__name__ == "DistStoreError"
+    is_backends = "gloo" in str(error) or type(error).__name__ == "DistBackendError"
+    return (is_stores or is_backends) and bool(_TIMED_OUT.search(str(error)))
 
 
-def is_point_to_point(frame: FrameType) -> bool:
-    """Tell whether an innermost frame that communicates sends or receives, as a pipeline does."""
-    if module_of(frame) == C10D:
-        return frame.f_code.co_name in _POINT_TO_POINT
-    return module_of(frame).startswith("torch.distributed.pipelining")
+def _names_on_line(frame: FrameType) -> list[str]:
+    """Return the variables and attributes in their order. The source may have changed, or lack."""
+    code = frame.f_code
+    if _BY_NAME.keys().isdisjoint(code.co_names):
+        return []
+    known = _lines.get(id(code))
+    if known is None:
+        if len(_lines) >= _MOST_FUNCTIONS:
+            _lines.clear()
+        known = (code, _names_by_line(code))
+        _lines[id(code)] = known
+    return known[1].get(frame.f_lineno, [])
 
 
-def confirm_wait(frame: FrameType) -> Call:
-    """Tell what a `NAMED_WAIT` is by its object. It stays that if the object cannot be found.
+def _names_by_line(code: CodeType) -> dict[int | None, list[str]]:
+    line_at = {offset: line for start, end, line in code.co_lines() for offset in range(start, end)}
+    names: dict[int | None, list[str]] = {}
+    for step in dis.get_instructions(code):
+        if "LOAD" in step.opname and step.opcode not in dis.hasconst:
+            loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+            names.setdefault(line_at.get(step.offset), []).extend(map(str, loaded))
+    return names
 
-    Ask only once the wait is long. Before Python 3.13, a frame keeps a copy of the variables that
-    it has shown, and with them their tensors.
-    """
-    name, *parts = path_at(frame, _is_of_interest) or ("",)
-    try:
-        found = (frame.f_globals | dict(frame.f_locals))[name]
-        for part in parts:
-            if _is_of_a_group(found):
-                return Call.COMMUNICATION
-            if issubclass(type(found), torch.Future):
-                return Call.FUTURE
-            found = _follow(found, part)
-    except (AttributeError, LookupError, StopIteration, RuntimeError):
-        return Call.NAMED_WAIT
-    return Call.COMMUNICATION if _is_of_a_group(found) else Call.OTHER
+
+def _with_first_item(thing: object) -> Iterator[object]:
+    yield thing
+    if type(thing) is dict:
+        yield from list(thing.values())[:1]
+    elif type(thing) in (list, tuple, deque):
+        yield from list(thing)[:1]  # type: ignore[call-overload]
 
 
 def _is_of_a_group(thing: object) -> bool:
-    """Tell a group, its work, a method of either, or a function such as `irecv`."""
-    if type(thing) is MethodType:
-        thing = thing.__self__
+    """Tell a group, its work, or a function such as `irecv`."""
     if type(thing) is FunctionType:
         return thing.__module__ == C10D
     return issubclass(type(thing), (dist.Work, dist.ProcessGroup))
-
-
-def _follow(thing: object, part: str) -> object:
-    """Return an attribute, or any item of a container. Raise if only running code could tell."""
-    if part == RESULT:
-        raise LookupError(part)
-    if part != ITEM:
-        return inspect.getattr_static(thing, part)
-    if type(thing) is dict:
-        return next(iter(thing.values()))
-    if type(thing) in (list, tuple, deque):
-        return next(iter(thing))  # type: ignore[call-overload]
-    raise LookupError(part)
-
-
-def _is_of_interest(name: str) -> bool:
-    return _kind_of_path((name,)) is not Call.OTHER
-
-
-def _kind_of_path(path: Path) -> Call:
-    if not path:
-        return Call.OTHER
-    if _OPERATORS.search(".".join(path)):
-        return Call.COMMUNICATION
-    if path[-1] in _WAITS and path != ("os", "wait"):
-        return Call.NAMED_WAIT
-    if path[-1] == "run_backward":
-        return Call.BACKWARD
-    is_conversion = len(path) == 1 and path[0] in _CONVERSIONS
-    return Call.GPU if path[-1] in _GPU_WAITS or is_conversion else Call.OTHER

@@ -6,9 +6,9 @@ import selectors
 from collections.abc import Callable
 from dataclasses import replace
 
+from mlenv.core.threads import HiddenThread
 from mlenv.job import messages
 from mlenv.job.channels import TICK, Downlinks
-from mlenv.job.hidden_thread import HiddenThread
 from mlenv.job.inquiries import Inquiries
 from mlenv.job.lingering import LingerAnswers
 from mlenv.job.link import StopSignal

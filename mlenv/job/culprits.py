@@ -17,22 +17,7 @@ class Culprits(NamedTuple):
     at_fault: list[Status]
     waiting: list[Status]  # for those
     usual: Wait  # the one that most ranks are in
-
-    @property
-    def is_fault_outside(self) -> bool:
-        """Tell whether the waits all lead into groups that reach beyond the job's, as torchft's."""
-        awaited = self.at_fault or self.waiting
-        if not all(map(is_held_up, awaited)):
-            return False
-        if not any(wait_of(each).is_in_unlisted_group for each in (*awaited, *self.waiting)):
-            return False
-        # The recorder may miss one rank's collective. Its wait is then taken to be like the others.
-        return all(_may_be_in_unlisted_group(wait_of(status)) for status in awaited)
-
-
-def _may_be_in_unlisted_group(wait: Wait) -> bool:
-    is_group_unknown = not wait.group and wait.collective is None
-    return wait.is_in_unlisted_group or is_group_unknown
+    outside: list[Status]  # if none is at fault: those that wait for a process outside the job
 
 
 def alike(statuses: Iterable[Status], key: Callable[[Status], Hashable]) -> list[list[Status]]:
@@ -58,6 +43,9 @@ def find(sender: Status, answers: Mapping[int, Answer], *, has_failed: bool) -> 
     at_fault = [each for each in not_waiting if not _has_passed(answers[each.rank], sender)]
     waits = alike(filter(is_held_up, concerned), _same_wait)
     waits.sort(key=lambda ranks: (-len(ranks), ranks[0].rank))
+    outside = [status for ranks in waits for status in ranks if wait_of(status).is_outside]
+    if outside and not at_fault:
+        return Culprits([], [each for ranks in waits for each in ranks], wait_of(sender), outside)
     if not at_fault and len(waits) > 1:
         # They wait for each other. Blame the fewest, and on a tie spare those in `master_first()`.
         waits.sort(key=lambda ranks: (-len(ranks), wait_of(ranks[0]).operation != "master_first()"))
@@ -68,7 +56,7 @@ def find(sender: Status, answers: Mapping[int, Answer], *, has_failed: bool) -> 
     if has_failed and gone:  # the others are then on their way out
         at_fault = gone
     waiting = [status for ranks in waits for status in ranks]
-    return Culprits(at_fault, waiting, wait_of(waiting[0] if waiting else sender))
+    return Culprits(at_fault, waiting, wait_of(waiting[0] if waiting else sender), [])
 
 
 def _concerned(sender: Status, statuses: Mapping[int, Status]) -> list[Status]:
@@ -78,7 +66,10 @@ def _concerned(sender: Status, statuses: Mapping[int, Status]) -> list[Status]:
     ]
     found = {sender.rank, *(status.rank for status in to_follow)}
     while to_follow and len(found) < len(statuses):
-        peers = set(map(int, wait_of(to_follow.pop()).peers.split())) or set(statuses)
+        wait = wait_of(to_follow.pop())
+        if wait.is_outside:
+            continue  # no rank of the job is known to be a member
+        peers = set(map(int, wait.peers.split())) or set(statuses)
         new = {rank for rank in peers - found if rank in statuses}
         found |= new
         to_follow += [statuses[rank] for rank in new if is_held_up(statuses[rank])]

@@ -11,15 +11,20 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from types import FrameType
 
+from mlenv.core.threads import running_threads
 from mlenv.errors import short_path
-from mlenv.job.hidden_thread import running_threads
+from mlenv.job.status import Status
+from mlenv.runtime import torch_private
 
 Stack = Sequence[tuple[FrameType, int]]  # with the line of each; the innermost comes first
 
 C10D = "torch.distributed.distributed_c10d"
 UNKNOWN_LINE = "an unknown line"
+# Free-threaded 3.13 has no lock around a frame, and crashes if one ends while it is being read.
+MAY_READ_RUNNING = not ("free-threading" in sys.version and sys.version_info < (3, 14))
 _LIBRARIES = {"torch", "mlenv", *sys.stdlib_module_names}
 
 
@@ -42,6 +47,16 @@ def python_threads() -> set[int | None]:
 
 def of_frame(frame: FrameType | None) -> Stack:
     return list(traceback.walk_stack(frame)) if frame else []
+
+
+def of_running_thread(thread: threading.Thread) -> Stack:
+    """Return another thread's stack; nothing where that is not safe to read."""
+    if not MAY_READ_RUNNING or thread.ident is None:
+        return []
+    frames = innermost_frames()
+    stack = of_frame(frames.get(thread.ident))
+    frames.clear()  # it holds this very frame, which holds it
+    return stack
 
 
 def of_error(error: BaseException) -> Stack:
@@ -68,3 +83,15 @@ def users_line(stack: Stack) -> str:
         return f"{path}:{line}"
     caller = f", from {callers[0][0]}:{callers[0][1]}" if callers else ""
     return f"{path}:{line} in {function}{caller}"
+
+
+def with_place(status: Status, stack: Stack) -> Status:
+    """Add the user's line, and the DataLoader worker that is awaited there."""
+    status = replace(status, where=users_line(stack))
+    for frame, _ in stack:
+        is_loaders = module_of(frame) == "torch.utils.data.dataloader"
+        if is_loaders and frame.f_code.co_name == "_get_data":
+            pid = torch_private.awaited_worker(frame)
+            detail = f"a DataLoader worker (pid {pid})" if pid else "a DataLoader worker"
+            return replace(status, detail=detail, worker=pid)
+    return status

@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from mlenv.core.printing import say
 from mlenv.job import stall_report
 from mlenv.job.channels import AwaitedAnswers, Downlinks
-from mlenv.job.messages import Alarm, Answer, Inquiry, Recovered, Settled, Trouble, time_to_answer
+from mlenv.job.messages import (
+    Alarm,
+    Answer,
+    Inquiry,
+    Recovered,
+    Settled,
+    Trouble,
+    time_for_inquiry,
+    time_to_answer,
+)
 
 # The rank that has waited longest is next heard when that time has doubled. The others are due a
 # little later than it each time, and this share of the wait keeps them quiet.
@@ -54,7 +65,9 @@ class Inquiries:
                 self._ranks.send(rank, self._open.question)
         elif self._is_news(alarm):
             self._count += 1
-            self._open = _OpenInquiry(Inquiry(self._count, alarm), self._ranks)
+            self._open = _OpenInquiry(
+                Inquiry(self._count, replace(alarm, status=None)), self._ranks
+            )
             self._open.alarms[rank] = alarm
             self._ranks.broadcast(self._open.question)
         else:
@@ -82,6 +95,9 @@ class Inquiries:
         self._open = None
         ranks = self._ranks
         answers = {rank: Answer(0, ranks.last_known(rank)) for rank in range(ranks.size)}
+        for rank, alarm in inquiry.alarms.items():
+            if alarm.status and rank in ranks.present:  # so that no alarm is lost to a slow answer
+                answers[rank] = Answer(0, replace(alarm.status, rank=rank))
         answers |= inquiry.answers
         report = self._report_stall(inquiry, answers)
         if report is None or report.exit is None:
@@ -94,10 +110,11 @@ class Inquiries:
 
     def _is_over(self, inquiry: _OpenInquiry) -> bool:
         ranks = self._ranks
-        is_overdue = ranks.clock.now >= inquiry.asked_at + time_to_answer(ranks.size)
-        if is_overdue or ranks.rank in ranks.gone:
+        waited = ranks.clock.now - inquiry.asked_at
+        if waited >= time_for_inquiry(ranks.size) or ranks.rank in ranks.gone:
             return True
-        if inquiry.question.alarm.trouble is Trouble.FAILED_COLLECTIVE and not ranks.gone:
+        has_failed = inquiry.question.alarm.trouble is Trouble.FAILED_COLLECTIVE
+        if has_failed and not ranks.gone and waited < time_to_answer(ranks.size):
             return False  # others may be about to fail with the same timeout
         return inquiry.awaited.have_all_come()
 

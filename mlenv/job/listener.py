@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mlenv.core.threads import HiddenThread
 from mlenv.core.wire import Message
-from mlenv.job.hidden_thread import HiddenThread
 from mlenv.job.link import Link, StopSignal, keep_from_children
 
 WELCOME = b"+"  # the answer to a `Hello` that is accepted

@@ -1,4 +1,8 @@
-"""Works out a rank's `Status`: from its samples, its stack, and torch's flight recorder."""
+"""Works out a rank's `Status`: from its samples, its stack, and torch's flight recorder.
+
+A rank waits for another if its thread has not moved, and the recorder shows a collective of that
+thread which is as old and has not finished. That holds on any device. `calls.py` adds the rest.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +16,12 @@ from dataclasses import replace
 from mlenv.job import calls, frames, long_waits
 from mlenv.job.calls import Call
 from mlenv.job.channels import Uplink
+from mlenv.job.directory import name_of_store
 from mlenv.job.frames import Stack
 from mlenv.job.long_waits import Waiter
 from mlenv.job.messages import Awaited
 from mlenv.job.progress import Progress
+from mlenv.job.recorder import Recorder
 from mlenv.job.sampler import Sampler
 from mlenv.job.status import GPU_WAIT, CollectiveId, State, Status, Wait
 from mlenv.job.stop_agreement import Agreement
@@ -28,7 +34,11 @@ _MOST_PEERS = 250  # that a message lists
 _LONGEST_CAUSE = 300
 # A group's first collectives may have begun before the watch noticed it.
 _TIME_TO_NOTICE_GROUP = 2.0
-_OPERATIONS = {Call.COMMUNICATION: "Work.wait", Call.NAMED_WAIT: "wait", Call.BACKWARD: "backward"}
+_OPERATIONS = {
+    Call.COMMUNICATION: "Work.wait",
+    Call.NAMED_WAIT: "Work.wait",
+    Call.BACKWARD: "backward",
+}
 
 
 class Locator:
@@ -43,10 +53,9 @@ class Locator:
         self._waiter = waiter
         self._agreement = agreement
         self._sampler = Sampler(watched.thread)
-        self._progress = Progress()
-        self._recorded_since = time.time()
-        if watched.device is None:
-            self._recorded_since -= _TIME_TO_NOTICE_GROUP
+        self.progress = Progress()
+        is_noticed = watched.device is None
+        self._recorder = Recorder(time.time() - (_TIME_TO_NOTICE_GROUP if is_noticed else 0.0))
 
     def follow(self, watched: Watched) -> None:
         """Take what an `init()` knows of a rank that is watched already."""
@@ -60,7 +69,7 @@ class Locator:
             self._sampler.is_on_gpu = self.watched.device_in_use().type != "cpu"
         is_in_long_wait = bool(self._waiter.call or long_waits.excused_call())
         self._sampler.sample(self._clock.now, is_in_long_wait=is_in_long_wait)
-        self._progress.sample(self._clock.now, self._sampler.transfers_seen)
+        self.progress.sample(self._clock.now)
 
     def waited(self) -> float:
         """Return the seconds for which the thread has stood still in what may be a wait."""
@@ -73,11 +82,7 @@ class Locator:
         self._sampler.still_since += seconds
 
     def idle(self) -> float | None:
-        return self._progress.idle(self._clock.now)
-
-    def confirm_idleness(self) -> None:
-        if (self.idle() or 0.0) >= _STILL_ENOUGH:
-            self._progress.ask_recorder(self._clock.now)
+        return self.progress.idle(self._clock.now)
 
     def bare_status(self) -> Status:
         """Return what can be said without looking at the thread."""
@@ -90,19 +95,16 @@ class Locator:
             job=self.watched.job(),
         )
 
-    def status(self, confirm_after: float) -> Status:
-        """Return where the thread is. A wait of `confirm_after` seconds is worth a closer look."""
-        self.confirm_idleness()
+    def status(self, *, may_read: bool) -> Status:
+        """Return where the thread is. Only if it `may_read` the recorder can this take long."""
         stack = self._sampler.stack()
         status = self.status_at(stack)
-        wait = self._long_wait() or self._wait_in_torch(stack, confirm_after)
+        wait = self._long_wait() or self._wait_in_torch(stack, may_read)
         return replace(status, state=State.WAITS, wait=wait) if wait else status
 
     def status_at(self, stack: Stack) -> Status:
         return replace(
-            self.bare_status(),
-            where=frames.users_line(stack),
-            detail=_awaited_worker(stack),
+            frames.with_place(self.bare_status(), stack),
             share=self._sampler.share,
             idle=self.idle(),
             stop=self._agreement.describe(),
@@ -114,15 +116,17 @@ class Locator:
         causes = (error, error.__cause__ or error.__context__)
         # The recorder does not mark a failure, so its last entry may be one that went well.
         is_last = any(map(calls.has_come_from_collective, causes))
-        wait = self._describe(
-            stack, "a collective" if is_last else "communication", or_last=is_last
-        )
+        wait = _wait_by_frames(stack, "a collective" if is_last else "communication")
+        if not _is_transfer(wait):
+            recorded = self._own_collectives(wait, may_read=True)
+            found = _oldest_pending(recorded) or (recorded[-1] if recorded and is_last else None)
+            wait = _wait_in(found, wait) if found else wait
         wait = replace(wait, seconds=max(1.0, self.waited()))
         return replace(self.status_at(stack), state=State.WAITS, wait=wait)
 
     def recorded(self, wanted: CollectiveId) -> Collective | None:
         """Return what this rank has called as that collective, if it has come that far."""
-        for each in reversed(torch_private.recorded_collectives(self._recorded_since)):
+        for each in reversed(self._recorder.collectives(may_read=True)):
             if _id_of(each) == wanted:
                 return each
         return None
@@ -135,70 +139,86 @@ class Locator:
             return Wait(call, self.waited(), is_certain=True, peers=peers)
         return None
 
-    def _wait_in_torch(self, stack: Stack, confirm_after: float) -> Wait | None:
+    def _wait_in_torch(self, stack: Stack, may_read: bool) -> Wait | None:
         call = self._sampler.current_call()
         waited = self.waited()
-        is_on_gpu = self._sampler.is_on_gpu
         if call is None or not stack or _is_leaving(stack):
             return None
         innermost, _ = stack[0]
         if calls.kind_of_call(innermost) is not call:  # it has gone on since the sample
             return None
-        if call is Call.NAMED_WAIT and waited >= confirm_after:
-            call = calls.confirm_wait(innermost)
-        if call is Call.OTHER and not is_on_gpu:
-            return None
-        wait = self._describe(stack, _OPERATIONS.get(call, GPU_WAIT))
-        if call is Call.COMMUNICATION or (call is Call.BACKWARD and not is_on_gpu):
-            return replace(wait, seconds=waited, is_certain=True)
-        # The GPU may only be busy, or a future be local. Only the recorder can tell.
-        if wait.collective:
-            return replace(wait, seconds=min(waited, wait.seconds), is_certain=True)
-        if call in (Call.FUTURE, Call.OTHER):
-            return None
-        return replace(wait, seconds=waited)
+        wait = replace(_wait_by_frames(stack, _OPERATIONS.get(call, GPU_WAIT)), seconds=waited)
+        is_long = waited >= _STILL_ENOUGH
 
-    def _describe(self, stack: Stack, operation: str, *, or_last: bool = False) -> Wait:
-        """Return what the frames of `torch.distributed` tell, and then what the recorder does."""
-        in_c10d = [frame for frame, _ in stack if frames.module_of(frame) == frames.C10D]
-        with_group = [frame for frame in in_c10d if "group" in frame.f_code.co_varnames]
-        wait = Wait(in_c10d[-1].f_code.co_name if in_c10d else operation)
-        if with_group:
-            name = with_group[0].f_code.co_name
-            arguments = with_group[0].f_locals
-            wait = _in_group(Wait(name), arguments.get("group") or dist.group.WORLD)
-            if name in ("send", "recv"):
-                peer = arguments.get("dst" if name == "send" else "src")
-                return wait if peer is None else replace(wait, peers=str(peer))
-        if or_last or self.waited() >= _STILL_ENOUGH:
-            return self._with_recorded(wait, or_last=or_last)
-        return wait
+        recorded = (
+            self._own_collectives(wait, may_read) if is_long and not _is_transfer(wait) else []
+        )
+        if pending := _oldest_pending(recorded):
+            age = time.time() - pending.began
+            seconds = waited if call is Call.COMMUNICATION else min(waited, age)
+            return replace(_wait_in(pending, wait), seconds=seconds, is_certain=True)
 
-    def _with_recorded(self, wait: Wait, *, or_last: bool) -> Wait:
-        """Add the watched thread's oldest pending collective, or its last one, with its age."""
+        # The recorder has nothing, or has not been read.
+        if call is Call.COMMUNICATION:
+            return replace(wait, is_certain=True)
+        if call is Call.NAMED_WAIT:
+            if not (is_long and may_read):
+                return wait
+            return replace(wait, is_certain=True) if calls.is_about_a_group(innermost) else None
+        if not self._sampler.is_on_gpu:  # so it sleeps in the backward pass
+            return None if recorded else replace(wait, is_certain=may_read)
+        if call is Call.OTHER and (may_read or not is_long or not torch_private.is_gpu_behind()):
+            return None
+        return wait  # the GPU may only be busy
+
+    def _own_collectives(self, wait: Wait, may_read: bool) -> list[Collective]:
+        """Return the watched thread's, in the group of `wait` if that is known."""
         other_threads = {str(each) for each in frames.python_threads() - {self._sampler.thread}}
-        ours = [
+        return [
             each
-            for each in torch_private.recorded_collectives(self._recorded_since)
+            for each in self._recorder.collectives(may_read=may_read)
             if each.thread not in other_threads and wait.group in ("", each.group)
         ]
-        groups = {str(group.group_name): group for group in torch_private.all_groups()}
-        pending = [each for each in ours if not each.is_finished]
-        pending.sort(key=lambda each: each.group not in groups)  # torchft leaves aborted ones
-        if pending:
-            found = pending[0]
-        elif ours and or_last:
-            found = ours[-1]
-        else:
-            return wait
-        return replace(
-            _in_group(wait, groups.get(found.group)),
-            operation=found.name,
-            collective=_id_of(found),
-            shape=found.shape,
-            is_in_unlisted_group=found.group not in groups,
-            seconds=time.time() - found.began,
-        )
+
+
+def _wait_by_frames(stack: Stack, operation: str) -> Wait:
+    """Return what the frames of `torch.distributed` tell of a wait, if there are any."""
+    in_c10d = [frame for frame, _ in stack if frames.module_of(frame) == frames.C10D]
+    with_group = [frame for frame in in_c10d if "group" in frame.f_code.co_varnames]
+    if not with_group:
+        return Wait(in_c10d[-1].f_code.co_name if in_c10d else operation)
+    name = with_group[0].f_code.co_name
+    arguments = with_group[0].f_locals
+    wait = _in_group(Wait(name), arguments.get("group") or dist.group.WORLD)
+    peer = arguments.get("dst" if name == "send" else "src")
+    if _is_transfer(wait) and peer is not None and not wait.is_outside:
+        return replace(wait, peers=str(peer))
+    return wait
+
+
+def _is_transfer(wait: Wait) -> bool:
+    return wait.operation in ("send", "recv")
+
+
+def _listed_groups() -> dict[str, dist.ProcessGroup]:
+    return {str(group.group_name): group for group in torch_private.all_groups()}
+
+
+def _oldest_pending(collectives: list[Collective]) -> Collective | None:
+    """Prefer one of a group that torch lists. torchft leaves aborted ones in the others."""
+    pending = [each for each in collectives if not each.is_finished]
+    listed = _listed_groups() if pending else {}
+    return min(pending, key=lambda each: each.group not in listed, default=None)
+
+
+def _wait_in(collective: Collective, wait: Wait) -> Wait:
+    group = _listed_groups().get(collective.group)
+    return replace(
+        replace(wait, is_outside=True) if group is None else _in_group(wait, group),
+        operation=collective.name,
+        collective=_id_of(collective),
+        shape=collective.shape,
+    )
 
 
 def summary_of(error: BaseException) -> str:
@@ -212,7 +232,7 @@ def _id_of(collective: Collective) -> CollectiveId:
 
 
 def _is_leaving(stack: Stack) -> bool:
-    """NCCL's destruction waits for the other ranks, which may still be saving. That is no stall."""
+    """The watch ends with its group, so this wait is left to the launcher: see `whereabouts.py`."""
     return any(
         frames.module_of(frame) == frames.C10D and frame.f_code.co_name == "destroy_process_group"
         for frame, _ in stack
@@ -225,6 +245,8 @@ def _in_group(wait: Wait, group: object) -> Wait:
     name = str(group.group_name)
     if group is dist.group.WORLD:
         return replace(wait, group=name, group_label="", peers="")
+    if not _is_the_jobs(group):
+        return replace(wait, group=name, group_label=f"group {name[:12]}", is_outside=True)
     description = str(getattr(group, "group_desc", ""))
     if description.startswith("mesh_"):
         label = f'mesh "{description.removeprefix("mesh_")}"'
@@ -237,10 +259,10 @@ def _in_group(wait: Wait, group: object) -> Wait:
     return replace(wait, group=name, group_label=label, peers=" ".join(map(str, peers)))
 
 
-def _awaited_worker(stack: Stack) -> str:
-    for frame, _ in stack:
-        is_loaders = frames.module_of(frame) == "torch.utils.data.dataloader"
-        if is_loaders and frame.f_code.co_name == "_get_data":
-            pid = torch_private.awaited_worker(frame)
-            return f"a DataLoader worker (pid {pid})" if pid else "a DataLoader worker"
-    return ""
+def _is_the_jobs(group: dist.ProcessGroup) -> bool:
+    """Tell whether a group has met in the job's store. Any other numbers its members by itself."""
+    store = torch_private.store_of(group)
+    with contextlib.suppress(ValueError):  # the default group has gone
+        jobs_store = name_of_store(torch_private.default_store())
+        return store is not None and name_of_store(store) == jobs_store
+    return True

@@ -6,12 +6,18 @@ import enum
 from dataclasses import dataclass, field
 
 from mlenv.core.wire import UNCUT, Message
+from mlenv.job.recorder import time_to_read
 from mlenv.job.status import CollectiveId, Status
 
 
 def time_to_answer(size: int) -> float:
     """Return the seconds in which every living rank of so large a job answers a question."""
     return 1.2 + size / 1000
+
+
+def time_for_inquiry(size: int) -> float:
+    """Return the same for an `Inquiry`, for which a rank may have to read its recorder."""
+    return time_to_answer(size) + time_to_read()
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Alarm(Message):
     trouble: Trouble
     seconds: float  # that the rank has waited; or its progress limit
     collective: CollectiveId | None = None
+    status: Status | None = None  # the rank's, at that moment
 
 
 @dataclass(frozen=True)

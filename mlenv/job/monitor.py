@@ -7,17 +7,19 @@ alone, so ranks still stop together whatever the watch meets in a program.
 from __future__ import annotations
 
 import functools
+import os
 import random
 import selectors
 from collections.abc import Callable
 from dataclasses import replace
 
 from mlenv.core.log import debug
+from mlenv.core.threads import HiddenThread, new_lock
 from mlenv.errors import is_failed_collective
 from mlenv.job import messages
 from mlenv.job.channels import TICK, Uplink
 from mlenv.job.coordinator import Coordinator
-from mlenv.job.hidden_thread import HiddenThread, new_lock
+from mlenv.job.limit_exit import exit_at_limit
 from mlenv.job.lingering import Lingerer
 from mlenv.job.link import StopSignal
 from mlenv.job.links import Links
@@ -25,15 +27,17 @@ from mlenv.job.locator import Locator
 from mlenv.job.long_waits import Waiter
 from mlenv.job.messages import Answer, Goodbye, Inquiry, Survey, SurveyAnswer, ToRank
 from mlenv.job.parts import Part
+from mlenv.job.recorder import time_to_read
 from mlenv.job.status import State, Status
-from mlenv.job.status_socket import StatusServer
+from mlenv.job.status_socket import Address, StatusServer
 from mlenv.job.stop_agreement import Agreement
 from mlenv.job.stop_requests import requests
-from mlenv.job.watch import Watch, exit_at_limit
+from mlenv.job.watch import Watch
 from mlenv.job.watched import Watched
 from mlenv.runtime.options import Limits
 
 _TIME_TO_END = 2.0
+_TIME_FOR_STATUS = 1.0
 
 
 class Monitor:
@@ -72,8 +76,15 @@ class Monitor:
         self._polling = Part("check for requests", "time_left and workers no longer ask to stop")
 
         self._take_new_links()
-        self._server.listen(links.member, watched.job_id)
-        self._coordinator = Coordinator(links, self._own_status) if links.may_have_peers else None
+        member = links.member
+        self._server.listen(
+            Address.of(member.world, member.rank, member.size, os.getpid(), watched.job_id)
+        )
+        self._coordinator = (
+            Coordinator(links, functools.partial(self._status, may_read=True))
+            if links.may_have_peers
+            else None
+        )
         loss = "this rank is no longer watched, and no longer stops with the others"
         self._thread = HiddenThread("monitor", self._run, loss, self._give_up)
 
@@ -109,8 +120,18 @@ class Monitor:
 
     # What the watch says, or else the little that is known without it
 
+    def glance(self) -> Status:
+        """Return where the rank is, without reading the recorder. Any thread may call this."""
+        status = self._watching.run(self.locator.status, may_read=False)
+        return status or self.locator.bare_status()
+
     def _own_status(self) -> Status:
-        return self._watching.run(self.watch.status) or self.locator.bare_status()
+        """Return the same for those who ask, and would not wait for a large recorder."""
+        return self._status(may_read=time_to_read() <= _TIME_FOR_STATUS)
+
+    def _status(self, *, may_read: bool) -> Status:
+        status = self._watching.run(self.watch.status, may_read=may_read)
+        return status or self.locator.bare_status()
 
     def _last_status(self, error: BaseException | None) -> Status:
         state = State.FAILED if error else State.LEFT
@@ -191,7 +212,8 @@ class Monitor:
             case messages.Settled():
                 self.watch.settle(message)
             case messages.Exit():
-                exit_at_limit(message)  # also without a watch, to go with the others
+                # Also without a watch, to go with the others.
+                exit_at_limit(message, self._uplink.member.rank)
             case messages.SurveyQuestion():
                 self._uplink.send(SurveyAnswer(message.asker, self._own_status()), coordinator)
             case SurveyAnswer():

@@ -20,12 +20,12 @@ import threading
 from collections.abc import Callable
 
 from mlenv.core import fields, process
+from mlenv.core.threads import HiddenThread, new_lock
 from mlenv.core.values import Environment
 from mlenv.core.waiting import poll
 from mlenv.errors import ConfigError
 from mlenv.job import running
 from mlenv.job.channels import TICK
-from mlenv.job.hidden_thread import HiddenThread, new_lock
 from mlenv.job.watched import Watched
 from mlenv.registry.precedence import apply_precedence
 from mlenv.registry.resolution import Inputs
@@ -53,7 +53,7 @@ def watch_this_process(on_tick: Callable[[], object] | None = None) -> None:
     local_rank = environ.read(fields.LOCAL_RANK)
     watched = Watched(
         thread=threading.main_thread(),
-        job_id=_job_id(environ),
+        job_id=job_id_in(environ),
         local_rank=local_rank.get() if local_rank else 0,
     )
     limits = limits_from(environ.read)
@@ -75,8 +75,8 @@ def _turn_recorder_on() -> None:
         os.environ.update(flight_recorder.variables_to_set(metadata.version("torch")))
 
 
-def _job_id(environ: Environment) -> str:
-    """Return what `get_job_id()` would. That reads `.env`, which is for the script to time."""
+def job_id_in(environ: Environment) -> str:
+    """Return what `getjob_id_in()` would. That reads `.env`, which is for the script to time."""
     inputs = Inputs(state.data.launchers, environ, at_import=environ)
     try:
         return apply_precedence(inputs).get(fields.JOB_ID) or ""

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import hashlib
 import os
 import sys
 import weakref
@@ -19,13 +18,15 @@ from collections.abc import Callable, Iterator
 
 from mlenv.core.log import debug
 from mlenv.core.process import after_fork
+from mlenv.core.threads import HiddenThread, new_lock
 from mlenv.errors import is_broken_connection
 from mlenv.job import long_waits
 from mlenv.job.directory import name_of_store
-from mlenv.job.hidden_thread import HiddenThread, new_lock
 from mlenv.job.links import Links, Member
 from mlenv.job.messages import Awaited
 from mlenv.job.monitor import Monitor
+from mlenv.job.status import Status
+from mlenv.job.status_socket import name_for
 from mlenv.job.watched import Watched
 from mlenv.registry.state import usable_group
 from mlenv.runtime import dist, torch_private
@@ -109,7 +110,7 @@ class _Process:
     def forget(self) -> None:
         self.lock = new_lock()
         self.job: RunningJob | None = None
-        self.reservations = 0
+        self.reservations: list[Limits] = []
         self.limits = NO_LIMITS  # outside a session
         self.has_exit_handler = False
 
@@ -126,15 +127,18 @@ after_fork(_process.forget)
 
 
 @contextlib.contextmanager
-def reserved() -> Iterator[None]:
-    """Keep `notice_default_group()` from the group that `init()` makes in the block."""
+def reserved(limits: Limits) -> Iterator[None]:
+    """Keep `notice_default_group()` from the group that `init()` makes in the block.
+
+    The `limits` are those of that `init()`, and so hold for its roll call.
+    """
     with _process.lock:
-        _process.reservations += 1
+        _process.reservations.append(limits)
     try:
         yield
     finally:
         with _process.lock:
-            _process.reservations -= 1
+            _process.reservations.remove(limits)
 
 
 def watch_linked(links: Links, watched: Watched, limits: Limits) -> RunningJob:
@@ -153,8 +157,8 @@ def watch_default_group(watched: Watched, limits: Limits, *, is_own: bool) -> Ru
         is_own: Whether the session has made the group, and so will destroy it.
     """
     with _process.lock:
-        job = _process.job
-        if job is not None and job.is_of_default_group() and not job.monitor.is_closed:
+        job = _live_job()
+        if job is not None:
             job.monitor.locator.follow(watched)
         else:
             job = _start(watched)
@@ -168,6 +172,23 @@ def watch_default_group(watched: Watched, limits: Limits, *, is_own: bool) -> Ru
 def set_process_limits(limits: Limits) -> None:
     """Set the limits that hold for a group outside a session."""
     _process.limits = limits
+
+
+def limits() -> Limits:
+    """Return those that hold now."""
+    job = _live_job()
+    return job.limits if job else next(iter(_process.reservations), _process.limits)
+
+
+def glance() -> tuple[Status, float] | None:
+    """Return where this rank is, and the Unix time of its first progress; None without a watch."""
+    job = _live_job()
+    return (job.monitor.glance(), job.monitor.locator.progress.first_at) if job else None
+
+
+def _live_job() -> RunningJob | None:
+    job = _process.job
+    return job if job and job.is_of_default_group() and not job.monitor.is_closed else None
 
 
 def notice_default_group(watched: Watched) -> None:
@@ -218,7 +239,7 @@ def _member(watched: Watched) -> Member:
     store = name_of_store(torch_private.default_store())
     world = f"{store} {size} {watched.job_id} {os.environ.get('TORCHELASTIC_RUN_ID')}"
     return Member(
-        world=hashlib.sha256(world.encode(errors="replace")).hexdigest()[:16],
+        world=name_for(world),
         rank=rank,
         size=size,
         is_on_one_host=os.environ.get("LOCAL_WORLD_SIZE") == str(size),
@@ -262,8 +283,8 @@ def long_wait(call: str, awaited: Awaited) -> Iterator[bool]:
     Yields:
         Whether some ranks have left, and none has failed. No collective can end then.
     """
-    job = _process.job
-    if job and job.monitor.is_linked and job.is_of_default_group() and not job.monitor.is_closed:
+    job = _live_job()
+    if job and job.monitor.is_linked:
         yield job.monitor.waiter.wait(call, awaited, job.limits.first_report)
     else:
         with long_waits.excusing(call):

@@ -1,10 +1,7 @@
-"""Where the watched thread stands, and whether it waits there for communication.
+"""Where the watched thread stands, and for how long it has not moved.
 
-Each sample asks three things:
-
-1. Does the thread's innermost frame stand in a call that communicates? See `calls.py`.
-2. Does it stand where it stood last time? If not, it has gone on.
-3. If so, has it run at all? For the main thread `bytecode_probe.py` tells, and else its CPU clock.
+It has not moved if it stands where it stood last time, and has not run at all. For the main thread
+`bytecode_probe.py` tells that, and else its CPU clock.
 
 No frame may be kept, since it holds the program's tensors.
 """
@@ -14,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import sys
 import threading
 import time
 from collections import deque
@@ -23,14 +19,11 @@ from typing import NamedTuple
 
 from mlenv.core.process import task_state
 from mlenv.job.bytecode_probe import has_main_thread_run
-from mlenv.job.calls import Call, is_point_to_point, kind_of_call
+from mlenv.job.calls import Call, kind_of_call
 from mlenv.job.channels import TICK
-from mlenv.job.frames import Stack, innermost_frames, of_frame, python_threads
+from mlenv.job.frames import MAY_READ_RUNNING, Stack, innermost_frames, of_frame, python_threads
 
-# Free-threaded 3.13 has no lock around a frame, and crashes if one ends while it is being read.
-# So there no sample reads frames, and a status reads only those of a thread that stands still.
-_IS_FREE_THREADED = "free-threading" in sys.version
-_MAY_READ_RUNNING_FRAMES = not (_IS_FREE_THREADED and sys.version_info < (3, 14))
+# Where running frames cannot be read, a status reads those of a thread that stands this long.
 _STILL_ENOUGH_TO_READ = 1.0
 _SAMPLES_IN_SHARE = int(60 / TICK)
 _COUNTED_AS_WAITING = (Call.COMMUNICATION, Call.NAMED_WAIT, Call.BACKWARD, Call.GPU)
@@ -39,7 +32,6 @@ _COUNTED_AS_WAITING = (Call.COMMUNICATION, Call.NAMED_WAIT, Call.BACKWARD, Call.
 class _Sample(NamedTuple):
     call: Call | None = None  # the kind that the thread may be waiting in; None if it is not
     place: tuple[int, int] | None = None  # the code's id, and the instruction
-    is_point_to_point: bool = False
 
 
 class Sampler:
@@ -50,7 +42,6 @@ class Sampler:
         self.thread = thread.ident
         self.is_on_gpu = False
         self.still_since = 0.0
-        self.transfers_seen = 0  # sends and receives that have ended; most pass between samples
         self._is_main = thread is threading.main_thread()
         # After a fork, an older Python leaves the main thread with its parent's `native_id`.
         self._task = f"self/task/{os.getpid() if self._is_main else thread.native_id}"
@@ -65,7 +56,7 @@ class Sampler:
     @property
     def share(self) -> float:
         """Return the share of about the last minute that it has waited, or NaN if unknown."""
-        if not _MAY_READ_RUNNING_FRAMES:
+        if not MAY_READ_RUNNING:
             return math.nan
         samples = list(self._was_waiting)
         return samples.count(True) / max(1, len(samples))
@@ -75,26 +66,24 @@ class Sampler:
 
     def current_call(self) -> Call | None:
         """Return the kind of call that it may be waiting in, or None if it is not waiting."""
-        if _MAY_READ_RUNNING_FRAMES:
+        if MAY_READ_RUNNING:
             return self._last.call
         return self._look().call if self._may_read_frames() else None
 
     def sample(self, now: float, *, is_in_long_wait: bool) -> None:
         self._sampled_at = now
-        if not _MAY_READ_RUNNING_FRAMES:
+        if not MAY_READ_RUNNING:
             if self._has_run():
                 self.still_since = now
             return
         sample = self._look()
         if sample.call is None or sample.place != self._last.place or self._has_run():
             self.still_since = now
-            if self._last.is_point_to_point:
-                self.transfers_seen += 1
         self._last = sample
         self._was_waiting.append(is_in_long_wait or sample.call in _COUNTED_AS_WAITING)
 
     def _may_read_frames(self) -> bool:
-        if _MAY_READ_RUNNING_FRAMES:
+        if MAY_READ_RUNNING:
             return True
         if self._has_run():  # since the last sample
             self.still_since = self._sampled_at
@@ -117,12 +106,11 @@ class Sampler:
             return _Sample()
         call = kind_of_call(frame)
         place = (id(frame.f_code), frame.f_lasti)
-        is_transfer = call is Call.COMMUNICATION and is_point_to_point(frame)
         del frame
-        return _Sample(call if self._may_wait_in(call) else None, place, is_transfer)
+        return _Sample(call if self._may_wait_in(call) else None, place)
 
     def _may_wait_in(self, call: Call) -> bool:
-        if call in (Call.COMMUNICATION, Call.NAMED_WAIT, Call.FUTURE):
+        if call in (Call.COMMUNICATION, Call.NAMED_WAIT):
             return True
         if self.is_on_gpu:
             # Any instruction may wait for the GPU: `if loss.isnan()`, `x[mask]`, a full queue.

@@ -11,7 +11,7 @@ from mlenv.core.wording import listed, name_ranks
 from mlenv.job import culprits
 from mlenv.job.culprits import SAME_SHAPE, Culprits, alike, is_held_up, wait_of
 from mlenv.job.messages import Alarm, Answer, Exit, Trouble
-from mlenv.job.status import GPU_WAIT, State, Status, Wait
+from mlenv.job.status import State, Status, Wait
 
 _MOST_LINES = 4  # for the ranks at fault, and again for those that wait
 _MOST_PLACES = 8  # when no rank makes progress
@@ -29,6 +29,14 @@ def report(alarm: Alarm, sender: int, answers: Answers) -> Report:
     if alarm.trouble is Trouble.PROGRESS_LIMIT:
         return _on_idleness(answers)
     return _on_wait(alarm, answers[sender].status, answers)
+
+
+def on_wait_without_watch(sender: Status, statuses: Iterable[Status]) -> Exit:
+    """Return who holds up `sender`, with a line for each finding. This is for a launcher."""
+    answers = {status.rank: Answer(0, status) for status in statuses}
+    found = culprits.find(sender, answers, has_failed=False)
+    lines = [*_blame(found, answers), *_about_waiting(found, None)]
+    return _exit_for("\n".join(lines), found.at_fault, sender.waited)
 
 
 def jobs_idle(statuses: Iterable[Status]) -> float | None:
@@ -76,15 +84,13 @@ def _on_wait(alarm: Alarm, sender: Status, answers: Answers) -> Report:
     lines += _about_waiting(found, failed_rank=sender.rank if has_failed else None)
     lines += _about_stopping(answer.status for answer in answers.values())
     wait = wait_of(sender)
-    if found.is_fault_outside and not has_failed:
+    if found.outside and not has_failed:
         lines.append("The stall limit does not apply to that.")
     elif alarm.trouble is Trouble.STALL_LIMIT:
         lines.append("That is past the stall limit, so the ranks exit.")
         return _as_report(lines, _exit_for(lines[0], found.at_fault, wait.seconds))
     elif not wait.is_certain and not has_failed:
-        is_gpus = wait.operation == GPU_WAIT
-        doubt = "The GPU may only be busy" if is_gpus else "That may be no wait for a rank"
-        lines.append(f"{doubt}, so the stall limit does not apply.")
+        lines.append("The GPU may only be busy, so the stall limit does not apply.")
     return _as_report(lines, None)
 
 
@@ -96,9 +102,9 @@ def _blame(found: Culprits, answers: Answers) -> list[str]:
         """The absent and the few are the likeliest. Of the unreached, nothing is known."""
         return ranks[0].state is State.UNREACHED, ranks[0].is_live, len(ranks)
 
-    if found.is_fault_outside:
-        who = ranks_of(found.at_fault or found.waiting)
-        return [f"the wait of {who} may be for another job, as between torchft's replicas."]
+    if found.outside:
+        who = ranks_of(found.outside)
+        return [f"the wait of {who} may be for another job, in a group that was made apart."]
     groups = sorted(alike(found.at_fault, finding), key=likeliest_first)
     if not groups:
         return ["the ranks wait for each other. Look at the calls' order, and the network."]
@@ -185,7 +191,7 @@ def _about_stopping(statuses: Iterable[Status]) -> list[str]:
 def _on_idleness(answers: Answers) -> Report:
     statuses = [answer.status for answer in answers.values()]
     idle = jobs_idle(statuses) or 0.0
-    places = _places(statuses)
+    places = places_of(statuses)
     unknown = [status for status in statuses if _may_make_progress(status)]
     if unknown:
         headline = f"no rank that can tell has made progress for {idle:.0f} s."
@@ -198,8 +204,7 @@ def _on_idleness(answers: Answers) -> Report:
     if longest.wait and longest.wait.is_certain and longest.waited >= idle / 2:
         found = culprits.find(longest, answers, has_failed=False)
         lines = [*_blame(found, answers), *_about_waiting(found, None)]
-        at_fault = [] if found.is_fault_outside else found.at_fault
-        order = _exit_for(f"{headline} {lines[0]}", at_fault, idle)
+        order = _exit_for(f"{headline} {lines[0]}", found.at_fault, idle)
         return _as_report([headline, *lines, ending], order)
     return _as_report([headline, *places, ending], _exit_for(f"{headline} {places[0]}", [], idle))
 
@@ -208,7 +213,7 @@ def _may_make_progress(status: Status) -> bool:
     return status.state is State.UNREACHED or (status.is_live and status.idle is None)
 
 
-def _places(statuses: Iterable[Status]) -> list[str]:
+def places_of(statuses: Iterable[Status]) -> list[str]:
     """Return a line for each place that ranks are at, the most crowded first."""
 
     def place(status: Status) -> tuple[State, str, str]:

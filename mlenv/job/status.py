@@ -41,7 +41,7 @@ class Wait(Message):
     group_label: str = ""  # the user's; empty for the default group
     collective: CollectiveId | None = None  # if the flight recorder has it
     shape: str = ""
-    is_in_unlisted_group: bool = False  # whose other members may be in another job
+    is_outside: bool = False  # the group's other members need not be ranks of this job
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,11 @@ class Status(Message):
     state: State = State.SILENT
     where: str = ""  # in the user's code
     detail: str = ""  # what a rank that runs waits for, or what made it fail
+    worker: int | None = None  # the pid of the DataLoader worker that it waits for
     wait: Wait | None = None  # also of a rank that has failed in it
     share: float = math.nan  # of about the last minute, in which it waited; NaN if unknown
     idle: float | None = None  # the seconds since it last made progress, if it can tell
+    standing: float = 0.0  # the seconds at one place and without progress, if a launcher asks
     stop: str = ""  # how far its calls of `should_stop()` have come, once a stop is agreed
     job: Job = Job()
 

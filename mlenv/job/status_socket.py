@@ -6,24 +6,26 @@ The sockets are Linux's abstract ones: they are listed for each host, and leave 
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import selectors
 import socket
 import sys
 import urllib.parse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from mlenv.core.process import peer_of, read_proc
 from mlenv.core.waiting import Deadline
 from mlenv.core.wording import grouped
 from mlenv.job.link import Link, keep_from_children
-from mlenv.job.links import Member
 from mlenv.job.messages import Survey
 from mlenv.job.parts import Part
 from mlenv.job.status import State, Status
 
 _PREFIX = "mlenv-status"
+# How the name of a world begins for which `mlenv run` answers, since its ranks may have no group.
+BY_LAUNCHER = "run-"
 # Both count from the last news, since a large job's answers take seconds to pass through one rank.
 _TIME_FOR_MASTER = 0.7  # after which its backup is asked too
 _TIME_TO_ANSWER = 3.0
@@ -39,8 +41,18 @@ class Address(NamedTuple):
     pid: int
     job: str  # as `shortened()` gives it
 
+    @classmethod
+    def of(cls, world: str, rank: int, size: int, pid: int, job: str) -> Address:
+        user = os.geteuid() if sys.platform == "linux" else 0
+        return cls(user, world, rank, size, pid, shortened(job))
+
     def __str__(self) -> str:
         return "/".join((f"\0{_PREFIX}", *map(str, self)))
+
+
+def name_for(world: str) -> str:
+    """Return a short name for the world that this text stands for."""
+    return hashlib.sha256(world.encode(errors="replace")).hexdigest()[:16]
 
 
 def shortened(job: str) -> str:
@@ -68,11 +80,9 @@ class StatusServer:
         self._askers: list[Link[Status, Survey]] = []
         self._part = Part("status socket", "mlenv status no longer reaches this rank")
 
-    def listen(self, member: Member, job: str) -> None:
+    def listen(self, address: Address) -> None:
         if sys.platform != "linux":
             return
-        user = os.geteuid()
-        address = Address(user, member.world, member.rank, member.size, os.getpid(), shortened(job))
         with contextlib.suppress(OSError):
             listener = socket.create_server(str(address), family=socket.AF_UNIX)
             listener.setblocking(False)
@@ -160,6 +170,16 @@ class World:
         if known is None or _weight(status) >= _weight(known):
             self.statuses[status.rank] = status
 
+    def processes(self) -> set[tuple[str, int]]:
+        return {(status.host, status.pid) for status in self.statuses.values() if status.pid}
+
+    def fill_from(self, other: World) -> None:
+        """Take the ranks that run on, outside this group."""
+        for rank, status in other.statuses.items():
+            known = self.statuses.get(rank)
+            if status.is_live and (known is None or known.state in (State.LEFT, State.UNREACHED)):
+                self.statuses[rank] = status
+
 
 def _weight(status: Status) -> int:
     return {State.UNREACHED: 0, State.SILENT: 1}.get(status.state, 2)
@@ -203,7 +223,11 @@ class _Questioning:
 def ask(addresses: Sequence[Address], *, whole: bool = True) -> dict[str, World]:
     """Ask these ranks, and with `whole` also the others of their worlds. Return each by name."""
     by_world = grouped((address.world, address) for address in addresses)
-    questionings = {name: _Questioning(ranks, whole=whole) for name, ranks in by_world.items()}
+    in_groups = {address.pid for address in addresses if not address.world.startswith(BY_LAUNCHER)}
+    questionings = {}
+    for name, ranks in by_world.items():
+        is_known = name.startswith(BY_LAUNCHER) and any(each.pid in in_groups for each in ranks)
+        questionings[name] = _Questioning(ranks, whole=whole and not is_known)
     with selectors.DefaultSelector() as selector, contextlib.ExitStack() as connections:
         for address in addresses:
             if connection := _connect(address):
@@ -220,6 +244,21 @@ def ask(addresses: Sequence[Address], *, whole: bool = True) -> dict[str, World]
                 for questioning in questionings.values():
                     questioning.ask_backup()
     return {name: questioning.world for name, questioning in questionings.items()}
+
+
+def merged(worlds: Mapping[str, World]) -> list[World]:
+    """Return each job once. A group knows more than its launcher, but only of the ranks in it."""
+    jobs = [world for name, world in worlds.items() if not name.startswith(BY_LAUNCHER)]
+    groups = list(jobs)
+    for name, launchers in worlds.items():
+        if not name.startswith(BY_LAUNCHER):
+            continue
+        same = [group for group in groups if group.processes() & launchers.processes()]
+        if [group.size for group in same] == [launchers.size]:
+            same[0].fill_from(launchers)
+        elif not same:
+            jobs.append(launchers)
+    return jobs
 
 
 def _read_answers(selector: selectors.BaseSelector) -> None:

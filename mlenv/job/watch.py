@@ -2,39 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import math
-import os
 import sys
 import threading
-import time
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import NoReturn
 
 from mlenv.core.log import debug
-from mlenv.core.printing import flush, say
-from mlenv.core.threads import Task
-from mlenv.errors import STALL_STATUS
+from mlenv.core.printing import say
 from mlenv.job import frames, stall_report
 from mlenv.job.channels import Uplink
+from mlenv.job.limit_exit import exit_at_limit
 from mlenv.job.locator import Locator, summary_of
 from mlenv.job.messages import (
     Alarm,
     Answer,
-    Exit,
     Inquiry,
     Recovered,
     Settled,
     Trouble,
-    time_to_answer,
+    time_for_inquiry,
 )
 from mlenv.job.status import State, Status
 from mlenv.runtime import torch_private
 from mlenv.runtime.options import Limits
-
-_TIME_TO_FLUSH = 0.5
 
 
 @dataclass
@@ -73,10 +63,10 @@ class Watch:
             self._check_for_stall()
         self._check_for_progress()
 
-    def status(self) -> Status:
+    def status(self, *, may_read: bool = True) -> Status:
         if self._failure is None and (error := _uncaught_error()):
             return self.last_status(error)
-        return self._failure or self._locator.status(confirm_after=self.limits.first_report)
+        return self._failure or self._locator.status(may_read=may_read)
 
     def answer(self, inquiry: Inquiry) -> Answer:
         if inquiry.alarm.trouble is Trouble.FAILED_COLLECTIVE:
@@ -121,7 +111,8 @@ class Watch:
         return min(self.limits.stall_warning, self._backends_timeout / 2)
 
     def _look_closer(self, waited: float) -> None:
-        wait = self.status().wait
+        status = self.status()
+        wait = status.wait
         if wait and wait.seconds < waited:
             # The thread has stood still for longer than its collective, so the GPU has gone on.
             self._locator.shorten_wait(waited - wait.seconds)
@@ -130,12 +121,12 @@ class Watch:
         if wait:
             is_past_limit = wait.is_certain and waited >= self.limits.stall_limit
             trouble = Trouble.STALL_LIMIT if is_past_limit else Trouble.STALL
-            self._raise_alarm(Alarm(trouble, wait.seconds, wait.collective))
+            self._raise_alarm(Alarm(trouble, wait.seconds, wait.collective, status))
 
     def _check_for_progress(self) -> None:
         if self._open is not None or not self._is_past_progress_limit():
             return
-        self._locator.confirm_idleness()
+        self._locator.progress.ask_recorder(self._clock.now)
         if self._is_past_progress_limit():
             self._raise_alarm(Alarm(Trouble.PROGRESS_LIMIT, self.limits.progress_limit))
 
@@ -153,7 +144,9 @@ class Watch:
         self._failure = self._locator.status_in_failure(error)
         wait = self._failure.wait
         assert wait is not None
-        self._raise_alarm(Alarm(Trouble.FAILED_COLLECTIVE, wait.seconds, wait.collective))
+        self._raise_alarm(
+            Alarm(Trouble.FAILED_COLLECTIVE, wait.seconds, wait.collective, self._failure)
+        )
         self._is_settled.wait(4 * self._time_to_answer())
 
     def forget_failure(self) -> None:
@@ -210,7 +203,7 @@ class Watch:
         elif self._locator.watched.local_rank <= 1:
             say(f"{report.text}\n  The other ranks cannot be asked.")
         if report.exit:
-            exit_at_limit(report.exit)
+            exit_at_limit(report.exit, member.rank)
         self.settle(Settled(jobs_idle=0.0 if alarm.trouble is Trouble.PROGRESS_LIMIT else None))
 
     def settle(self, verdict: Settled) -> None:
@@ -220,35 +213,10 @@ class Watch:
         self._is_settled.set()
 
     def _time_to_answer(self) -> float:
-        return time_to_answer(self._uplink.member.size)
+        return time_for_inquiry(self._uplink.member.size)
 
 
 def _uncaught_error() -> BaseException | None:
     """Return what has ended the script, while its threads or exit handlers keep the rank alive."""
     has_ended = not threading.main_thread().is_alive()
     return getattr(sys, "last_value", None) if has_ended else None
-
-
-def exit_at_limit(order: Exit) -> NoReturn:
-    """End this rank at once with status 124. An exception would not reach it in a collective."""
-
-    def leave_cause_and_flush() -> None:
-        with contextlib.suppress(KeyError, OSError, ValueError):
-            Path(os.environ["TORCHELASTIC_ERROR_FILE"]).write_text(_for_launcher(order))
-        flush(sys.stdout, sys.stderr)
-
-    # In a thread, since the file system or the streams may be what hangs.
-    with contextlib.suppress(RuntimeError):
-        Task(leave_cause_and_flush).done.wait(_TIME_TO_FLUSH)
-    os._exit(STALL_STATUS)
-
-
-def _for_launcher(order: Exit) -> str:
-    """Return torchrun's error file. Without it a launcher would blame the rank that exits first."""
-    details = {
-        "py_callstack": order.cause,
-        "timestamp": str(int(time.time())),
-        "ranks_at_fault": [int(rank) for rank in order.ranks_at_fault.split()],
-        "stalled_seconds": order.seconds,
-    }
-    return json.dumps({"message": {"message": order.cause, "extraInfo": details}})

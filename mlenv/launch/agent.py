@@ -12,7 +12,7 @@ import socket
 
 from mlenv.core.log import debug
 from mlenv.core.wording import name_ranks
-from mlenv.errors import MlenvError, RendezvousError
+from mlenv.errors import MlenvError, RendezvousError, short_path
 from mlenv.launch.attempts import (
     Attempt,
     Interrupted,
@@ -28,6 +28,7 @@ from mlenv.launch.attempts import (
 from mlenv.launch.flags import BadValue, Flags
 from mlenv.launch.launcher_signals import LauncherSignals
 from mlenv.launch.one_node import OneNode
+from mlenv.launch.oversight import Oversight
 from mlenv.launch.placement import Alone, Several
 from mlenv.launch.plan import Plan
 from mlenv.launch.processes import system, zygote
@@ -59,7 +60,7 @@ def run(flags: Flags, words: list[str]) -> int:
         if system.CAN_FORK_SAFELY:  # now, while this process has neither a thread nor torch
             zygote.warm_up(plan.zygotes_environ, plan.preload, fork=plan.preload is None)
         signals.listen_for_the_rest()
-        status = _Agent(plan, _find_nodes(plan, signals), console, signals).run()
+        status = _Agent(plan, _find_nodes(plan, console, signals), console, signals).run()
     except _EXPECTED_ERRORS as error:
         status = _status_after(error, console)
     if isinstance(plan.placement, Several):
@@ -85,7 +86,7 @@ def _ending_by_error(error: BaseException) -> Ending:
     return Ending(Result.FAILED, status, remark=str(error), is_own_news=True)
 
 
-def _find_nodes(plan: Plan, signals: LauncherSignals) -> Nodes:
+def _find_nodes(plan: Plan, console: Console, signals: LauncherSignals) -> Nodes:
     if isinstance(plan.placement, Alone):
         return OneNode(plan.placement, plan.rank_count, plan.max_restarts)
     # For this process only. Torch would print a stack for a connection that is lost.
@@ -97,6 +98,7 @@ def _find_nodes(plan: Plan, signals: LauncherSignals) -> Nodes:
         plan.placement,
         NodeCommand.of(plan.given_command, is_count_given=plan.is_node_count_given),
         signals,
+        console.say,
         ranks=plan.rank_count,
         max_restarts=plan.max_restarts,
         exit_barrier_timeout=plan.exit_barrier_timeout,
@@ -183,32 +185,45 @@ class _Agent:
             setups = zip(layout.ranks, job.ranks, strict=True)
             logs = {rank: setup.log for rank, setup in setups if setup.log}
             self._record.attempt_began(self._attempt, logs)
-            outcome = self._wait_for_ranks(job, folder)
+            outcome, oversight = self._wait_for_ranks(job, folder)
+            stacks = {rank: folder.stack(index) for index, rank in enumerate(layout.ranks)}
+        self._record.ranks_ended(stacks, oversight.first_progress)
         if outcome.has_lost_output:
             self._console.status = 1
-        first = main_cause(self._described(failure, job) for failure in outcome.failures)
+        failures = [self._described(failure, job, outcome) for failure in outcome.failures]
+        first = main_cause([*failures, oversight.stall])
         cause = self._in_view_of_signals(first) if first else None
         if cause and self._has_died_of_warning_signal(cause) and self._attempt.number == 1:
             self._signals.ending.append(-cause.status)  # the script has no handler
         self._report = NodeReport(
-            cause, bool(outcome.unfinished), outcome.ran_to_end, outcome.stop_reason
+            cause, bool(outcome.unfinished), outcome.ran_to_end, outcome.stop_reason, outcome.notes
         )
         return _Stage.CONCLUDING
 
-    def _wait_for_ranks(self, job: LocalJob, folder: Folder) -> Outcome:
+    def _wait_for_ranks(self, job: LocalJob, folder: Folder) -> tuple[Outcome, Oversight]:
         has_input = self._attempt.layout.node_rank == 0 or os.isatty(0)
         stdout = functools.partial(self._console.write, 1)
         stderr = functools.partial(self._console.write, 2)
         with launch(folder, job, stdin=0 if has_input else -1) as running:
             # After the ranks, since the zygote may now take the time to import torch.
-            self._ranks_store.enter_context(self._plan.serve_store(self._attempt.layout, job))
+            store = self._plan.serve_store(self._attempt.layout, job, self._console.say)
+            self._ranks_store.enter_context(store)
+            oversight = Oversight(
+                self._attempt, job, folder, running, self._nodes, self._console.say
+            )
             controls = RankControls(
                 is_failing=functools.partial(folder.has, FAILING),
                 call_off=functools.partial(folder.mark, CANNOT_MEET),
                 end=running.end_the_ranks,
+                end_at_limit=oversight.end_at_limit,
+                statuses=oversight.statuses,
             )
-            with self._signals.passed_to(running.pass_on), self._nodes.follow_others(controls):
-                return running.wait(stdout, stderr)
+            with (
+                self._signals.passed_to(running.pass_on),
+                self._nodes.follow_others(controls),
+                oversight.watching(),
+            ):
+                return running.wait(stdout, stderr), oversight
 
     def _conclude(self) -> _Stage:
         verdict = self._nodes.conclude(self._report)
@@ -278,19 +293,29 @@ class _Agent:
 
     # Why ranks have failed
 
-    def _described(self, failure: Failure, job: LocalJob) -> Failure:
+    def _described(self, failure: Failure, job: LocalJob, outcome: Outcome) -> Failure:
         """Return a rank's failure as the other nodes need it: they know no local numbers."""
         assert failure.index is not None
-        layout = self._attempt.layout
-        rank = layout.ranks[failure.index]
-        is_hidden = job.ranks[failure.index].prefixes[1] is None
-        failure = dataclasses.replace(failure, traceback=failure.traceback if is_hidden else "")
         if failure.reason is Reason.STALL:
             return failure  # it tells of other ranks than the one that has left
+        layout = self._attempt.layout
+        rank = layout.ranks[failure.index]
+        setup = job.ranks[failure.index]
+        host = f" on {socket.gethostname()}" if len(layout.sizes) > 1 else ""
+        text = f"rank {rank}{host} {failure.ending()}"
+        if failure.place:
+            text = f"{text.rstrip('.')}, at {failure.place}."
 
-        place = f" on {socket.gethostname()}" if len(layout.sizes) > 1 else ""
-        text = f"rank {rank}{place} {failure.ending()}"
-        return dataclasses.replace(failure, text=text, ranks_at_fault=[rank])
+        # The traceback is for the end, unless it is in sight already.
+        if failure.summary:
+            is_hidden = setup.prefixes[1] is None
+            is_in_sight = not is_hidden and len(layout.sizes) == 1 and not outcome.has_later_errors
+        else:
+            is_in_sight = setup.log is not None
+            if failure.traceback and setup.log:
+                text += f" Its stack is in {short_path(setup.log)}."
+        traceback = "" if is_in_sight else failure.traceback
+        return dataclasses.replace(failure, text=text, traceback=traceback, ranks_at_fault=[rank])
 
     def _in_view_of_signals(self, failure: Failure) -> Failure:
         """Correct a rank's own account by the signals that this node has had."""

@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from mlenv.job.status import Status
+from mlenv.job.whereabouts import Note
 from mlenv.launch.processes.failure import Failure, Reason, cause_first
 from mlenv.launch.processes.layout import Layout
 
@@ -89,6 +91,7 @@ class NodeReport:
     was_cut_short: bool = False  # they were told to end for another node's sake
     ran_to_end: bool = False  # see `Outcome`
     stop_reason: str = ""  # the same
+    notes: Sequence[Note] = ()  # the same
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,9 @@ class RankControls(NamedTuple):
 
     is_failing: Callable[[], bool]
     call_off: Callable[[], object]  # lets those that wait in `init()` give up
-    end: Callable[[], None]
+    end: Callable[[bool], None]  # takes whether that is planned
+    end_at_limit: Callable[[Failure], None]
+    statuses: Callable[[], list[Status]]
 
 
 class Nodes(Protocol):
@@ -139,6 +144,16 @@ class Nodes(Protocol):
 
     def follow_others(self, ranks: RankControls) -> AbstractContextManager[None]:
         """While the ranks run: tell the others of a failure, and end the ranks after theirs."""
+
+    def survey(self, unless_asked_within: float | None = None) -> list[Status] | None:
+        """While the ranks run: return where those of the other nodes are.
+
+        With `unless_asked_within` it is for a report, which is to come once. Then return None if
+        another node has asked for one within so many seconds.
+        """
+
+    def declare_stall(self, stall: Failure) -> None:
+        """Have the other nodes end their ranks at the stall limit."""
 
     def conclude(self, report: NodeReport) -> Verdict:
         """Wait until the ranks of the other nodes have ended too."""

@@ -7,9 +7,12 @@ import dataclasses
 import socket
 import time
 
+from mlenv.job.status import Status
 from mlenv.launch.attempts import Attempt, NodeReport, RankControls, RestartCounts, Verdict, judge
+from mlenv.launch.blame import with_culprits
 from mlenv.launch.placement import Alone
 from mlenv.launch.ports import reserve_port
+from mlenv.launch.processes.failure import Failure
 from mlenv.launch.processes.layout import Layout, new_run_id
 
 
@@ -29,10 +32,17 @@ class OneNode:
     def follow_others(self, ranks: RankControls) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
+    def survey(self, unless_asked_within: float | None = None) -> list[Status]:
+        return []
+
+    def declare_stall(self, stall: Failure) -> None:
+        pass
+
     def conclude(self, report: NodeReport) -> Verdict:
-        verdict = judge(report.cause, self._counts)
+        cause = with_culprits(report.cause, report.notes)
+        verdict = judge(cause, self._counts)
         self._counts = verdict.next_counts or self._counts
-        host = socket.gethostname() if report.cause and report.cause.ranks_at_fault else ""
+        host = socket.gethostname() if cause and cause.ranks_at_fault else ""
         return dataclasses.replace(verdict, stop_reason=report.stop_reason, host=host)
 
     def leave(self, why: str) -> None:

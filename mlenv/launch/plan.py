@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 
 from mlenv.core.fields import (
     PROGRESS_LIMIT,
@@ -79,11 +80,13 @@ class Plan:
         self._own_gpus = _own_gpus(flags.get("virtual-local-rank"), self.rank_count, self.environ)
         self.output = RankOutput(flags, self.rank_count)
 
-    def serve_store(self, layout: Layout, job: LocalJob) -> contextlib.AbstractContextManager[None]:
+    def serve_store(
+        self, layout: Layout, job: LocalJob, say: Callable[[str], None]
+    ) -> contextlib.AbstractContextManager[None]:
         """Serve the ranks a new store during the block, if this is the node that does."""
         if layout.node_rank != 0 or not self._has_store:
             return contextlib.nullcontext()
-        return store.serving(layout, job)
+        return store.serving(layout, job, say)
 
     def job(self, attempt: Attempt, folder: Folder, held: tuple[int, ...]) -> LocalJob:
         """Return this node's part of an attempt. The ranks are owed the signals in `held`."""

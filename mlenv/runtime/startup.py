@@ -227,7 +227,7 @@ def _create(resolution: Resolution, values: Values, options: Options) -> Session
 
     from mlenv.rendezvous.joining import join
 
-    with watching.reserved():
+    with watching.reserved(creation.options):
         roll_call = join(creation, endpoint, timeout, takes_roll=takes_roll)
         return _new_session(creation, roll_call)
 

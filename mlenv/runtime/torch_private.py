@@ -26,6 +26,12 @@ def default_store() -> dist.Store:
         raise ValueError("The default group has gone.") from None
 
 
+def store_of(group: dist.ProcessGroup) -> dist.Store | None:
+    """Return the store in which a group has met, or None if torch does not list the group."""
+    _, store = dist.distributed_c10d._world.pg_map.get(group, (None, None))
+    return store
+
+
 def forget_failed_groups() -> None:
     """Reset the count that torch names groups by. A failure raises it too, and peers must agree."""
     if not all_groups():
@@ -90,31 +96,44 @@ class Collective(NamedTuple):
 
 
 def recorded_collectives(since: float) -> list[Collective]:
-    """Return the latest ones, oldest first. This holds the GIL for about 50 ms.
+    """Return the latest ones, oldest first. This holds the GIL for 50 µs an entry.
 
     Stack traces are never asked for: that would import torch's compiler from our thread.
     """
     try:
-        found = [each for name, dump in _dumps() for each in _collectives_in(name, dump)]
+        dumps = _dumps(with_collectives=True)
+        found = [each for name, dump in dumps for each in _collectives_in(name, dump)]
     except Exception:
         return []
     recent = [each for each in found if each.began >= since]
     return sorted(recent, key=lambda each: (each.began, each.number))
 
 
-def last_recorded_start() -> float:
-    """Return the Unix time of the recorders' newest entry, of any kind or group; else 0."""
+def recorders_counts() -> dict[str, bytes]:
+    """Return, by backend, what changes whenever a recorded operation begins or ends. Quick."""
     try:
-        entries = [each for _, dump in _dumps() for each in json.loads(dump).get("entries", [])]
-        return max((each["time_created_ns"] / 1e9 for each in entries), default=0.0)
+        return dict(_dumps(with_collectives=False))
     except Exception:
-        return 0.0
+        return {}
 
 
-def _dumps() -> Iterator[tuple[str, bytes]]:
+def is_gpu_behind() -> bool:
+    """Tell from those counts whether a GPU has yet to finish an operation.
+
+    Gloo's would not tell, since it finishes them in any order.
+    """
+    with contextlib.suppress(ValueError, LookupError):
+        for backend, dump in recorders_counts().items():
+            groups = json.loads(dump).get("pg_status", {}) if backend != "gloo" else {}
+            for group in groups.values():
+                if group["last_enqueued_collective"] != group["last_completed_collective"]:
+                    return True
+    return False
+
+
+def _dumps(*, with_collectives: bool) -> Iterator[tuple[str, bytes]]:
     """Yield each recorder's backend and content."""
     library: Any = torch._C._distributed_c10d
-    with_collectives = True
     only_active = False
     if hasattr(library, "_dump_fr_trace_json"):
         yield "gloo", library._dump_fr_trace_json(with_collectives, only_active)

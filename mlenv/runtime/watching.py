@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 CANNOT_WATCH = "a fake group, or one under gevent's monkey patch, cannot be watched"
 
 
-def reserved() -> contextlib.AbstractContextManager[None]:
+def reserved(options: Options) -> contextlib.AbstractContextManager[None]:
     """Keep the watch of `mlenv run` from the group that is made in the block."""
     from mlenv.job import running
 
-    return running.reserved()
+    return running.reserved(options.limits())
 
 
 def start(

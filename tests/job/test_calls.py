@@ -21,7 +21,7 @@ class Other:
 
 
 def seen(function, *arguments):
-    """Return what the watch makes of the call that `function` blocks in."""
+    """Tell whether the watch takes the call that `function` blocks in for a group's."""
     lock = threading.Lock()
     lock.acquire()
     Work.wait = Other.wait = staticmethod(lock.acquire)
@@ -33,10 +33,10 @@ def seen(function, *arguments):
         is_there = (
             frame.f_code is function.__code__ and calls.kind_of_call(frame) is Call.NAMED_WAIT
         )
-        return is_there and calls.confirm_wait(frame)
+        return is_there and [calls.is_about_a_group(frame)]
 
     try:
-        return eventually(kind, 10)
+        return eventually(kind, 10)[0]
     finally:
         lock.release()
         thread.join(10)
@@ -76,14 +76,14 @@ def in_a_loop(_, held):
 @pytest.mark.parametrize(
     "function", [by_name, with_arguments, by_attribute, by_index, by_key, in_a_loop]
 )
-@pytest.mark.parametrize(("kind", "verdict"), [(Work, Call.COMMUNICATION), (Other, Call.OTHER)])
+@pytest.mark.parametrize(("kind", "verdict"), [(Work, True), (Other, False)])
 def test_the_objects_type_decides(function, kind, verdict):
     thing = kind()
-    assert seen(function, thing, holder(thing)) == verdict
+    assert seen(function, thing, holder(thing)) is verdict
 
 
-def test_an_object_that_only_running_code_could_find_stays_in_doubt():
+def test_an_object_that_only_running_code_could_find_is_left_to_the_recorder():
     def from_a_call(make):
         make(max(1, 2), 3).wait()
 
-    assert seen(from_a_call, lambda *_: Work()) is Call.NAMED_WAIT
+    assert not seen(from_a_call, lambda *_: Work())

@@ -1,4 +1,4 @@
-"""Who is at fault, from made-up answers, where a real job gives those too rarely."""
+"""Who is at fault, where a rank waits for a process outside the job."""
 
 import pytest
 
@@ -6,27 +6,28 @@ from mlenv.job import culprits
 from mlenv.job.messages import Answer
 from mlenv.job.status import CollectiveId, State, Status, Wait
 
-COLLECTIVE = CollectiveId("gloo", "", 21)
-IN_UNLISTED = Wait("all_reduce", 8, True, collective=COLLECTIVE, is_in_unlisted_group=True)
+OUTSIDE = Wait("all_reduce", 8, True, collective=CollectiveId("gloo", "", 21), is_outside=True)
 IN_DEFAULT = Wait("barrier", 8, True, group="0")
-IN_UNKNOWN = Wait("wait", 8, True)
+IN_UNKNOWN = Wait("Work.wait", 8, True)
 
 
 @pytest.mark.parametrize(
-    ("waits", "is_outside"),
+    ("waits", "at_fault", "outside"),
     [
-        ((IN_UNLISTED, IN_UNLISTED), True),
-        ((IN_UNLISTED, IN_UNKNOWN), True),
-        ((IN_UNKNOWN, IN_UNLISTED), True),
-        ((IN_DEFAULT, IN_UNKNOWN), False),
-        ((IN_UNKNOWN, IN_UNKNOWN), False),
-        ((IN_UNLISTED, None), False),
+        ((OUTSIDE, OUTSIDE), [], [0, 1]),
+        ((OUTSIDE, IN_UNKNOWN), [], [0]),
+        ((IN_DEFAULT, OUTSIDE), [], [1]),
+        ((OUTSIDE, None), [], [0]),
+        ((IN_DEFAULT, OUTSIDE, None), [2], []),
+        ((IN_DEFAULT, None), [1], []),
     ],
 )
-def test_a_wait_that_the_recorder_has_missed_is_judged_by_the_others(waits, is_outside):
+def test_no_rank_is_blamed_for_a_wait_that_leads_outside(waits, at_fault, outside):
     statuses = [
         Status(rank, state=State.WAITS if wait else State.RUNS, wait=wait)
         for rank, wait in enumerate(waits)
     ]
     answers = {status.rank: Answer(1, status) for status in statuses}
-    assert culprits.find(statuses[0], answers, has_failed=False).is_fault_outside is is_outside
+    found = culprits.find(statuses[0], answers, has_failed=False)
+    assert [status.rank for status in found.at_fault] == at_fault
+    assert [status.rank for status in found.outside] == outside

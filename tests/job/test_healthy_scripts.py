@@ -44,15 +44,58 @@ REPLICA = """
     if str(dist.get_rank()) in sys.argv[2]:
         work = between_replicas.allreduce([torch.ones(1)])
         work.wait()
+    elif sys.argv[3] == "works":  # as a torchft rank does whose peer has just gone
+        time.sleep(7 * (1 - replica))
     dist.barrier()
     dist.destroy_process_group()
 """
 
 
 @records_unlisted_groups
-@pytest.mark.parametrize(("ranks", "named"), [("01", "ranks 0-1"), ("1", "rank 1")])
-def test_a_wait_for_another_job_is_reported_and_ends_nothing(processes, ranks, named):
+@pytest.mark.parametrize(
+    ("ranks", "other", "named"),
+    [("01", "", "ranks 0-1"), ("1", "waits", "rank 1"), ("1", "works", "rank 1")],
+)
+def test_a_wait_for_another_job_is_reported_and_ends_nothing(processes, ranks, other, named):
     command = (*shlex.split(WARM_RUN), "-n2", script(REPLICA))
-    waiting = processes.start(*command, 0, ranks, variables={"MLENV_STALL_LIMIT": 2})
-    processes.start(*command, 1, ranks).succeeds()
+    waiting = processes.start(*command, 0, ranks, other, variables={"MLENV_STALL_LIMIT": 2})
+    processes.start(*command, 1, ranks, other).succeeds()
     assert re.match(f"mlenv: .* wait of {named} may be for another job", waiting.succeeds())
+
+
+SENDS_WEIGHTS = """
+    import os, sys, time
+    import torch, torch.distributed as dist
+    from torch.distributed import distributed_c10d as c10d
+
+    def shared_group(rank):
+        "As inference servers make theirs: torch lists it, and it numbers its members from 0."
+        store = dist.PrefixStore("weights", dist.FileStore("weights", 2))
+        group, _ = c10d._new_process_group_helper(2, rank, [], "gloo", store, "weights",
+                                                  timeout=c10d.default_pg_timeout)
+        c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
+        return group
+
+    is_server = sys.argv[1] == "server"
+    dist.init_process_group("gloo")
+    if is_server or dist.get_rank() == 0:
+        group = shared_group(int(is_server))
+        open(f"ready-{is_server}", "w").close()
+        time.sleep(6 * is_server)
+        dist.all_reduce(torch.ones(1), group=group)
+    else:
+        while not os.path.exists("ready-False"):
+            time.sleep(0.1)
+        time.sleep(6 * (sys.argv[1] == "works"))
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("other", ["waits", "works"])
+def test_a_slow_process_outside_the_job_is_not_taken_for_a_rank(processes, other):
+    program = script(SENDS_WEIGHTS)
+    server = processes.start(*shlex.split(WARM_RUN), "-n1", program, "server")
+    job = processes.start(*shlex.split(WARM_RUN), "-n2", "--stall-limit=3", program, other)
+    assert re.match("mlenv: .* wait of rank 0 may be for another job", job.succeeds())
+    assert "holds up" not in job.output and server.succeeds() == ""

@@ -115,6 +115,28 @@ def test_another_shape_is_named(stall):
     report_saying(blames(2, ranks, r"passed Float \[0\], against the others' Float \[1\]"), ranks)
 
 
+@pytest.mark.skipif(not RECORDS_GLOO, reason="this torch does not record gloo's collectives")
+def test_a_large_recorder_loses_no_alarm(stall):
+    ranks = stall(
+        size=2,
+        culprit=1,
+        MLENV_STALL_LIMIT=2,
+        MLENV_STALL_WARNING=0,
+        FILLS=1,
+        TORCH_FR_BUFFER_SIZE=200_000,
+    )
+    assert [process.wait() for process in ranks] == [124] * 2
+    assert re.search(blames(1, ranks, rf"is at \S*{ASLEEP}"), ranks[0].output)
+    assert output_of(ranks).count("mlenv:") == 1
+
+
+def test_at_the_limit_the_culprit_prints_its_stacks_under_any_launcher(stall):
+    ranks = stall(fault="thread", size=2, culprit=1, MLENV_STALL_LIMIT=2)
+    assert [process.wait(60) for process in ranks] == [124] * 2
+    assert re.search(r"(?s)The stacks of rank 1:.* in barrier.* in read_shard", ranks[1].output)
+    assert "stacks" not in ranks[0].output
+
+
 def test_one_report_at_doubling_intervals_and_then_the_limit(stall):
     variables = {"MLENV_STALL_WARNING": 1.5, "MLENV_STALL_LIMIT": 5}
     ranks = stall(**variables, TORCHELASTIC_ERROR_FILE="error.json")

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from mlenv.core.wording import listed, name_ranks
+from mlenv.job.status import Status
 from mlenv.launch.attempts import (
     NodeReport,
     RestartCounts,
@@ -15,7 +16,8 @@ from mlenv.launch.attempts import (
     main_cause,
     node_failure,
 )
-from mlenv.launch.nodes.events import Confirmed, NodeProfile
+from mlenv.launch.blame import with_culprits
+from mlenv.launch.nodes.events import Answered, Asked, Confirmed, NodeProfile
 from mlenv.launch.processes.failure import Failure, Reason
 
 _MAY_BE_A_NODES_FAULT = (Reason.FAILURE, Reason.STALL, Reason.LOST_NODE)
@@ -37,6 +39,11 @@ class AttemptState:
     leavers: dict[str, Failure] = field(default_factory=dict)  # signalled while their ranks ran
     has_leaver_gone: bool = False
     failing: set[str] = field(default_factory=set)
+
+    question: Asked | None = None  # the latest
+    answers: dict[str, list[Status]] = field(default_factory=dict)  # to that
+    reports_asked_for: int = 0
+    stall: Failure | None = None  # that a launcher has found
 
     reports: dict[str, NodeReport] = field(default_factory=dict)
     finished: set[str] = field(default_factory=set)  # their ranks have done all their work
@@ -100,6 +107,24 @@ class AttemptState:
             self.membership_change = cause
         self.leavers[node] = cause
 
+    @property
+    def questions(self) -> int:
+        return self.question.number if self.question else 0
+
+    def note_question(self, question: Asked) -> None:
+        if question.number == self.questions + 1:
+            self.question = question
+            self.answers = {}
+            self.reports_asked_for += question.is_for_report
+
+    def note_answer(self, answer: Answered) -> None:
+        if answer.number == self.questions:
+            self.answers[answer.node] = answer.statuses
+
+    def note_stall(self, node: str, stall: Failure) -> None:
+        self.stall = self.stall or stall
+        self.failing.add(node)
+
     def note_report(self, node: str, report: NodeReport) -> None:
         self.reports[node] = report
         # After a signal to any rank, status 0 may only mean that all have saved and stopped.
@@ -114,7 +139,9 @@ class AttemptState:
         if self.membership_change:
             return self.membership_change
         causes = [report.cause for report in self.reports.values() if report.cause]
-        return main_cause([*causes, *self.missing.values(), *self.leavers.values()])
+        cause = main_cause([*causes, *self.missing.values(), *self.leavers.values()])
+        notes = [note for report in self.reports.values() for note in report.notes]
+        return with_culprits(cause, notes)
 
     def decide(self, why_closed: str) -> Verdict:
         """Return the verdict, once the attempt has ended."""
@@ -139,7 +166,7 @@ class AttemptState:
 
     def node_at_fault(self, cause: Failure | None) -> NodeProfile | None:
         """Return the node to hold `cause` against, if it points at one and not at the script."""
-        if cause is None or cause.reason not in _MAY_BE_A_NODES_FAULT:
+        if cause is None or cause.reason not in _MAY_BE_A_NODES_FAULT or cause.has_waited:
             return None
         errors = [report.cause.summary for report in self.reports.values() if report.cause]
         if cause.summary and errors.count(cause.summary) > 1:

@@ -8,7 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from mlenv.core import wire
 from mlenv.core.wording import listed
+from mlenv.job.status import Status
+from mlenv.job.whereabouts import Note
 from mlenv.launch.attempts import (
     NodeReport,
 )
@@ -100,6 +103,33 @@ class Failing:
 
 
 @dataclass(frozen=True)
+class Asked:
+    """A node wants to know where all ranks are. Of several with one number, the first counts."""
+
+    node: str
+    attempt: int
+    number: int
+    is_for_report: bool
+
+
+@dataclass(frozen=True)
+class Answered:
+    node: str
+    attempt: int
+    number: int
+    statuses: list[Status]
+
+
+@dataclass(frozen=True)
+class Stalled:
+    """A wait outside a group is past the stall limit, and every node kills its ranks."""
+
+    node: str
+    attempt: int
+    stall: Failure
+
+
+@dataclass(frozen=True)
 class Ended:
     """All ranks of a node have ended."""
 
@@ -140,6 +170,7 @@ class Closed:
     why: str
 
 
+OfRunningRanks = Failing | Asked | Answered | Stalled | Ended
 JobEvent = (
     Joined
     | Admitted
@@ -147,6 +178,9 @@ JobEvent = (
     | Proposed
     | Confirmed
     | Failing
+    | Asked
+    | Answered
+    | Stalled
     | Ended
     | Signalled
     | Left
@@ -175,6 +209,12 @@ def describe(event: JobEvent, names: Mapping[str, str]) -> str:
             return f"{name(node)} has confirmed"
         case Failing(node):
             return f"a rank of {name(node)} has failed"
+        case Asked(node):
+            return f"{name(node)} asks where the ranks are"
+        case Answered(node):
+            return f"{name(node)} has answered"
+        case Stalled(node):
+            return f"a rank of {name(node)} has waited past the stall limit"
         case Ended(node, _, report):
             reason = report.cause.reason.name if report.cause else "no failure"
             return f"the ranks of {name(node)} have ended: {reason}"
@@ -199,6 +239,8 @@ def decode(text: bytes) -> JobEvent:
 
 
 def _to_json(item: Any) -> dict[str, object]:
+    if isinstance(item, wire.Message):
+        return {"message": wire.encode(item)}
     fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
     if isinstance(item, Failure):
         del fields["exception"]  # a pickle, which no script's rank leaves
@@ -206,6 +248,8 @@ def _to_json(item: Any) -> dict[str, object]:
 
 
 def _from_json(fields: dict[str, Any]) -> object:
+    if "message" in fields:
+        return wire.decode(fields["message"].encode(), Status, Note)
     kind = _TYPES[fields.pop("type")]
     if kind is Failure:
         fields["reason"] = Reason(fields["reason"])

@@ -78,8 +78,14 @@ class JobState:
                 self._propose(members)
             case events.Confirmed() if self.phase is JobPhase.CONFIRMING:
                 self._confirm(event)
-            case events.Failing() | events.Ended():
-                self._note_ending(event)
+            case (
+                events.Failing()
+                | events.Ended()
+                | events.Asked()
+                | events.Answered()
+                | events.Stalled()
+            ):
+                self._note_news(event)
             case events.Signalled(node_id, number) if node_id in self.nodes:
                 self._note_signal(self.nodes[node_id], number)
             case events.Left(node_id, why) if node_id in self.nodes:
@@ -132,14 +138,21 @@ class JobState:
             self.run_id = self.run_id or next(iter(attempt.members.values())).run_id
             self.began = self.began or event.time
 
-    def _note_ending(self, event: events.Failing | events.Ended) -> None:
+    def _note_news(self, event: events.OfRunningRanks) -> None:
         attempt = self.running_attempt()
         if attempt is None or attempt.id != event.attempt or not attempt.is_running(event.node):
             return
-        if isinstance(event, events.Ended):
-            attempt.note_report(event.node, event.report)
-        else:
-            attempt.failing.add(event.node)
+        match event:
+            case events.Ended():
+                attempt.note_report(event.node, event.report)
+            case events.Failing():
+                attempt.failing.add(event.node)
+            case events.Asked():
+                attempt.note_question(event)
+            case events.Answered():
+                attempt.note_answer(event)
+            case events.Stalled():
+                attempt.note_stall(event.node, event.stall)
 
     def _note_signal(self, node: KnownNode, number: int) -> None:
         node.is_signalled = True

@@ -8,12 +8,12 @@ import shlex
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from mlenv.core.printing import say
 from mlenv.core.threads import start_thread
 from mlenv.core.waiting import poll
 from mlenv.errors import ConfigError, MlenvError, RendezvousError, warn
+from mlenv.job.status import Status
 from mlenv.launch.attempts import (
     Attempt,
     Interrupted,
@@ -36,11 +36,11 @@ from mlenv.launch.nodes.node_store import NodeStore
 from mlenv.launch.nodes.one_job import NodeCommand
 from mlenv.launch.nodes.participant import Participant
 from mlenv.launch.nodes.ranks_network import RanksNetwork
+from mlenv.launch.nodes.surveys import Surveys
 from mlenv.launch.placement import Several
 from mlenv.launch.processes import system
-from mlenv.launch.processes.failure import Reason
+from mlenv.launch.processes.failure import Failure, Reason
 from mlenv.launch.processes.layout import new_run_id
-from mlenv.launch.processes.output import launcher_line
 
 _TICK = 0.02
 _FOLLOW_INTERVAL = 0.1
@@ -52,12 +52,14 @@ class SeveralNodes:
     """Implements `Nodes`. It posts this node's events, and waits until the job's state answers."""
 
     _attempt: AttemptState  # the last that this node has begun
+    _surveys: Surveys  # of that one
 
     def __init__(
         self,
         placement: Several,
         command: NodeCommand,
         signals: LauncherSignals,
+        say: Callable[[str], None],
         *,
         ranks: int,
         max_restarts: int,
@@ -66,6 +68,7 @@ class SeveralNodes:
         self._placement = placement
         self._command = command
         self._signals = signals
+        self._say = say
         self._ranks = ranks
         self._max_restarts = max_restarts
         self._exit_barrier_timeout = exit_barrier_timeout
@@ -165,6 +168,7 @@ class SeveralNodes:
         if place.number not in (None, number) and not (place.is_elastic or self._has_run):
             warn(f"this is node {number}, not {place.number}: the numbers given are not unique.")
         self._attempt = attempt
+        self._surveys = Surveys(self._id, attempt, self._participant)
         self._has_run = True
         hosts = [member.host for member in attempt.members.values()]
         return Attempt(layout, attempt.counts, hosts, state.began, attempt.left_out)
@@ -199,7 +203,7 @@ class SeveralNodes:
                 self._participant.post(self._network.prepare(attempt))
             if not has_said and (is_spare or now - waiting_since > _TIME_IN_SILENCE):
                 has_said = True
-                say(launcher_line(self._what_is_awaited(is_spare)))
+                self._say(self._what_is_awaited(is_spare))
 
     def _is_named_in_record(self, attempt: AttemptState | None) -> bool:
         """Tell whether this node's log already says that `attempt` leaves it out."""
@@ -265,9 +269,13 @@ class SeveralNodes:
                 with self._participant.lock:
                     must_end = attempt.must_end(self._id)
                     has_lost_ranks = attempt.has_lost_ranks
-                if must_end:
-                    ranks.end()
+                if attempt.stall:
+                    ranks.end_at_limit(attempt.stall)
                     return
+                if must_end:
+                    ranks.end(attempt.membership_change is not None)
+                    return
+                self._surveys.answer_if_asked(ranks.statuses)
                 if has_lost_ranks:
                     ranks.call_off()
 
@@ -277,6 +285,12 @@ class SeveralNodes:
         finally:
             is_over.set()
             thread.join(_TIME_FOR_LAST_WORDS)
+
+    def survey(self, unless_asked_within: float | None = None) -> list[Status] | None:
+        return self._surveys.ask(unless_asked_within)
+
+    def declare_stall(self, stall: Failure) -> None:
+        self._participant.post(events.Stalled(self._id, self._attempt.id, stall))
 
     # Concluding
 

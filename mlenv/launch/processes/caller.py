@@ -16,11 +16,10 @@ from mlenv.core.process import after_fork
 from mlenv.core.threads import start_thread
 from mlenv.core.waiting import Deadline, poll
 from mlenv.errors import ConfigError, SpawnError, call_site
-from mlenv.launch.processes import starting, system, zygote
+from mlenv.launch.processes import orders, starting, system, zygote
 from mlenv.launch.processes.failure import Outcome
 from mlenv.launch.processes.folder import OUTCOME, Folder
 from mlenv.launch.processes.local_job import LocalJob, StartMethod
-from mlenv.launch.processes.orders import END_THE_RANKS
 from mlenv.launch.processes.supervisor import Descriptors, Supervisor
 
 START_METHODS: tuple[StartMethod, ...] = ("forkserver", "spawn", "fork")
@@ -90,7 +89,7 @@ class Launch:
         debug("starting %d rank(s) by %s", len(job.ranks), job.start_method)
         self._is_function = job.is_function
         with _forking:
-            orders, self._control_pipe = os.pipe()
+            supervisors_stdin, self._control_pipe = os.pipe()
             readers: dict[_Pipe, int] = {}
             writers: dict[_Pipe, int] = {}
             for pipe in _Pipe:
@@ -99,7 +98,9 @@ class Launch:
             ranks_input = os.dup(stdin) if stdin >= 0 else os.open(os.devnull, os.O_RDONLY)
             own_streams = (os.dup(1), os.dup(2))
 
-            streams = starting.Streams(orders, writers[_Pipe.STDOUT], writers[_Pipe.STDERR])
+            streams = starting.Streams(
+                supervisors_stdin, writers[_Pipe.STDOUT], writers[_Pipe.STDERR]
+            )
             if system.IS_POSIX:
                 handed_down = Descriptors(
                     writers[_Pipe.OUTCOME], ranks_input, *own_streams, listener
@@ -115,7 +116,7 @@ class Launch:
                     "or set TMPDIR."
                 ) from None
             finally:
-                system.close_all((orders, *writers.values(), ranks_input, *own_streams))
+                system.close_all((supervisors_stdin, *writers.values(), ranks_input, *own_streams))
                 for pipe, source in readers.items():
                     self._read_in_background(pipe, source)
 
@@ -150,9 +151,17 @@ class Launch:
         with contextlib.suppress(OSError):
             os.write(self._control_pipe, bytes([number]))
 
-    def end_the_ranks(self) -> None:
-        """End them as after a failure of one of them."""
-        self.pass_on(END_THE_RANKS)
+    def end_the_ranks(self, is_planned: bool) -> None:
+        """End them as after a failure of one of them. If that is planned, none is to blame."""
+        self.pass_on(orders.END_AS_PLANNED if is_planned else orders.END_FOR_FAILURE)
+
+    def end_at_limit(self) -> None:
+        """Kill them, once their stacks are saved. Those that wait would never act on SIGTERM."""
+        self.pass_on(orders.END_AT_LIMIT)
+
+    def ask_for_lines(self) -> None:
+        """Have those dump their stacks that cannot tell their line otherwise."""
+        self.pass_on(orders.ASK_FOR_LINES)
 
     def wait(self, stdout: Sink | None = None, stderr: Sink | None = None) -> Outcome:
         """Write the ranks' output until they have ended. Jupyter needs that done in this thread.

@@ -6,6 +6,7 @@ import contextlib
 import os
 import select
 import stat
+import threading
 
 from mlenv.core.waiting import Deadline, poll
 from mlenv.launch.processes import system
@@ -25,11 +26,19 @@ class Console:
         self.status = 0  # 1 once output has been lost
         self._failed: set[int] = set()  # descriptors whose failure has been said
         self._stuck: set[int] = set()  # descriptors that are no longer waited for
+        self._writing = threading.RLock()
+        self._is_in_line = False  # the last that stderr shows is unfinished, as a progress bar is
+        self._is_one_place = os.path.samestat(os.fstat(1), os.fstat(2))
 
     def say(self, text: str) -> None:
         """Write a line of the launcher's own to stderr."""
-        with contextlib.suppress(BrokenPipeError):
-            self.write(2, f"{launcher_line(text)}\n".encode(errors="replace"))
+        self.show(launcher_line(text))
+
+    def show(self, text: str) -> None:
+        """Write whole lines to stderr, which begin on a line of their own."""
+        with self._writing, contextlib.suppress(BrokenPipeError):
+            start = "\n" if self._is_in_line else ""
+            self.write(2, f"{start}{text}\n".encode(errors="replace"))
 
     def write(self, descriptor: int, data: bytes) -> None:
         """Write to stdout or stderr. A full disk is said once, and is no reason to end the ranks.
@@ -38,7 +47,10 @@ class Console:
             BrokenPipeError: The reader has left, which ends the job as it would end `cat`.
         """
         try:
-            self._write(descriptor, data)
+            with self._writing:
+                self._write(descriptor, data)
+                if descriptor == 2 or self._is_one_place:
+                    self._is_in_line = not data.endswith(b"\n")
         except BrokenPipeError as error:
             # The reader may have died of a signal that is still on its way to us.
             if not poll(lambda: self.is_signalled, system.SAME_SIGNAL_SECONDS):

@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import signal
 import time
 import traceback
 
@@ -20,7 +21,10 @@ from mlenv.errors import (
     MlenvError,
     NotSetError,
     is_broken_connection,
+    short_path,
 )
+from mlenv.job import frames, whereabouts
+from mlenv.job.calls import is_timeout
 from mlenv.job.stop_requests import START, requests
 from mlenv.launch.processes.failure import Failure, Reason
 from mlenv.launch.processes.folder import (
@@ -29,6 +33,7 @@ from mlenv.launch.processes.folder import (
     RESULT,
     SCRIPT_ENDED,
     STOP_REASON,
+    WHERE,
     Folder,
 )
 from mlenv.launch.processes.local_job import ERROR_FILE, LocalJob
@@ -46,10 +51,14 @@ def note_failure(folder: Folder, index: int, error: BaseException, *, is_functio
         return
     reason = _reason_for(error, is_function)
     failure = Failure(reason, time.time(), exit_status(error), index)
+    if not is_function and _is_from_a_wait(error):
+        failure = dataclasses.replace(failure, reason=Reason.CONSEQUENCE, has_waited=True)
     is_plain_exit = isinstance(error, SystemExit) and isinstance(error.code, int)
     if not is_plain_exit:
         lines = traceback.format_exception(without_our_frames(error))
-        failure = dataclasses.replace(failure, summary=_summary(error), traceback="".join(lines))
+        failure = dataclasses.replace(
+            failure, summary=_summary(error), place=_place(error), traceback="".join(lines)
+        )
     if is_function:
         import cloudpickle  # of which a script may have a copy of its own
 
@@ -65,6 +74,18 @@ def _reason_for(error: BaseException, is_function: bool) -> Reason:
     if not is_function and _is_incurable(error):  # nobody restarts a function
         return Reason.INCURABLE
     return Reason.FAILURE
+
+
+def _is_from_a_wait(error: BaseException) -> bool:
+    """Tell whether a wait for other ranks has timed out. A framework may have wrapped that."""
+    return any(map(is_timeout, (error, error.__cause__ or error.__context__)))
+
+
+def _place(error: BaseException) -> str:
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{short_path(error.filename)}:{error.lineno}"
+    line = frames.users_line(frames.of_error(error))
+    return "" if line == frames.UNKNOWN_LINE else line
 
 
 def _is_incurable(error: BaseException) -> bool:
@@ -132,11 +153,30 @@ def failure_of(
     if status == 0:
         return None
     if noted is None:
+        if status < 0:
+            return _killed(folder, unexplained)
         return dataclasses.replace(unexplained, time=folder.time_of(SCRIPT_ENDED, index) or when)
     if status > 0:
         # `sys.excepthook` and exit handlers run after the note, and have the last word.
         return dataclasses.replace(noted, status=status)
     return noted
+
+
+def _killed(folder: Folder, failure: Failure) -> Failure:
+    """Add where a signal has killed a rank. NCCL's timeout ends one that waits by SIGABRT."""
+    from mlenv.launch.processes import stacks  # which a rank has no need to load
+
+    stack = stacks.crash_in(folder.stack(failure.index))
+    note = whereabouts.read(folder.file(WHERE, failure.index))
+    has_waited = note is not None and note.is_or_was_just_waiting
+    has_timed_out = has_waited and failure.killed_by == signal.SIGABRT
+    return dataclasses.replace(
+        failure,
+        reason=Reason.CONSEQUENCE if has_timed_out else failure.reason,
+        place=stacks.place_in(stack),
+        traceback=stack,
+        has_waited=has_waited,
+    )
 
 
 def _read_stall(error_file: str, failure: Failure) -> Failure | None:

@@ -7,6 +7,7 @@ import signal
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from mlenv.job.whereabouts import Note
 from mlenv.launch.processes import system
 
 
@@ -19,7 +20,7 @@ class Reason(enum.IntEnum):
     EARLY_WARNING = enum.auto()  # SIGUSR1 or SIGUSR2 has killed ranks that were starting again
     FAILURE = enum.auto()
     NODE_LEFT = enum.auto()
-    CONSEQUENCE = enum.auto()  # such as a broken connection, which another rank's end explains
+    CONSEQUENCE = enum.auto()  # a broken connection or a timeout, which another rank explains
     NODE_CAME = enum.auto()
 
 
@@ -35,7 +36,9 @@ class Failure:
     status: int  # as `subprocess` gives it: negative for a signal
     index: int | None = None  # the rank's number on its node; None if the failure is no rank's
     summary: str = ""  # the type and message of the exception that it raised
-    traceback: str = ""
+    place: str = ""  # the user's line at which it did so, or crashed
+    traceback: str = ""  # or its stack at a crash
+    has_waited: bool = False  # it has ended in a long wait for other ranks
     exception: bytes = b""  # pickled; only a rank of `spawn()` leaves it
     text: str = ""  # the sentence for the user. A stall brings one, and the launcher adds the rest
     ranks_at_fault: Sequence[int] = ()  # for a stall, these are not the rank that has left
@@ -88,3 +91,5 @@ class Outcome:
     ran_to_end: bool = False  # every rank has ended well, and `should_stop()` had not told it to
     stop_reason: str = ""  # why `should_stop()` had told a rank to stop, if it had
     has_lost_output: bool = False  # a log file could not be written
+    notes: Sequence[Note] = ()  # of a script's ranks, by index, if they had to be ended
+    has_later_errors: bool = False  # several ranks have printed a traceback

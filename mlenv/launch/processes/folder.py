@@ -13,6 +13,7 @@ from typing import IO
 # Files of the whole job.
 CALL = "call"  # the function that `spawn()` was given, with its arguments
 OUTCOME = "outcome"  # from the supervisor, where it cannot be handed a pipe for that
+PIDS = "pids"  # of the ranks, by index
 # Marks of the whole job.
 CANNOT_MEET = "cannot-meet"  # a rank is gone or about to be, so `init()` need not wait
 FAILING = "failing"  # the ranks are being ended for a failure
@@ -20,6 +21,8 @@ FAILING = "failing"  # the ranks are being ended for a failure
 RESULT = "result"  # what its function has returned
 FAILURE = "failure"  # what it has raised
 STACK = "stack"  # its dump by `faulthandler`
+WHERE = "where"  # its latest `whereabouts.Note`
+EXIT_STATUS = "exit-status"
 STOP_REASON = "stop-reason"  # why `should_stop()` has told it to stop
 # Marks of each rank.
 NEVER_STOPPED = "never-stopped"  # its script asked `should_stop()`, and was never told to
@@ -30,7 +33,7 @@ SCRIPT_ENDED = "script-ended"  # without an exception, though perhaps by `sys.ex
 class Folder:
     """A job's private directory. An entry has one of the names above, and perhaps a rank's index.
 
-    A file holds a pickle, and a mark only exists or not.
+    A file holds a pickle unless its writer is named above, and a mark only exists or not.
     """
 
     path: str
@@ -71,7 +74,7 @@ class Folder:
         except OSError:
             return None
 
-    def stack(self, index: int) -> str:
+    def stack(self, index: int | None) -> str:
         """Return a rank's dump by `faulthandler`, or nothing."""
         try:
             with open(self.file(STACK, index), errors="replace") as file:

@@ -25,10 +25,15 @@ from mlenv.core.log import debug
 from mlenv.core.waiting import poll
 from mlenv.launch.processes import system
 from mlenv.launch.processes.event_loop import EventLoop
+from mlenv.launch.processes.evidence import Evidence
 from mlenv.launch.processes.folder import CANNOT_MEET, Folder
 from mlenv.launch.processes.rank_processes import RankProcesses
 
-END_THE_RANKS = 0  # any other byte is the number of a signal
+# Any other byte is the number of a signal.
+END_AS_PLANNED = 255
+END_FOR_FAILURE = 254  # on another node
+END_AT_LIMIT = 253
+ASK_FOR_LINES = 252
 
 _CONTROL_PIPE = 0
 _CALLERS_DELAY = 5.0  # in passing on a signal, on a busy machine
@@ -37,14 +42,21 @@ _CALLERS_DELAY = 5.0  # in passing on a signal, on a busy machine
 class Orders:
     """Carries out the caller's orders, and remembers them."""
 
-    def __init__(self, loop: EventLoop, ranks: RankProcesses, folder: Folder) -> None:
+    def __init__(
+        self, loop: EventLoop, ranks: RankProcesses, folder: Folder, evidence: Evidence
+    ) -> None:
         self._loop = loop
         self._ranks = ranks
         self._folder = folder
+        self._evidence = evidence
         self._own_signals = _OwnSignals()
         self.signals: list[int] = []  # that the caller has got, and so the ranks, in order
-        self.is_told_to_end = False
+        self.ending: int | None = None  # the last order to end the ranks
         self.is_interrupted_twice = False
+
+    @property
+    def is_told_to_end(self) -> bool:
+        return self.ending is not None
 
     def listen(self, held_warnings: Iterable[int]) -> None:
         """Begin, just after the ranks have started. They are owed the `held_warnings`."""
@@ -71,10 +83,12 @@ class Orders:
         self._loop.abandon()
 
     def _carry_out(self, order: int, *, went_to_all: bool) -> None:
-        if order == END_THE_RANKS:
+        if order in (END_AS_PLANNED, END_FOR_FAILURE, END_AT_LIMIT):
             debug("the supervisor is told to end the ranks")
-            self.is_told_to_end = True
+            self.ending = order
             self._folder.mark(CANNOT_MEET)
+        elif order == ASK_FOR_LINES:
+            self._evidence.ask_for_lines()
         elif order in system.PASSED_ON:
             self._pass_on(order, went_to_all)
         elif order == signal.SIGTSTP:

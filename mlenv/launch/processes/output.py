@@ -25,6 +25,7 @@ _HOLD_SECONDS = 1.0
 _TIME_FOR_NEWLINE = 0.05  # which an unbuffered `print()` writes apart from its text
 _LONGEST_LINE = 1 << 24
 _LARGEST_PIPE = 1 << 20
+_WATCHS_WORDS = b"mlenv: "  # a rank cannot know whether its progress bar has ended a line
 # After a newline or a lone carriage return, unless nothing follows.
 _LINE_START = re.compile(rb"(?<=\n)(?=.)|(?<=\r)(?=[^\r\n])", re.DOTALL)
 
@@ -163,6 +164,7 @@ class Relay:
         self._due: float | None = None  # when the unfinished line is shown
         self._carrying = threading.Lock()  # from a read until that is shown
         self._is_open = True
+        self._is_in_line = False
 
     def start(self, log: Callable[[bytes], None] | None) -> None:
         """Start the thread, which also gives all that it reads to `log`."""
@@ -213,6 +215,9 @@ class Relay:
             self._is_open = False
             self._show_unfinished(may_hold=False)
             return 0
+        if self._is_in_line and data.startswith(_WATCHS_WORDS):
+            data = b"\n" + data
+        self._is_in_line = not data.endswith(b"\n")
         if self._log is not None:
             self._log(data)
         self._show(data)

@@ -13,7 +13,6 @@ from typing import NoReturn
 
 from mlenv.core.native_threads import wait_for_native_threads
 from mlenv.detection.torchrun import CALLED_OFF
-from mlenv.job.observer import watch_this_process
 from mlenv.job.stop_requests import requests
 from mlenv.launch.processes import (
     exit_notes,
@@ -26,7 +25,9 @@ from mlenv.launch.processes import (
 from mlenv.launch.processes.folder import CANNOT_MEET, FAILURE, STACK, Folder
 from mlenv.launch.processes.local_job import LocalJob, RankSetup
 from mlenv.launch.processes.preloading import imports
+from mlenv.launch.processes.script_notes import watch_rank
 from mlenv.launch.processes.short_exit import exit_quickly
+from mlenv.launch.processes.startup_hook.sitecustomize import dump_stacks_to
 from mlenv.registry.state import state
 
 
@@ -105,11 +106,8 @@ class Rank:
 
     def _prepare_exit(self) -> None:
         atexit.register(wait_for_native_threads)
-        if self.job.is_function:
-            stack = os.open(self.folder.file(STACK, self.index), os.O_WRONLY | os.O_CREAT)
-            faulthandler.enable(stack)
-            if system.STACK_SIGNAL:
-                faulthandler.register(system.STACK_SIGNAL, stack)
+        faulthandler.disable()  # a fork has its parent's
+        dump_stacks_to(self.folder.file(STACK, self.index), system.STACK_SIGNAL or 0)
 
     def _work(self) -> int:
         """Do the job's work, and return the status to exit with."""
@@ -122,7 +120,7 @@ class Rank:
             sys.argv[:] = self._setup.argv
             if self.job.is_script:
                 sys.orig_argv[:] = [*self.job.interpreter, *sys.argv]
-                watch_this_process()
+                watch_rank(self.folder, self.index)
             system.hold_signals(False)
             self.job.work(self.folder, self.index, self.listener)
         except BaseException as error:

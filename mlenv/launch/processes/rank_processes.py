@@ -39,6 +39,11 @@ class RankProcesses:
         return list(self._running)
 
     @property
+    def pids(self) -> list[int]:
+        """Those of the running ranks."""
+        return [child.pid for child in self._running.values()]
+
+    @property
     def with_children(self) -> list[int]:
         """The indices of the ranks that have ended and left processes behind."""
         return list(self._with_children)
@@ -128,6 +133,4 @@ class RankProcesses:
 
     def kill_all(self) -> None:
         """Kill the ranks and all that they have started."""
-        pids = [child.pid for child in self._running.values()]
-        pids += self._with_children.copy().values()
-        system.kill_sessions(pids)
+        system.kill_sessions([*self.pids, *self._with_children.copy().values()])

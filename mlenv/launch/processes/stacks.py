@@ -15,6 +15,7 @@ from mlenv.errors import short_path
 from mlenv.launch.processes.uncaught import OUR_CODE
 
 _RANKS_START = os.path.join(os.path.dirname(__file__), "rank.py")
+_FATAL = "Fatal Python error"
 _MOST_FRAMES = 100  # that `faulthandler` dumps of a thread
 _TORCH_DISTRIBUTED = os.sep + os.path.join("torch", "distributed", "")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -78,6 +79,26 @@ class RankStack:
     def text(self) -> str:
         threads = [_formatted(frames) for frames in (self.main, *self.others)]
         return "In another thread:\n".join(threads).rstrip()
+
+
+def crash_in(dump: str) -> str:
+    """Return the part of a rank's file that its last fatal signal has added, if there was one."""
+    _, start, rest = dump.rpartition(_FATAL)
+    return (start + rest).partition("\n\nExtension modules:")[0] if start else ""
+
+
+def place_in(dump: str) -> str:
+    """Return the user's line in the thread that got the signal, or else in the main one."""
+    threads = dump.split("\n\n")
+    current = [thread for thread in threads if "Current thread" in thread]
+    for thread in (*current, *reversed(threads)):  # the main thread comes last
+        if frames := _frames_in(thread):
+            return RankStack(frames, ()).place().removesuffix(" in <module>")
+    return ""
+
+
+def without_thread_ids(dump: str) -> str:
+    return re.sub(r"0x[0-9a-f]+|pid \d+", "", dump)
 
 
 def _frames_in(thread: str) -> Frames:

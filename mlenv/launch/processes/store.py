@@ -16,13 +16,11 @@ from pathlib import Path
 
 from mlenv.core.fields import LOOPBACK, is_loopback
 from mlenv.core.log import debug
-from mlenv.core.printing import say
 from mlenv.core.threads import start_thread
 from mlenv.errors import RendezvousError, SpawnError
 from mlenv.launch.processes import starting, system, zygote
 from mlenv.launch.processes.layout import Layout
 from mlenv.launch.processes.local_job import LocalJob
-from mlenv.launch.processes.output import launcher_line
 from mlenv.launch.processes.store_server import StoreServer
 from mlenv.rendezvous import network
 
@@ -37,7 +35,7 @@ def is_wanted(environ: Mapping[str, str]) -> bool:
 
 
 @contextlib.contextmanager
-def serving(layout: Layout, job: LocalJob) -> Iterator[None]:
+def serving(layout: Layout, job: LocalJob, say: Callable[[str], None]) -> Iterator[None]:
     """Serve a new store during the block. After it, the port is free for the next attempt's."""
     listener = _listen(layout)
     if not system.IS_POSIX:
@@ -64,7 +62,7 @@ def serving(layout: Layout, job: LocalJob) -> Iterator[None]:
     debug("the ranks' store listens on port %d", layout.master_port)
 
     is_over = threading.Event()
-    report_end = functools.partial(_report_early_end, report, is_over)
+    report_end = functools.partial(_report_early_end, report, is_over, say)
     start_thread("store", report_end, "a failure of the store goes unreported")
     try:
         yield
@@ -84,12 +82,11 @@ def _start(role: StoreServer, streams: starting.Streams, job: LocalJob) -> Calla
     return functools.partial(request.unlink, missing_ok=True)
 
 
-def _report_early_end(report: int, is_over: threading.Event) -> None:
+def _report_early_end(report: int, is_over: threading.Event, say: Callable[[str], None]) -> None:
     with open(report, errors="replace") as file:
         reason = file.read() or "its process has died"
     if not is_over.is_set():
-        text = f"the ranks' store is gone ({reason}). Ranks that still need it will fail."
-        say(launcher_line(text))
+        say(f"the ranks' store is gone ({reason}). Ranks that still need it will fail.")
 
 
 def _loopback_address(layout: Layout) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import time
 from collections.abc import Callable, Iterable
@@ -11,15 +12,25 @@ from mlenv.core.waiting import Deadline, poll
 from mlenv.core.wording import name_ranks
 from mlenv.launch.processes import exit_notes, system
 from mlenv.launch.processes.event_loop import EventLoop
-from mlenv.launch.processes.failure import Failure, Outcome, cause_first
-from mlenv.launch.processes.folder import CANNOT_MEET, FAILING, NEVER_STOPPED, SCRIPT_ENDED, Folder
+from mlenv.launch.processes.evidence import Evidence
+from mlenv.launch.processes.failure import Failure, Outcome, Reason, cause_first
+from mlenv.launch.processes.folder import (
+    CANNOT_MEET,
+    EXIT_STATUS,
+    FAILING,
+    FAILURE,
+    NEVER_STOPPED,
+    SCRIPT_ENDED,
+    Folder,
+)
 from mlenv.launch.processes.job_output import JobOutput
 from mlenv.launch.processes.local_job import LocalJob
-from mlenv.launch.processes.orders import Orders
+from mlenv.launch.processes.orders import END_AS_PLANNED, END_AT_LIMIT, Orders
 from mlenv.launch.processes.rank_processes import RankProcesses
 
 _TIME_FOR_CAUSE = 2.0  # how long a broken connection waits for the failure that explains it
 _TIME_FOR_STATUS = 10.0  # and for the exit of a rank whose script has ended
+_TIME_AT_LIMIT = 0.7  # in which each rank that can leaves its own stacks, and exits
 _TIME_FOR_STACKS = 1.0
 _TIME_FOR_LAST_LINES = 0.05  # of a stack, which is written a line at a time
 _TIME_FOR_FUNCTIONS_CHILDREN = 10.0
@@ -45,7 +56,8 @@ class Supervision:
         self._loop = loop
         self._ranks = ranks
         self._output = output
-        self._orders = Orders(loop, ranks, folder)
+        self._evidence = Evidence(job, folder, ranks)
+        self._orders = Orders(loop, ranks, folder, self._evidence)
         self._failures: dict[int, Failure] = {}  # by index, of the ranks that have exited
 
     def run(self) -> Outcome:
@@ -65,6 +77,7 @@ class Supervision:
             self._wait_for_cause()
             failures = self._known_failures()  # now, since ending the others makes more
             unfinished = [] if self._failures else self._ranks.running
+            self._gather_evidence(failures, unfinished)
             self._end_the_rest(failures, unfinished)
             self._wait_for_shutdown()
 
@@ -102,6 +115,10 @@ class Supervision:
         if failure is not None:
             self._failures[index] = failure
             self._folder.mark(CANNOT_MEET)
+        if failure is not None and failure.reason is Reason.STALL:
+            self._evidence.save_workers_stack(index)  # before that is killed
+        with contextlib.suppress(OSError):
+            self._folder.put(EXIT_STATUS, index, status)
         kill_children = failure is not None and not self._is_dead_shell(index)
         self._ranks.remove(index, status, kill_children=kill_children)
         debug("local rank %d has exited with status %d", index, status)
@@ -133,6 +150,8 @@ class Supervision:
         def is_none_leaving() -> bool:
             return not any(self._folder.has(SCRIPT_ENDED, index) for index in self._ranks.running)
 
+        if self._orders.ending == END_AT_LIMIT:
+            return
         if self._failures:
             self._wait_for_ranks(
                 _TIME_FOR_CAUSE, or_until=lambda: is_explained() or self._orders.is_told_to_end
@@ -141,10 +160,22 @@ class Supervision:
         seconds = min(_TIME_FOR_STATUS, self._job.shutdown_timeout)
         self._wait_for_ranks(seconds, or_until=lambda: is_explained() or is_none_leaving())
 
+    def _gather_evidence(self, failures: list[Failure], unfinished: list[int]) -> None:
+        """Note where the ranks are. Unless a crash explains all, one may be holding up the rest."""
+        if self._job.is_function and unfinished:
+            self._collect_stacks()
+        if not (failures or unfinished) or self._orders.ending == END_AS_PLANNED:
+            return
+        if any(failure.reason is Reason.STALL for failure in failures):
+            self._wait_for_ranks(_TIME_AT_LIMIT)
+        self._evidence.take_notes()
+        if all(failure.reason in (Reason.STALL, Reason.CONSEQUENCE) for failure in failures):
+            self._evidence.save_stacks()
+
     def _end_the_rest(self, failures: list[Failure], unfinished: list[int]) -> None:
         """Send SIGTERM to the ranks that have no other reason to end."""
-        if unfinished and self._job.is_function:
-            self._collect_stacks()
+        if self._orders.ending == END_AT_LIMIT:
+            self.kill_all()
         if any(failure.killed_by in system.PASSED_ON for failure in failures):
             # That signal may have gone to every process.
             self._wait_for_ranks(system.SAME_SIGNAL_SECONDS, or_until=self._all_are_signalled)
@@ -268,6 +299,8 @@ class Supervision:
             ran_to_end=have_ended_well and were_never_stopped,
             stop_reason=exit_notes.noted_stop_reason(self._folder, count),
             has_lost_output=self._output.is_incomplete,
+            notes=self._evidence.notes,
+            has_later_errors=sum(self._folder.has(FAILURE, index) for index in range(count)) > 1,
         )
 
     def _name(self, indices: Iterable[int]) -> str:

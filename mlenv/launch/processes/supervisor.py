@@ -19,7 +19,7 @@ from mlenv.core.log import debug
 from mlenv.launch.processes import python_private, starting, system
 from mlenv.launch.processes.event_loop import Abandoned, EventLoop
 from mlenv.launch.processes.failure import Outcome
-from mlenv.launch.processes.folder import OUTCOME, Folder
+from mlenv.launch.processes.folder import OUTCOME, PIDS, Folder
 from mlenv.launch.processes.job_output import JobOutput
 from mlenv.launch.processes.local_job import LocalJob
 from mlenv.launch.processes.output import write_all
@@ -78,6 +78,7 @@ class Supervisor:
                 if child is None:
                     return rank  # this process is that rank
                 ranks.add(index, child)
+            self.folder.put(PIDS, None, ranks.pids)
         except OSError as error:
             ranks.kill_all()
             self._report(Outcome([], [], f"Cannot start the ranks: {error}."))

@@ -10,13 +10,16 @@ import contextlib
 import os
 import socket
 import time
+from collections.abc import Collection
 
 from mlenv.core.wording import on_one_line
 from mlenv.launch.attempts import Attempt, Nodes, Verdict, is_failure
 from mlenv.launch.processes.console import Console
-from mlenv.launch.processes.failure import Failure
+from mlenv.launch.processes.failure import Failure, Reason
 from mlenv.launch.processes.output import launcher_line
+from mlenv.launch.processes.stacks import crash_in
 from mlenv.launch.rank_output import LogDirectory
+from mlenv.launch.record import stacks
 from mlenv.launch.record.files import EventFile, append_line
 from mlenv.launch.record.history import Ending, History, PastAttempt, Result
 from mlenv.launch.record.summary import duration, summary
@@ -33,12 +36,15 @@ class Record:
         self._file = EventFile(directory, console) if directory else None
         self._history = History()
         self._has_recorded_start = False  # of the last attempt
+        self._logs: dict[int, str] = {}  # of its ranks on this node
+        self._stacks: dict[int, str] = {}  # that those have dumped, other than at a crash
 
     def attempt_began(self, attempt: Attempt, rank_logs: dict[int, str]) -> None:
         """Note an attempt, just before its ranks start. `rank_logs` has their files by rank."""
         newly_left_out = [host for host in attempt.left_out if not self._history.is_left_out(host)]
         self._history.attempts.append(PastAttempt(attempt, began=time.time()))
         self._has_recorded_start = self._nodes.keeps_record()
+        self._logs = rank_logs
         if attempt.number == 1:
             self._write("job_started", job=attempt.layout.run_id, requeues=_requeues())
         for host in newly_left_out:
@@ -48,11 +54,21 @@ class Record:
         if attempt.number > 1 or _requeues():
             _mark_logs(attempt, rank_logs)
 
+    def ranks_ended(self, dumps: dict[int, str], first_progress: float | None) -> None:
+        """Take what this node's ranks have dumped, by rank, and when the first made progress."""
+        self._history.attempts[-1].first_progress = first_progress
+        self._stacks = {rank: dump for rank, dump in dumps.items() if dump and not crash_in(dump)}
+        for rank, path in self._logs.items():
+            if crash := crash_in(dumps[rank]):
+                stacks.append_to_log(path, rank, crash)
+
     def attempt_ended(self, verdict: Verdict, result: Result, cause: str) -> None:
         """Note how the last attempt has ended. `cause` is a sentence, unless it has finished."""
         past = self._history.attempts[-1]
         past.end(verdict, result, cause)
         failure = verdict.cause if result is Result.FAILED else None
+        if failure and failure.reason is Reason.STALL:
+            self._publish_stacks(failure)
         self._write(
             "attempt_ended",
             result=result.value,
@@ -61,11 +77,21 @@ class Record:
             **_blame(failure, verdict.host),
         )
 
+    def _publish_stacks(self, stall: Failure) -> None:
+        """Show the culprits'. If all ranks hang, one node's will do for the console."""
+        is_first_node = self._history.attempts[-1].attempt.layout.node_rank == 0
+        ranks: Collection[int] = stall.ranks_at_fault
+        if not ranks and (self._logs or is_first_node):
+            ranks = self._stacks.keys()
+        chosen = {rank: stack for rank, stack in self._stacks.items() if rank in ranks}
+        stacks.publish(chosen, self._logs, self._console)
+
     def restarting(self, verdict: Verdict) -> None:
         assert verdict.cause and verdict.next_counts
         if is_failure(verdict.cause):
             counts = verdict.next_counts
-            self._say(f"restart {counts.failures} of {counts.max_restarts}: {_told(verdict.cause)}")
+            if self._is_keeper():
+                self._tell(f"restart {counts.failures} of {counts.max_restarts}: ", verdict.cause)
         else:
             self._say(f"restarting the ranks, since {on_one_line(verdict.cause.text)}.")
 
@@ -74,8 +100,10 @@ class Record:
         history = self._history
         keeps_record = bool(history.attempts) and self._is_keeper()
         if keeps_record or ending.is_own_news or self._nodes.speaks_for_itself():
-            for line in self._last_lines(ending):
-                self._console.say(line)
+            if ending.cause and ending.cause.text not in ending.remark:
+                self._tell(self._opening(ending), ending.cause)
+            if ending.remark:
+                self._console.say(ending.remark)
         if not keeps_record:
             return
         history.end()
@@ -91,13 +119,11 @@ class Record:
             cause=ending.remark or (ending.cause.text if ending.cause else None),
         )
 
-    def _last_lines(self, ending: Ending) -> list[str]:
-        lines = []
-        if ending.cause and ending.cause.text not in ending.remark:
-            lines.append(self._opening(ending) + _told(ending.cause))
-        if ending.remark:
-            lines.append(ending.remark)
-        return lines
+    def _tell(self, opening: str, cause: Failure) -> None:
+        """Say the cause, after its traceback if that is not the last one in sight."""
+        if cause.traceback:
+            self._console.show(cause.traceback.rstrip())
+        self._console.say(opening + on_one_line(cause.text))
 
     def _opening(self, ending: Ending) -> str:
         """Return what goes before the last cause. After one attempt, that is the whole summary."""
@@ -134,11 +160,6 @@ class Record:
             self._file.write(event, self._history.attempts[-1].attempt.number, facts)
 
 
-def _told(cause: Failure) -> str:
-    """Return the cause's sentence, and the traceback of a rank that the console does not show."""
-    return f"{on_one_line(cause.text)}\n{cause.traceback}".rstrip()
-
-
 def _blame(failure: Failure | None, host: str) -> dict[str, object]:
     """Return the keys of an event that say what kind of failure it was, and whose."""
     if failure is None:
@@ -149,6 +170,7 @@ def _blame(failure: Failure | None, host: str) -> dict[str, object]:
         "rank": ranks[0] if len(ranks) == 1 else None,
         "ranks": ranks if len(ranks) > 1 else None,
         "host": host or None,
+        "place": failure.place or None,
         "stalled_seconds": round(failure.stalled_seconds, 3) or None,
     }
 

@@ -37,6 +37,7 @@ class PastAttempt:
 
     attempt: Attempt
     began: float
+    first_progress: float | None = None  # of this node's ranks, if any was seen
     ended: float | None = None
     verdict: Verdict | None = None
     result: Result | None = None
@@ -60,7 +61,9 @@ class PastAttempt:
         if failure is None or not failure.time:
             return ended
         # That time is from another node's clock, so it is held to what is known here.
-        return max(self.began, min(failure.time, ended) - failure.stalled_seconds)
+        return max(
+            self.first_progress or self.began, min(failure.time, ended) - failure.stalled_seconds
+        )
 
 
 class History:
@@ -84,8 +87,11 @@ class History:
 
     @property
     def lost_seconds(self) -> float:
-        """Return the time from each attempt's last work to the next one's start, or to the end."""
-        starts = [past.began for past in self.attempts[1:]]
+        """Return the time from each attempt's last work to the next one's first, or to the end.
+
+        An attempt in which no progress was seen is taken to have worked from its start.
+        """
+        starts = [past.first_progress or past.began for past in self.attempts[1:]]
         lost = 0.0
         for past, next_start in zip(self.attempts, [*starts, self._ended], strict=True):
             if past.result in (Result.FAILED, Result.RESTARTED):

@@ -15,7 +15,8 @@ def summary(history: History, result: Result) -> str:
     attempts = "1 attempt" if count == 1 else f"{count} attempts"
     lines = [
         f"{result.value} after {attempts} in {duration(history.seconds)}; "
-        f"{duration(history.lost_seconds)} went to stalls and restarts."
+        f"at least {duration(history.lost_seconds)} went to stalls and restarts, "
+        "beside any work that was done again."
     ]
     rows = [_row(past) for past in history.attempts if past.cause]
     if len(rows) > _MOST_ROWS:

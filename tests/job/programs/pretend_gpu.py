@@ -18,14 +18,23 @@ loss = types.SimpleNamespace(item=time.sleep, isnan=time.sleep)  # native calls,
 if case == "timeout":
     torch_private.shortest_fatal_timeout = lambda _: 2.0
 
+
+def dump():
+    counts = {
+        "last_enqueued_collective": len(entries),
+        "last_completed_collective": sum(entry["retired"] for entry in entries),
+    }
+    return json.dumps({"entries": entries, "pg_status": {"0": counts}})
+
+
 library = torch._C._distributed_c10d
 if torch.__version__ >= "2.15":
     others = library._dump_fr_trace_json
     library._dump_fr_trace_json = lambda *options, backend="gloo": (
-        json.dumps({"entries": entries}) if backend == "nccl2" else others(*options, backend)
+        dump() if backend == "nccl2" else others(*options, backend)
     )
 else:
-    library._dump_nccl_trace_json = lambda *_: json.dumps({"entries": entries})
+    library._dump_nccl_trace_json = lambda *_: dump()
 
 
 def launch(name, number, *, is_finished=False, is_p2p=False):

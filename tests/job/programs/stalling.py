@@ -168,12 +168,23 @@ def chain(meet):
     dist.barrier(groups[env.get_rank() - 1]) if env.get_rank() else time.sleep(600)
 
 
+def fill_recorder():
+    if entries := int(os.environ.get("TORCH_FR_BUFFER_SIZE", 0)) * ("FILLS" in os.environ):
+        own, _ = dist.new_subgroups(1)
+        total = one()
+        for _ in range(entries):
+            own.allreduce([total]).wait()
+        with env.master_first():  # in which a rank may be as late as it likes
+            pass
+
+
 def main():
     global side
     timeout = float(os.environ.get("TIMEOUT", 0)) or None
     with env.init(timeout=timeout) as ctx:
         side = dist.new_group() if fault == "thread" else None
         dist.all_reduce(one())
+        fill_recorder()
         globals()[wait](FAULTS[fault] if ctx.rank == culprit else bool)
 
 

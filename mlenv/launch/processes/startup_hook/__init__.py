@@ -10,14 +10,19 @@ import os
 from collections.abc import Mapping
 
 from mlenv.core.values import Environment
-from mlenv.launch.processes.folder import Folder
-from mlenv.launch.processes.startup_hook.sitecustomize import FOLDER, NOTES
+from mlenv.launch.processes import system
+from mlenv.launch.processes.folder import STACK, Folder
+from mlenv.launch.processes.startup_hook.sitecustomize import FOLDER, NOTES, STACKS
 from mlenv.runtime.options import LIMIT_FIELDS
 
 
 def for_script(environ: Mapping[str, str], folder: Folder, index: int) -> dict[str, str]:
     """Return the variables that give a rank's Python the hook."""
-    return {"PYTHONPATH": _with_hook(environ.get("PYTHONPATH")), NOTES: f"{index} {folder.path}"}
+    return {
+        "PYTHONPATH": _with_hook(environ.get("PYTHONPATH")),
+        NOTES: f"{index} {folder.path}",
+        STACKS: f"{int(system.STACK_SIGNAL or 0)} {folder.file(STACK, index)}",
+    }
 
 
 def for_program(environ: Mapping[str, str]) -> dict[str, str]:

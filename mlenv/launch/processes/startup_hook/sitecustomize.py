@@ -5,11 +5,13 @@ along with `torch.distributed`, or at the exit of a script that has failed.
 """
 
 import atexit
+import faulthandler
 import os
 import sys
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 NOTES = "MLENV_RUN_NOTES"  # the rank's index, and the folder for its notes
+STACKS = "MLENV_RUN_STACKS"  # the signal that asks for its stacks, and the file for them
 
 
 class _Hook:
@@ -29,9 +31,9 @@ class _Hook:
             return
         self._has_watch = True
         try:
-            from mlenv.launch.processes import script_end
+            from mlenv.launch.processes import script_notes
 
-            script_end.watch(self._notes)
+            script_notes.watch(self._notes)
         except Exception as error:
             if self._notes:  # any other Python need not have mlenv
                 os.write(2, ("mlenv: this rank cannot be watched: " + ascii(error) + "\n").encode())
@@ -44,10 +46,10 @@ class _Hook:
         if not self._notes or not is_worth_import or os.getpid() != self._pid:
             return
         try:
-            from mlenv.launch.processes import script_end
+            from mlenv.launch.processes import script_notes
         except Exception:  # the status tells without a note
             return
-        script_end.at_exit(self._notes)
+        script_notes.at_exit(self._notes)
 
 
 def _leave_the_paths() -> None:
@@ -58,7 +60,19 @@ def _leave_the_paths() -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join(each for each in folders if each != FOLDER)
 
 
+def dump_stacks_to(path: str, signal: int) -> None:
+    """Have a crash, and that signal unless it is 0, leave the stacks of all threads there."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    if not faulthandler.is_enabled():  # or the user has asked for them on stderr
+        faulthandler.enable(descriptor)
+    if signal:
+        faulthandler.register(signal, descriptor)
+
+
 def _install() -> None:
+    if STACKS in os.environ:
+        signal, _, path = os.environ.pop(STACKS).partition(" ")
+        dump_stacks_to(path, int(signal))
     hook = _Hook(os.environ.pop(NOTES, ""))
     atexit.register(hook.leave)
     if "torch.distributed" in sys.modules:  # a `.pth` file has imported it
