@@ -24,6 +24,7 @@ class Call(enum.Enum):
     COMMUNICATION = enum.auto()  # for certain
     NAMED_WAIT = enum.auto()  # which may be a `Work`'s, or anything else's
     BACKWARD = enum.auto()
+    DESTRUCTION = enum.auto()  # gloo's waits as the call returns, when that has no frame any more
     GPU = enum.auto()  # which may wait for the GPU
     OTHER = enum.auto()
 
@@ -39,6 +40,7 @@ _BY_NAME = {
     "wait_tensor": Call.COMMUNICATION,  # as compiled code waits
     "wait": Call.NAMED_WAIT,
     "run_backward": Call.BACKWARD,
+    "destroy_process_group": Call.DESTRUCTION,
     "item": Call.GPU,
     "cpu": Call.GPU,
     "_cuda_synchronize": Call.GPU,

@@ -125,8 +125,7 @@ class Inquiries:
         stalled = {
             rank: alarm
             for rank, alarm in inquiry.alarms.items()
-            if alarm.trouble is not Trouble.PROGRESS_LIMIT
-            and answers[rank].status.waited >= alarm.seconds
+            if alarm.trouble is not Trouble.PROGRESS_LIMIT and _still_holds(alarm, answers[rank])
         }
         if not stalled:
             return None
@@ -164,3 +163,11 @@ class Inquiries:
         self._has_reported_doubt = True
         self._progress_at = now  # if the job goes on, the next look is a whole limit away
         return report
+
+
+def _still_holds(alarm: Alarm, answer: Answer) -> bool:
+    """Tell whether a rank is still in the wait for which it has raised the alarm."""
+    wait = answer.status.wait
+    if wait is None or wait.seconds < alarm.seconds:
+        return False
+    return alarm.collective in (None, wait.collective)

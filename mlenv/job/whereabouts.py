@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 
 from mlenv.core import wire
 from mlenv.job import frames, running
+from mlenv.job.calls import Call, kind_of_call
 from mlenv.job.channels import RunningClock
 from mlenv.job.frames import Stack
 from mlenv.job.status import State, Status, Wait
@@ -130,4 +131,5 @@ def _meeting_in(stack: Stack) -> str:
             return _ROLL_CALL
         if module == frames.C10D and frame.f_code.co_name in _MEETINGS_IN_TORCH:
             return frame.f_code.co_name
-    return ""
+    is_destroying = bool(stack) and kind_of_call(stack[0][0]) is Call.DESTRUCTION
+    return "destroy_process_group" if is_destroying else ""

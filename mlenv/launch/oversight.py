@@ -89,7 +89,7 @@ class Oversight:
         for index, note in enumerate(self._states.notes()):
             status = replace(note.status, job=job)
             if line := lines.get(index):
-                status = replace(status, state=State.RUNS, where=line)
+                status = replace(status, where=line)
             statuses.append(status)
         return statuses
 

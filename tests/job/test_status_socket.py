@@ -28,7 +28,7 @@ def test_answers_are_awaited_for_as_long_as_they_keep_coming():
                 key.data()
 
     server = status_socket.StatusServer(selector, lambda: Status(0, state=State.RUNS), survey)
-    server.listen(member, "")
+    server.listen(status_socket.Address.of(member.world, 0, member.size, os.getpid(), ""))
     serving = threading.Thread(target=serve)
     serving.start()
     ours = [address for address in status_socket.local_ranks() if address.world == member.world]

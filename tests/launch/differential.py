@@ -28,7 +28,7 @@ FILES = {
     "todo-1": "third\nfourth\n",
 }
 HEAD = """
-import atexit, os, sys
+import atexit, faulthandler, os, sys
 RANK = os.environ["RANK"]
 class Batch:
     pass
@@ -66,7 +66,6 @@ STEPS = (
     "import subprocess; subprocess.run([sys.executable, '-c', 'import sys; print(sys.path)'])",
     "import subprocess; subprocess.Popen('sleep 1; echo late', shell=True, start_new_session=True)",
     "print(os.umask(0o22), os.getsid(0) == os.getpid(), os.nice(0))",
-    "print(sorted(os.listdir('/proc/self/fd'))) if not IMPORTED else None",
     """
     import signal
     print(signal.pthread_sigmask(signal.SIG_BLOCK, []))

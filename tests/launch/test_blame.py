@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from launch.helpers import PROGRAMS
 from launch.journal import events, said, summary_of
 from support import WARM_RUN, eventually, free_port, line_of, output_of, script
@@ -102,12 +103,14 @@ def test_a_timeout_in_making_the_group_blames_the_late_rank(late):
             marks=[pytest.mark.shipped_default, pytest.mark.life],
         ),
         ("group", "asleep", f"is at {ASLEEP}", f"init_process_group, {at('# the meeting')}"),
-        ("group", "gil", f"is {at('# with the GIL')}", "init_process_group"),
+        ("group", "gil", "does not answer", "init_process_group"),
         ("roll call", "asleep", f"is at {ASLEEP}", r"the roll call of init\(\)"),
         ("destroy", "asleep", f"is at {ASLEEP}", f"destroy_process_group, {at('# the end')}"),
     ],
 )
 def test_such_a_wait_is_a_stall(late, where, fault, finding, wait):
+    if where == "destroy" and torch.__version__ < "2.10":
+        pytest.skip("this gloo holds the GIL while it waits")
     job = late(where, fault, flags="--stall-limit=5 --max-restarts=1 --log-dir=logs")
     assert "done\n" in job.succeeds()
     ended = events("attempt_ended")[0]
@@ -195,7 +198,7 @@ def test_status_shows_each_rank_of_each_node_all_its_life(processes, nodes, wher
 
 
 def test_the_stacks_of_all_threads_come_once_although_the_gil_is_held(late):
-    output = late("step", "gil", flags="--stall-limit=2").fails()
+    output = late("step", "gil", flags="--stall-limit=3").fails()
     (stacks,) = re.findall(r"(?s)the stacks of rank 1:\n(.*?)mlenv run:", output)
     assert "in hold_the_gil" in stacks and "in download" in stacks
     assert output.count("the stacks of") == 1

@@ -135,7 +135,7 @@ def test_a_virtual_local_rank_sees_one_gpu(run):
 def test_a_hidden_ranks_failure_is_shown(run):
     program = script("import os\nassert os.environ['RANK'] == '0', 'the cause'")
     output = run("-n2", "--local-ranks-filter=0", program).fails()
-    assert re.search(r"(?s)rank 1 raised AssertionError.*program.py\", line 2", output)
+    assert re.search(r"(?s)program.py\", line 2.*rank 1 raised AssertionError", output)
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,10 @@ def test_a_failure_before_the_group_exists_ends_every_node(node, culprit):
     program = script(source)
     for job in [node(number, PAIR, program) for number in (0, 1)]:
         assert job.wait(60) == 1
-        assert re.search(rf": rank {culprit} on \S+ raised AssertionError: no data$", said(job)[-1])
+        assert re.search(
+            rf": rank {culprit} on \S+ raised AssertionError: no data, at program.py:1.$",
+            said(job)[-1],
+        )
 
 
 @pytest.mark.parametrize("killed", [0, 1])

@@ -140,9 +140,9 @@ def test_the_hook_leaves_no_trace_and_runs_the_one_that_it_hides(processes, path
     Path("own").mkdir()
     script("print('customized')", "own/sitecustomize.py")
     source = """
-        import atexit, os, sys
+        import atexit, faulthandler, os, sys
         print(sys.path, sorted(sys.modules), repr(os.getenv("PYTHONPATH")), sys.orig_argv[1:])
-        print([name for name in os.environ if "NOTES" in name], sys.excepthook)
+        print([name for name in os.environ if name.endswith(("NOTES", "STACKS"))], sys.excepthook)
     """
     start = ("env", "-uPYTHONPATH" if path is None else f"PYTHONPATH={path}")
     expected = processes.start(*start, PYTHON, "-u", script(source)).succeeds()
@@ -152,7 +152,7 @@ def test_the_hook_leaves_no_trace_and_runs_the_one_that_it_hides(processes, path
 
 def test_the_watch_imports_nothing_but_mlenv_that_torch_would_not(run, processes):
     """The script could have a module of its own by that name."""
-    program = script("import json, sys, torch; print(json.dumps(list(sys.modules)))")
+    program = script("import faulthandler, json, sys, torch; print(json.dumps(list(sys.modules)))")
     plain = set(json.loads(processes.start(PYTHON, program).succeeds()))
     added = set(json.loads(run(program, "-n1").succeeds())) - plain
     assert {name.partition(".")[0] for name in added if not name.startswith("_")} == {"mlenv"}

@@ -51,7 +51,7 @@ CRASHES_AND_STALLS = """
 def test_the_summary_and_the_events_tell_of_each_attempt(start):
     before = time.time()
     job = start("--max-restarts=3", script(CRASHES_AND_STALLS))
-    assert len(re.findall(rf"(?m)^mlenv run: {DATE}: ", job.succeeds())) == 3
+    assert len(re.findall(rf"(?m)^mlenv run: {DATE}: ", job.succeeds())) == 4
     names = [event["event"] for event in events()]
     assert names == ["job_started", *["attempt_started", "attempt_ended"] * 3, "job_ended"]
     times = [event["time"] for event in events()]
@@ -68,10 +68,15 @@ def test_the_summary_and_the_events_tell_of_each_attempt(start):
     headline, *rows = summary_of(job)
     assert headline == (
         f"finished after 3 attempts in {duration(end['seconds'])}; "
-        f"{duration(end['lost_seconds'])} went to stalls and restarts."
+        f"at least {duration(end['lost_seconds'])} went to stalls and restarts, "
+        "beside any work that was done again."
     )
     assert [re.split(r" {2,}", row) for row in rows] == [
-        ["attempt 1", duration(crash["seconds"]), "rank 1 raised KeyError: 'shard'"],
+        [
+            "attempt 1",
+            duration(crash["seconds"]),
+            "rank 1 raised KeyError: 'shard', at program.py:7.",
+        ],
         ["attempt 2", duration(stall["seconds"]), "rank 0 holds it up."],
     ]
     (began,) = set(re.findall(r"began (\S+)", job.output))
@@ -202,7 +207,7 @@ STUCK_IN_EXIT = """
 @pytest.mark.shipped_default
 def test_a_rank_that_has_crashed_is_not_said_to_hold_up_the_job(start, rank, stick):
     job = start("--stall-limit=3", script(STUCK_IN_EXIT.format(stick=stick)), rank)
-    assert job.wait() == 1 and said(job)[-1].endswith(f"rank {rank} raised KeyError: 'shard'")
+    assert job.wait() == 1 and f"rank {rank} raised KeyError: 'shard', at " in said(job)[-1]
     assert "has failed at" in job.output and "holds up" not in job.output
 
 

@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 from launch.helpers import PROGRAMS
 from launch.journal import launcher_pid, said
-from support import WARM_RUN, eventually, free_port, is_running, script
+from support import WARM_RUN, eventually, free_port, is_running, line_of, script
 
 FAULTS = PROGRAMS / "faults.py"
 QUICK = "--rdzv-conf=keep_alive_interval=1,last_call_timeout=1"
+CRASH = f"raised KeyError: 'crash', at {PROGRAMS}/{line_of(FAULTS, 'KeyError')}."
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +38,7 @@ def test_a_plain_gloo_script_goes_on_after_each_failure(run):
     job = run(FAULTS, "--max-restarts=2", arguments=("crash@1", "exit@0"))
     assert job.succeeds() and rounds(job) == [2, 2, 2]
     assert said(job)[:-1] == [
-        "restart 1 of 2: rank 1 raised KeyError: 'crash'",
+        f"restart 1 of 2: rank 1 {CRASH}",
         "restart 2 of 2: rank 0 exited with status 9",
     ]
 
@@ -53,7 +54,8 @@ def test_each_round_reads_the_script_anew_and_keeps_the_logs(run):
 def test_a_stall_is_blamed_on_the_rank_that_the_error_file_names(run):
     job = run("leaves_at_stall_limit.py", variables={"PET_MAX_RESTARTS": 1})
     assert job.wait() == 124
-    assert [line.count("rank 1 holds up the job.") for line in said(job)[:2]] == [1, 1]
+    causes = [line for line in said(job) if not line.startswith("the stacks of rank 1")]
+    assert [line.count("rank 1 holds up the job.") for line in causes[:2]] == [1, 1]
     assert "rank 0" not in job.output
 
 
@@ -105,7 +107,7 @@ def test_a_crash_and_a_stall_under_srun(cluster):
     line = ("srun", "-N2", "mlenv", "run", "-n2", "--max-restarts=2", FAULTS, "crash@3", "stall@0")
     job = cluster("login", *line)
     assert job.succeeds() and rounds(job) == [4, 4, 4]
-    assert said(job).count("restart 1 of 2: rank 3 on node02 raised KeyError: 'crash'") == 1
+    assert said(job).count(f"restart 1 of 2: rank 3 on node02 {CRASH}") == 1
     assert len(re.findall(r"restart 2 of 2: .*rank 0 on node01", job.output)) == 1
 
 
@@ -114,7 +116,7 @@ def test_a_crash_and_a_stall_under_srun(cluster):
 def test_every_node_ends_with_the_last_failure_once_the_budget_is_spent(node, flags):
     jobs = [node(number, flags, "crash@0", "exit@1") for number in (0, 1)]
     assert [job.wait() for job in jobs] == [9, 9] and rounds(*jobs) == [2, 2]
-    assert said(jobs[0])[0] == "restart 1 of 1: rank 0 on node01 raised KeyError: 'crash'"
+    assert said(jobs[0])[0] == f"restart 1 of 1: rank 0 on node01 {CRASH}"
     assert all("no restart is left: rank 1 on node02 exited with status 9" in said(j) for j in jobs)
 
 

@@ -79,12 +79,9 @@ class RankStates:
         return replace(status, rank=self._ranks[index], host=socket.gethostname(), pid=pid)
 
     def without_line(self) -> list[int]:
-        """Return the indices of those that cannot tell theirs: they lack torch, or the GIL."""
-        return [
-            index
-            for index, note in enumerate(self.notes())
-            if note.status.state is State.SILENT or (note.status.is_live and not note.time)
-        ]
+        """Return the indices of those that have no note yet, since they have not imported torch."""
+        notes = enumerate(self.notes())
+        return [index for index, note in notes if note.status.is_live and not note.time]
 
     def awaited_worker(self, index: int) -> int | None:
         """Return the pid of the DataLoader worker that a rank was last seen waiting for."""

@@ -174,8 +174,9 @@ def fill_recorder():
         total = one()
         for _ in range(entries):
             own.allreduce([total]).wait()
-        with env.master_first():  # in which a rank may be as late as it likes
-            pass
+        open(f"filled-{env.get_rank()}", "w").close()
+        while not all(os.path.exists(f"filled-{rank}") for rank in range(env.get_world_size())):
+            time.sleep(0.05)
 
 
 def main():

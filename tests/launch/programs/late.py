@@ -27,7 +27,7 @@ def download(*_):
 
 def hold_the_gil():
     threading.Thread(target=download, daemon=True).start()
-    time.sleep(0.1)
+    time.sleep(1.5)  # in which the watch links the ranks
     ctypes.PyDLL(None).sleep(600)  # with the GIL
 
 
