@@ -41,7 +41,7 @@ def exit_at_limit(order: Exit, rank: int) -> NoReturn:
 def _leave_stacks(order: Exit, rank: int) -> None:
     at_fault = order.ranks_at_fault.split() or ["0"]
     if stack_file:
-        with open(stack_file, "w") as file:
+        with open(stack_file, "a") as file:
             faulthandler.dump_traceback(file)
     elif str(rank) in at_fault[:_MOST_STACKS]:
         say(f"The stacks of rank {rank}:")

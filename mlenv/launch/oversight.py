@@ -81,9 +81,9 @@ class Oversight:
         """Return where this node's ranks are. Any thread may call this."""
         with self._asking:
             asked = self._states.without_line()
-            self._states.forget_stacks(asked)
             self._states.collect_stacks(asked, self._running.ask_for_lines)
             lines = {index: stacks.place_in(self._folder.stack(index)) for index in asked}
+            self._states.forget_stacks(asked)
         job = Job(self._job_id, time.time() - self._attempt.job_began, self._attempt.number)
         statuses = []
         for index, note in enumerate(self._states.notes()):

@@ -37,7 +37,6 @@ class Evidence:
         if not self._states or not self._is_possible:
             return
         late = [index for index in self._ranks.running if not self.notes[index].status.waited]
-        self._states.forget_stacks(late)
         self._states.collect_stacks(late, functools.partial(self._ask, late))
         for index in late:
             self.save_workers_stack(index)
