@@ -130,12 +130,12 @@ if TYPE_CHECKING:
         set_rank,
         set_world_size,
     )
-    from mlenv.registry.slurm_job import get_job_end_time, get_time_left
     from mlenv.registry.topology import Topology, resolve, topology
     from mlenv.registry.variables import Variable, declare
     from mlenv.rendezvous.network import get_random_port
     from mlenv.runtime.master import RankFilter, configure_logging, master_only, print_master
     from mlenv.runtime.session import Context, get_device, is_initialized, reset, shutdown
+    from mlenv.runtime.slurm_job import get_job_end_time, get_time_left
     from mlenv.runtime.startup import init
     from mlenv.values.collectives import all_gather, all_reduce, barrier, broadcast, master_first
 else:
@@ -185,8 +185,8 @@ else:
         "set_master_port": "mlenv.registry.setters",
         "set_rank": "mlenv.registry.setters",
         "set_world_size": "mlenv.registry.setters",
-        "get_job_end_time": "mlenv.registry.slurm_job",
-        "get_time_left": "mlenv.registry.slurm_job",
+        "get_job_end_time": "mlenv.runtime.slurm_job",
+        "get_time_left": "mlenv.runtime.slurm_job",
         "Topology": "mlenv.registry.topology",
         "resolve": "mlenv.registry.topology",
         "topology": "mlenv.registry.topology",

@@ -85,7 +85,6 @@ class State:
         )
         self.session: BaseSession | None = None
         self.parent = Parent()
-        self.end_times: dict[str, tuple[float, float | None]] = {}  # by job: when to ask, answer
         self._copied_by_fork: list[Parent] = []  # destructors would wait for the parent's threads
         self._warned: set[str] = set()
 
@@ -127,7 +126,6 @@ class State:
         with self.lock:
             _change_environ(self.data.journal.undoing(os.environ))
             self._warned = set()
-            self.end_times = {}
             self.commit(self.data._replace(journal=Journal(), locals_at_assignment={}, dotenv=None))
 
     # Setters, `.env` and registrations
@@ -222,7 +220,6 @@ class State:
         with self.lock:
             _change_environ(changes)
             self._warned = set()
-            self.end_times = {}
             self.data = Data(
                 import_directory=import_directory,
                 startup_environment=process.environment(),

@@ -20,7 +20,7 @@ from mlenv.core.values import Environment
 from mlenv.detection.slurm import job_reference
 from mlenv.errors import ConfigError, MlenvError
 from mlenv.registry.current import current
-from mlenv.registry.state import state
+from mlenv.runtime import hooks
 
 SQUEUE_TIME_LIMIT = 5.0
 # A training loop may ask at every step on every rank, and a cluster has one controller.
@@ -31,6 +31,9 @@ _TIME_TO_REQUEUE = 60.0
 _TIMED_OUT = 124
 NOT_STARTED = 127
 _UNLIMITED = 364 * 86400  # Slurm lets a job without a limit end in a year
+
+_end_times: dict[str, tuple[float, float | None]] = {}  # by job: when to ask, and the last answer
+hooks.on_reset.add(_end_times.clear)
 
 
 def get_job_end_time() -> float | None:
@@ -43,12 +46,12 @@ def get_job_end_time() -> float | None:
     job = job_reference(environ)
     if job is None:
         return _end_time_at_launch(environ)
-    if job not in state.end_times:
+    if job not in _end_times:
         _ask_first(job, environ)
-    due, end_time = state.end_times[job]
+    due, end_time = _end_times[job]
     if time.monotonic() >= due:
         next_due = time.monotonic() + _interval()
-        state.end_times[job] = (next_due, end_time)
+        _end_times[job] = (next_due, end_time)
         renew = functools.partial(_renew, job, next_due, end_time)
         with contextlib.suppress(RuntimeError):  # from Python 3.12, no thread starts at exit
             start_thread("squeue", renew, "the end time may be outdated")
@@ -61,15 +64,15 @@ def _ask_first(job: str, environ: Environment) -> None:
     if interval > CACHE_SECONDS and environ.text("SLURM_JOB_END_TIME"):
         # The ranks of a large job go by the variable at first, and spread out their questions.
         delay = random.Random().uniform(0, interval)
-        state.end_times[job] = (time.monotonic() + delay, at_launch)
+        _end_times[job] = (time.monotonic() + delay, at_launch)
     else:
-        state.end_times[job] = (time.monotonic() + interval, _ask_squeue(job, at_launch))
+        _end_times[job] = (time.monotonic() + interval, _ask_squeue(job, at_launch))
 
 
 def _renew(job: str, due: float, last: float | None) -> None:
     end_time = _ask_squeue(job, last)
-    if state.end_times.get(job) == (due, last):  # unless `reset()` has come in between
-        state.end_times[job] = (due, end_time)
+    if _end_times.get(job) == (due, last):  # unless `reset()` has come in between
+        _end_times[job] = (due, end_time)
 
 
 def _interval() -> float:

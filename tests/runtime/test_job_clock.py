@@ -6,8 +6,7 @@ import pytest
 from support import PYTHON, eventually
 
 from mlenv import env
-from mlenv.registry import slurm_job
-from mlenv.registry.state import state
+from mlenv.runtime import slurm_job
 
 
 @pytest.fixture
@@ -78,7 +77,7 @@ def test_an_extended_job_is_noticed_and_a_failure_keeps_the_last_answer(squeue, 
 
 
 def test_a_later_call_does_not_wait_for_the_controller(squeue):
-    state.end_times["7"] = 0, 500
+    slurm_job._end_times["7"] = 0, 500
     squeue("until [ -e go ]; do sleep 0.05; done; echo 2000")
     assert [env.get_job_end_time() for _ in range(100)] == [500] * 100
     Path("go").touch()
