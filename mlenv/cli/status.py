@@ -20,7 +20,7 @@ from mlenv.job.culprits import alike
 from mlenv.job.stall_report import absence, jobs_idle, ranks_of
 from mlenv.job.status import State, Status
 from mlenv.job.status_socket import Address, World
-from mlenv.registry.slurm_job import NOT_STARTED, SQUEUE_TIME_LIMIT, run_command
+from mlenv.runtime.slurm_job import NOT_STARTED, SQUEUE_TIME_LIMIT, run_command
 
 _MOST_ROWS = 12
 _STANDS_OUT = 0.3  # by this much less of its time spent waiting

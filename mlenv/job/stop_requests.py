@@ -9,8 +9,8 @@ from types import FrameType
 
 from mlenv.core.process import after_fork
 from mlenv.job import shielding, worker_requests
-from mlenv.registry.slurm_job import get_time_left
 from mlenv.runtime import hooks
+from mlenv.runtime.slurm_job import get_time_left
 
 _Handler = Callable[[int, FrameType | None], object] | int | None
 

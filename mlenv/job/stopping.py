@@ -14,12 +14,11 @@ from mlenv.core.printing import flush
 from mlenv.errors import ConfigError, MlenvError, call_site
 from mlenv.job import worker_requests
 from mlenv.job.stop_requests import requests
-from mlenv.registry import slurm_job
 from mlenv.registry.children import is_child_of_rank
 from mlenv.registry.compiling import traceable
 from mlenv.registry.getters import is_master
 from mlenv.registry.state import state
-from mlenv.runtime import torch
+from mlenv.runtime import slurm_job, torch
 from mlenv.runtime.options import seconds
 from mlenv.runtime.session import has_peers, open_session
 from mlenv.values.collectives import all_gather, barrier, broadcast
