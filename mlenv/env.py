@@ -75,6 +75,7 @@ __all__ = [
     "set_master_port",
     "set_rank",
     "set_world_size",
+    "settings",
     "should_stop",
     "shutdown",
     "spawn",
@@ -93,8 +94,8 @@ if TYPE_CHECKING:
     )
     from mlenv.job.stopping import get_stop_reason, request_stop, requeue, should_stop, stop_on
     from mlenv.launch.spawning import spawn
+    from mlenv.registry.declared import settings
     from mlenv.registry.explain import explain
-    from mlenv.registry.exports import load_dotenv
     from mlenv.registry.getters import (
         get_init_method,
         get_init_method_optional,
@@ -118,6 +119,7 @@ if TYPE_CHECKING:
         is_local_master,
         is_master,
     )
+    from mlenv.registry.loading import load_dotenv
     from mlenv.registry.registration import register_launcher
     from mlenv.registry.setters import (
         scoped,
@@ -153,7 +155,8 @@ else:
         "stop_on": "mlenv.job.stopping",
         "spawn": "mlenv.launch.spawning",
         "explain": "mlenv.registry.explain",
-        "load_dotenv": "mlenv.registry.exports",
+        "load_dotenv": "mlenv.registry.loading",
+        "settings": "mlenv.registry.declared",
         "get_init_method": "mlenv.registry.getters",
         "get_init_method_optional": "mlenv.registry.getters",
         "get_job_id": "mlenv.registry.getters",

@@ -10,20 +10,22 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
+from mlenv.core.secrets import mask
+
 STALL_STATUS = 124  # the exit status at the stall limit, as the `timeout` command has it
-_PACKAGE = os.path.dirname(__file__) + os.sep
+PACKAGE = os.path.dirname(__file__) + os.sep
 _WRAPPERS = ("contextlib", "torch._dynamo.eval_frame")  # these call mlenv on the user's behalf
 
 
 class MlenvError(Exception):
-    """The base of every error that mlenv raises.
+    """The base of every error that mlenv raises. Its message holds no declared secret.
 
     Attributes:
         check: the row of `mlenv doctor` that this error fails.
     """
 
     def __init__(self, *args: object, check: str = "settings") -> None:
-        super().__init__(*args)
+        super().__init__(*(mask(each) if isinstance(each, str) else each for each in args))
         self.check = check
 
 
@@ -86,7 +88,7 @@ def short_path(path: str) -> str:
 
 
 def _is_users(frame: FrameType) -> bool:
-    is_ours = frame.f_code.co_filename.startswith(_PACKAGE)
+    is_ours = frame.f_code.co_filename.startswith(PACKAGE)
     return not is_ours and frame.f_globals.get("__name__") not in _WRAPPERS
 
 
@@ -115,7 +117,7 @@ def call_site() -> str:
 def warn(message: str) -> None:
     """Warn at the user's call into mlenv."""
     _, stacklevel = _nearest_user_frame()
-    warnings.warn(f"mlenv: {message}", stacklevel=stacklevel)
+    warnings.warn(f"mlenv: {mask(message)}", stacklevel=stacklevel)
 
 
 # Recognising torch's errors, which differ only in their words

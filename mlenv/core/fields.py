@@ -72,6 +72,9 @@ def parse_port(text: str) -> int:
     return _number_between(text, 1, 65535)
 
 
+NUMBER_PARSERS = (parse_index, parse_count, parse_port)  # a setter takes an int for these fields
+
+
 def _is_name(text: str) -> bool:
     return bool(text) and all(character.isalnum() or character in ".-_" for character in text)
 

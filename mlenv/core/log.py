@@ -7,6 +7,7 @@ import sys
 import time
 
 from mlenv.core.printing import say
+from mlenv.core.secrets import mask
 from mlenv.core.wording import on_one_line
 
 VARIABLE = "MLENV_DEBUG"
@@ -24,7 +25,7 @@ def debug(message: str, *arguments: object) -> None:
     has_logging = "logging" in sys.modules
     if not is_printed and not has_logging:
         return
-    text = on_one_line(message % arguments if arguments else message)
+    text = on_one_line(mask(message % arguments if arguments else message))
     if has_logging:
         import logging
 

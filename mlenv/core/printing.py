@@ -6,11 +6,13 @@ import contextlib
 import os
 from typing import IO
 
+from mlenv.core.secrets import mask
+
 
 def say(text: str) -> None:
     """Write to the process's stderr, but not through `sys.stderr`: a stuck thread may hold that."""
     with contextlib.suppress(OSError):
-        os.write(2, f"{text}\n".encode(errors="replace"))
+        os.write(2, f"{mask(text)}\n".encode(errors="replace"))
 
 
 def flush(*streams: IO[str] | None) -> None:

@@ -9,17 +9,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Final, Generic, cast
 
 from mlenv.core.fields import LOCAL_RANK, AnyField, Field, T
+from mlenv.core.secrets import HIDDEN, mask
 from mlenv.errors import ConfigError
 
-HIDDEN = "***"
 _LONGEST_SHOWN = 200
 
 
-def without_other_keys(text: str) -> str:
-    """Hide what may be another key's value, and so a secret.
+def censored(text: str) -> str:
+    """Hide the secrets in a variable's text, and what may be another key's value.
 
     A lost line break or an unclosed quote in `.env` makes the keys after it a part of this text.
     """
+    text = mask(text)
     start, line_break, _ = text.partition("\n")
     start, equals, rest = start.partition("=")
     if line_break or rest.strip("="):  # base64 may end in `=`
@@ -36,6 +37,7 @@ class Value(Generic[T]):
         text: the variable's text.
         source: what `mlenv show` prints as its source. By default, the variable.
         parse: gets the value out of the text. By default, the field's parser.
+        derived_from: the variables that it is worked out from, if they hold something else.
     """
 
     def __init__(
@@ -45,11 +47,14 @@ class Value(Generic[T]):
         text: str,
         source: str | None = None,
         parse: Callable[[str], T] | None = None,
+        *,
+        derived_from: str = "",
     ) -> None:
         self.field: Final = field
         self.variable: Final = variable
         self.text: Final = text
-        self.source: Final = source or variable
+        self.derived_from: Final = derived_from
+        self._source: Final = source
         self._parse: Final = parse or field.parse
 
     def get(self) -> T:
@@ -59,19 +64,28 @@ class Value(Generic[T]):
         except ConfigError:
             raise
         except ValueError as error:
-            problem = "is not valid. Correct it" if self.field.secret else str(error)
+            problem = str(error)
         # Out here, so that the parser's own exception, which may quote a secret, is not attached.
         raise ConfigError(f"{self} {problem}.")
 
     def as_field(self, field: Field[T]) -> Value[T]:
-        return Value(field, self.variable, self.text, self.source, self._parse)
+        derived_from = self.derived_from
+        return Value(
+            field, self.variable, self.text, self._source, self._parse, derived_from=derived_from
+        )
+
+    @property
+    def source(self) -> str:
+        if self.derived_from:
+            return f"derived from {self.derived_from}"
+        return self._source or self.variable
 
     @property
     def shown(self) -> str:
         """The text as a message may have it."""
         if self.field.secret:
             return HIDDEN
-        text = without_other_keys(self.text)
+        text = censored(self.text)
         if len(text) > _LONGEST_SHOWN:
             text = text[:_LONGEST_SHOWN] + "..."
         if text and text.isprintable() and " " not in text:
@@ -81,8 +95,8 @@ class Value(Generic[T]):
     @property
     def origin(self) -> str:
         """The source as a message has it, after naming the variable."""
-        inherited = self.source in (self.variable, f"derived from {self.variable}")
-        return "the environment" if inherited else self.source
+        is_inherited = (self.derived_from or self.source) == self.variable
+        return "the environment" if is_inherited else self.source
 
     def __str__(self) -> str:
         return f"{self.variable}={self.shown} (from {self.origin})"
@@ -163,12 +177,10 @@ class Environment:
         self,
         texts: Mapping[str, str],
         *,
-        sources: Mapping[str, str] | None = None,
         hostname: str | None = None,
         peer_pid: Callable[[str], int | None] = lambda _: None,
     ) -> None:
         self.texts: Final = texts
-        self._sources: Final = sources or {}  # where that is not the variable itself
         self.hostname: Final = hostname
         self.peer_pid: Final = peer_pid  # of an inherited socket, by its descriptor
 
@@ -176,21 +188,18 @@ class Environment:
         """Return the variable's text; None if it is unset or empty."""
         return significant(variable, self.texts.get(variable))
 
-    def source(self, variable: str) -> str | None:
-        return self._sources.get(variable)
-
     def read(
         self, field: Field[T], variable: str = "", parse: Callable[[str], T] | None = None
     ) -> Value[T] | None:
         """Read `field` from its own variable, or from the one named."""
         variable = variable or field.variable
         text = self.text(variable)
-        return Value(field, variable, text, self.source(variable), parse) if text else None
+        return Value(field, variable, text, None, parse) if text else None
 
     def derive(self, field: Field[T], variable: str, how: Callable[[str], T]) -> Value[T] | None:
         """Work out `field` from a variable that holds something else, such as a list of hosts."""
         text = self.text(variable)
-        return Value(field, variable, text, f"derived from {variable}", how) if text else None
+        return Value(field, variable, text, None, how, derived_from=variable) if text else None
 
     def read_table(self, table: Mapping[AnyField, str]) -> Values:
         """Read each field from the variable that `table` names for it."""
@@ -198,11 +207,11 @@ class Environment:
 
     def changed(self, changes: Mapping[str, str | None]) -> Environment:
         """Return a copy with other texts. None unsets a variable."""
+        if not changes:
+            return self
         merged = {**self.texts, **changes}
         texts = {name: text for name, text in merged.items() if text is not None}
-        return Environment(
-            texts, sources=self._sources, hostname=self.hostname, peer_pid=self.peer_pid
-        )
+        return Environment(texts, hostname=self.hostname, peer_pid=self.peer_pid)
 
     def without(self, variables: Iterable[str]) -> Environment:
         return self.changed(dict.fromkeys(variables))

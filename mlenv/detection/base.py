@@ -232,5 +232,5 @@ def port_from(value: Value[str] | Value[int] | None) -> Value[int] | None:
     """Derive a port from a text that is the same on every rank."""
     if value is None:
         return None
-    source = f"derived from {value.variable}"
-    return Value(fields.MASTER_PORT, value.variable, value.text, source, derive_port)
+    variable = value.variable
+    return Value(fields.MASTER_PORT, variable, value.text, None, derive_port, derived_from=variable)

@@ -111,7 +111,7 @@ def _port_on_one_host(environ: Environment) -> Value[int] | None:
         proxy = environ.peer_pid(environ.text("PMI_FD") or "")
         return base.derive_port(f"hydra {size}", proxy or 0)
 
-    return Value(fields.MASTER_PORT, "PMI_SIZE", size, "derived from Hydra's job", port)
+    return Value(fields.MASTER_PORT, "PMI_SIZE", size, None, port, derived_from="Hydra's job")
 
 
 class Mvapich(RankLauncher):

@@ -227,7 +227,7 @@ def _port(job: Value[str] | None, step: Value[int] | None) -> Value[int] | None:
         return derive_port(job_id, step.get() if step else -1)
 
     variables = f"{job.variable} and {step.variable}" if step else job.variable
-    return Value(fields.MASTER_PORT, job.variable, job.text, f"derived from {variables}", port)
+    return Value(fields.MASTER_PORT, job.variable, job.text, None, port, derived_from=variables)
 
 
 def _local_size(environ: Environment) -> Value[int] | None:

@@ -24,10 +24,10 @@ def check_everything() -> Check:
 def check_variable(name: str) -> Check:
     """Return the check for a user's variable, which is as quick in any size of environment."""
     now = current()
-    if any(file.may_expand(name) for file in now.dotenv.found.files):
+    if any(file.may_expand(name) for file in now.dotenv.files):
         return now.is_current
     data = now.data
-    text = now.texts.get(name)
+    text = now.environ.texts.get(name)
     return lambda: state.data is data and os.environ.get(name) == text
 
 

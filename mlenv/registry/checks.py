@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from mlenv.core import fields
 from mlenv.core.values import Values
 from mlenv.errors import ConfigError
@@ -24,6 +26,17 @@ def checked_values(resolution: Resolution) -> Values:
     _check_rank_fits_world(resolution)
     check_ranges(values)
     return values
+
+
+def sound_values(resolution: Resolution) -> Values:
+    """Return the topology's values without those whose getters raise."""
+    values = []
+    for field in fields.TOPOLOGY:
+        with contextlib.suppress(ConfigError):
+            if value := resolution.value_or_default(field):
+                value.get()
+                values.append(value)
+    return Values(*values)
 
 
 def check_ranges(values: Values) -> None:

@@ -6,10 +6,11 @@ import os
 
 from mlenv.core.fields import ENDPOINT, WORLD
 from mlenv.errors import ConfigError
+from mlenv.registry.checks import sound_values
 from mlenv.registry.current import current
 from mlenv.registry.state import state, world_variables
-from mlenv.registry.topology import topology
 from mlenv.registry.torch_bridge import default_group
+from mlenv.registry.writes import held
 
 
 def is_child_of_rank() -> bool:
@@ -19,7 +20,7 @@ def is_child_of_rank() -> bool:
     """
     if state.session is not None:
         return False
-    written = state.data.journal.without_exports().held(os.environ)
+    written = held(state.data.writes, os.environ)
     if any(field.variable in written for field in WORLD):
         return False
     try:
@@ -31,12 +32,10 @@ def is_child_of_rank() -> bool:
 def _has_parents_identity() -> bool:
     parent = state.parent
     if parent.session is not None:  # forked after `init()`
-        ours = topology()
-        return all(
-            getattr(ours, field.name) == getattr(parent.session.context, field.name)
-            for field in (*WORLD, *ENDPOINT)
-        )
+        ours = sound_values(current().resolution).only((*WORLD, *ENDPOINT))
+        theirs = parent.session.context
+        return all(value.get() == getattr(theirs, value.field.name) for value in ours)
     if parent.group is not None and parent.group is default_group():  # forked with a plain group
         return world_variables() == parent.world
     # A fresh interpreter knows of its parent only through MLENV_EXPORTED.
-    return current().resolution.inheritance.initialised_pid not in (None, os.getpid())
+    return current().resolution.parents_note.init.get("pid") not in (None, str(os.getpid()))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlenv.core.fields import (
-    LAUNCHER,
+    IDENTITY,
     LOCAL,
     LOCAL_RANK,
     LOCAL_WORLD_SIZE,
@@ -51,11 +51,19 @@ def with_conflicts(resolution: Resolution) -> Resolution:
 
 def _conflicts(resolution: Resolution) -> list[_Conflict]:
     """Return the first conflict about the world. Without one, return those about local numbers."""
-    for check in (_alone_by_dotenv, _alone_among_nodes, _other_world, _pod_or_worker, _not_first):
+    checks = (
+        _copied,
+        _alone_by_dotenv,
+        _alone_among_nodes,
+        _other_world,
+        _pod_or_worker,
+        _not_first,
+    )
+    for check in checks:
         if conflict := check(resolution):
             return [conflict]
     local = [_stray_local(resolution, field) for field in LOCAL]
-    return [conflict for conflict in local if conflict]
+    return [conflict for conflict in (*local, _outgrown_by_node(resolution)) if conflict]
 
 
 def evidence_of_several(source: Source) -> Value[int] | None:
@@ -86,17 +94,35 @@ def _one_world_or_tasks(source: Source) -> str:
     )
 
 
+def _copied(resolution: Resolution) -> _Conflict | None:
+    """Find a rank or size that python-dotenv has copied from `.env` into a launcher's job.
+
+    The getters could answer around it, but torch and every other library would not.
+    """
+    if any(source.defines_world for source in resolution.own):
+        return None
+    for copy in resolution.copies.only(IDENTITY):
+        true = resolution.value_or_default(copy.field)
+        if true is None or true.text != copy.text:
+            return _Conflict(
+                f"{copy} has been copied into os.environ, as by python-dotenv's load_dotenv(), and "
+                f"is at odds with {true or 'the job'}. Remove that line, or load the file with "
+                "mlenv.load_dotenv(), which spares a launcher's variables."
+            )
+    return None
+
+
 def _alone_by_dotenv(resolution: Resolution) -> _Conflict | None:
     """Find a laptop's MLENV_LAUNCHER=none in `.env`, which would make every task a master."""
-    if resolution.forced is None or not resolution.inputs.is_from_dotenv(LAUNCHER):
+    if not resolution.is_forced_by_dotenv():
         return None
     if not resolution.is_alone() or any(source.defines_world for source in resolution.own):
         return None
     starter = next(filter(evidence_of_several, resolution.found), None)
     if starter is None:
         return None
-    in_file = resolution.inputs.from_dotenv(LAUNCHER)
-    return _Conflict(f"{in_file} makes this process a world of one, {_one_world_or_tasks(starter)}")
+    ending = _one_world_or_tasks(starter)
+    return _Conflict(f"{resolution.forced} makes this process a world of one, {ending}")
 
 
 def _alone_among_nodes(resolution: Resolution) -> _Conflict | None:
@@ -115,7 +141,7 @@ def _alone_among_nodes(resolution: Resolution) -> _Conflict | None:
 
 def _is_settled(resolution: Resolution) -> bool:
     """Tell whether MLENV_LAUNCHER has chosen. One in `.env` may itself be left over."""
-    return resolution.forced is not None and not resolution.inputs.is_from_dotenv(LAUNCHER)
+    return resolution.forced is not None and not resolution.is_forced_by_dotenv()
 
 
 def _unexplained(resolution: Resolution, field: Field[int]) -> Value[int] | None:
@@ -124,7 +150,7 @@ def _unexplained(resolution: Resolution, field: Field[int]) -> Value[int] | None
     if supplier is None or not supplier.launcher.is_unmarked or _is_settled(resolution):
         return None
     value = supplier.values[field]
-    is_variable = resolution.inputs.inherited.text(field.variable) is not None
+    is_variable = resolution.variables.inherited.text(field.variable) is not None
     return value if is_variable and not resolution.is_set_by_program(field) else None
 
 
@@ -213,7 +239,7 @@ def _not_lightning(resolution: Resolution, starter: Source) -> _Conflict | None:
 def _pod_or_worker(resolution: Resolution) -> _Conflict | None:
     """Find a RANK=0 that may be a platform's first pod, or the first worker in that pod."""
     platform = resolution.supplier(WORLD_SIZE)
-    environ = resolution.inputs.inherited
+    environ = resolution.variables.inherited
     if resolution.forced or platform is None or not may_be_first_worker(platform, environ):
         return None
     return _Conflict(
@@ -231,8 +257,8 @@ def _not_first(resolution: Resolution) -> _Conflict | None:
     Lightning's launcher sets no RANK, so its processes would all keep an image's.
     """
     rank = _unexplained(resolution, RANK)
-    node = resolution.inputs.inherited.read(NODE_RANK)
-    local_rank = resolution.inputs.inherited.read(LOCAL_RANK)
+    node = resolution.variables.inherited.read(NODE_RANK)
+    local_rank = resolution.variables.inherited.read(LOCAL_RANK)
     if not (rank and node and local_rank) or rank.get() != 0 or resolution.is_alone():
         return None
     if node.get() == 0 and local_rank.get() == 0:
@@ -257,10 +283,26 @@ def _stray_local(resolution: Resolution, field: Field[int]) -> _Conflict | None:
     if starter.per_node and (supplier is None or supplier.launcher is not starter.launcher):
         return None  # a launcher inside may have as many ranks as the platform has nodes
     # A wrapper that shows each rank one GPU also makes it the first and only one on its node.
-    is_wrappers = stray.get() == field.default and names_one_gpu(resolution.inputs.inherited)
+    is_wrappers = stray.get() == field.default and names_one_gpu(resolution.variables.inherited)
     if is_wrappers or stray.get() == launched.get():
         return None
     return _Conflict(_at_odds(stray, launched, starter), [field])
+
+
+def _outgrown_by_node(resolution: Resolution) -> _Conflict | None:
+    """Find a local world size that cannot be that of the group which somebody has made.
+
+    The world may have shrunk. LOCAL_RANK still counts, which some frameworks use for the GPU.
+    """
+    if not resolution.has_group():
+        return None
+    size = resolution.value(LOCAL_WORLD_SIZE)
+    try:
+        check_ranges(Values(size, resolution.value(WORLD_SIZE)))
+        check_ranges(Values(size, resolution.value(LOCAL_RANK)))
+    except ConfigError as error:
+        return _Conflict(str(error), [LOCAL_WORLD_SIZE])
+    return None
 
 
 def _at_odds(stray: Value[int], launched: Value[int], starter: Source) -> str:

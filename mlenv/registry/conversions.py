@@ -6,10 +6,12 @@ Bad text is a `ValueError` with the second half of a sentence, as for mlenv's ow
 from __future__ import annotations
 
 import enum
+import functools
+import itertools
 import math
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,28 +31,29 @@ class Conversion(NamedTuple):
 
 def conversion_for(kind: object) -> Conversion | None:
     """Return None if `kind` is nothing that text can be read as."""
-    arguments = typing.get_args(kind)
-    if typing.get_origin(kind) is list and len(arguments) == 1:
-        item = _single(arguments[0])
-        return None if item is None else _list_of(item)
-    return _single(kind)
+    container = typing.get_origin(kind)
+    if container not in (list, tuple):
+        return _single(kind)
+    kinds = typing.get_args(kind)
+    has_any_length = container is list or kinds[1:] == (...,)
+    if container is list and len(kinds) != 1:
+        return None
+    items = [_single(each) for each in (kinds[:1] if has_any_length else kinds)]
+    if not items or None in items:
+        return None
+    return _sequence(container, [item for item in items if item], has_any_length)
 
 
 def _single(kind: object) -> Conversion | None:
+    if isinstance(kind, type) and kind in _PLAIN:
+        return _PLAIN[kind]
     if isinstance(kind, enum.EnumMeta):
         return _enum(kind)
+    if typing.get_origin(kind) is typing.Literal:
+        choices = {_name_of_choice(choice): choice for choice in typing.get_args(kind)}
+        return _choice(choices, f"is no choice. Use one of {', '.join(choices)}")
     if not callable(kind) or typing.get_origin(kind) or kind in _CONTAINERS:
         return None
-    if kind is str:
-        return Conversion(str)
-    if kind is int:
-        return Conversion(_parse_int)
-    if kind is float:
-        return Conversion(_parse_float)
-    if kind is bool:
-        return Conversion(parse_switch, _format_bool)
-    if kind is Path:
-        return Conversion(_parse_path)
     return _custom(kind)
 
 
@@ -88,26 +91,42 @@ def _parse_path(text: str) -> Path:
         raise ValueError("begins with an unknown home directory. Write the full path") from None
 
 
+_PLAIN: dict[type, Conversion] = {
+    str: Conversion(str),
+    int: Conversion(_parse_int),
+    float: Conversion(_parse_float),
+    bool: Conversion(parse_switch, _format_bool),
+    Path: Conversion(_parse_path),
+}
+
+
 def _enum(kind: enum.EnumMeta) -> Conversion:
-    """Read a member by its name or its value, in any letter case where that leaves no doubt."""
+    """Read a member by its name or its value."""
     by_name: dict[str, enum.Enum] = dict(kind.__members__)
     members = {str(member.value): member for member in by_name.values()} | by_name
+    return _choice(members, f"is no {kind.__name__}. Use one of {', '.join(by_name)}")
 
-    def parse(text: str) -> enum.Enum:
-        if text in members:
-            return members[text]
-        alike = {member for word, member in members.items() if word.casefold() == text.casefold()}
+
+def _choice(choices: Mapping[str, object], problem: str) -> Conversion:
+    """Read one of several words, in any letter case where that leaves no doubt."""
+
+    def parse(text: str) -> object:
+        if text in choices:
+            return choices[text]
+        alike = {choice for word, choice in choices.items() if word.casefold() == text.casefold()}
         if len(alike) != 1:
-            raise ValueError(f"is no {kind.__name__}. Use one of {', '.join(by_name)}")
+            raise ValueError(problem)
         return alike.pop()
 
-    def format(value: object) -> str:
-        return value.name if isinstance(value, enum.Enum) else str(value)
+    return Conversion(parse, _name_of_choice)
 
-    return Conversion(parse, format)
+
+def _name_of_choice(choice: object) -> str:
+    return choice.name if isinstance(choice, enum.Enum) else str(choice)
 
 
 def _custom(function: Callable[[str], object]) -> Conversion:
+    @functools.lru_cache(maxsize=1)  # `init()` reads the variable too, and the function may be slow
     def parse(text: str) -> object:
         try:
             return function(text)
@@ -118,25 +137,36 @@ def _custom(function: Callable[[str], object]) -> Conversion:
     return Conversion(parse, is_custom=True)
 
 
-def _list_of(item: Conversion) -> Conversion:
-    def parse_item(text: str) -> object:
-        if not text:
-            raise ValueError("has an empty item. Remove the extra comma")
-        try:
-            return item.parse(text)
-        except ValueError as problem:
-            raise ValueError(f"has the item {text[:80]!r}, which {problem}") from None
+def _sequence(container: type, items: list[Conversion], has_any_length: bool) -> Conversion:
+    """Read a list or a tuple. One of any length has a single conversion for all its items."""
 
-    def parse(text: str) -> list[object]:
+    def parse(text: str) -> object:
+        if container is tuple and text.startswith("(") and text.endswith(")"):
+            text = text[1:-1]  # as in (0.9, 0.95)
+            if re.search("['\"]", text):
+                raise ValueError('has quotes in parentheses. Write it as a,b or as ["a", "b"]')
         parts = _json_items(text)
         if parts is None:
             parts = [part.strip() for part in text.split(",")]
-        return [parse_item(part) for part in parts]
+        if not has_any_length and len(parts) != len(items):
+            raise ValueError(f"has {len(parts)} item(s). Write {len(items)}, with commas between")
+        return container(map(_parse_item, itertools.cycle(items), parts))
 
     def format(value: object) -> str:
-        return ",".join(map(item.format, value)) if isinstance(value, list) else str(value)
+        if not isinstance(value, list | tuple):
+            return str(value)
+        return ",".join(item.format(each) for item, each in zip(itertools.cycle(items), value))
 
     return Conversion(parse, format)
+
+
+def _parse_item(item: Conversion, text: str) -> object:
+    if not text:
+        raise ValueError("has an empty item. Remove the extra comma")
+    try:
+        return item.parse(text)
+    except ValueError as problem:
+        raise ValueError(f"has the item {text[:80]!r}, which {problem}") from None
 
 
 def _json_items(text: str) -> list[str] | None:

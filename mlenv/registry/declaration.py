@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import re
 import typing
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
 from types import EllipsisType, SimpleNamespace
 from typing import Any, Generic, cast
 
 from mlenv.core.fields import STANDARD_VARIABLES, Field, T
-from mlenv.core.values import HIDDEN, Value, without_other_keys
+from mlenv.core.secrets import HIDDEN
+from mlenv.core.values import Value, censored
 from mlenv.errors import ConfigError
 from mlenv.registry.conversions import Conversion, conversion_for
 
@@ -31,6 +35,10 @@ class Declaration(Generic[T]):
     module: str
     file: str
 
+    def __getstate__(self) -> dict[str, object]:
+        """Leave the cached properties out of a pickle."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
     def __setstate__(self, state: dict[str, object]) -> None:
         """Load a pickle, also one that has a `Place`."""
         place = state.pop("place", Place())
@@ -40,16 +48,16 @@ class Declaration(Generic[T]):
     def call(self) -> str:
         return f"declare({self.name!r}) at {self.site}"
 
-    @property
+    @functools.cached_property
     def conversion(self) -> Conversion:
         if conversion := conversion_for(self.kind):
             return conversion
         raise ConfigError(
             f"{self.call} has the type {_name_of(self.kind)}. Use str, int, float, bool, Path, an "
-            "Enum, a list of those such as list[int], or a function from text."
+            "Enum, a Literal, a list or tuple of those such as list[int], or a function from text."
         )
 
-    @property
+    @functools.cached_property
     def field(self) -> Field[T]:
         conversion = self.conversion
 
@@ -57,7 +65,7 @@ class Declaration(Generic[T]):
             try:
                 return cast(T, conversion.parse(text))  # as `declare()` is typed
             except ValueError:
-                if without_other_keys(text) == text:
+                if not self.secret and censored(text) == text:
                     raise
             # The conversion's own words may quote the text.
             raise ValueError(
@@ -86,11 +94,8 @@ class Declaration(Generic[T]):
             )
         if self.conversion.is_custom or self.default is None or self.default is ...:
             return self
-        if typing.get_origin(self.kind) is list and isinstance(self.default, list | tuple):
-            (item_kind,) = typing.get_args(self.kind)
-            item = replace(self, kind=item_kind)
-            items = [item._of_its_type(each) for each in self.default]
-            return replace(self, default=cast(T, items))
+        if type(self.default) is self.kind:
+            return self
         return replace(self, default=cast(T, self._of_its_type(self.default)))
 
     def _of_its_type(self, default: object) -> object:
@@ -103,6 +108,10 @@ class Declaration(Generic[T]):
             return default
         if conversion.is_custom:
             return default
+        if isinstance(default, list | tuple) and (kinds := _item_kinds(kind, len(default))):
+            items = zip(kinds, default, strict=False)
+            container = cast(type, typing.get_origin(kind))
+            return container(replace(self, kind=each)._of_its_type(item) for each, item in items)
         source = f"the default of {self.call}"
         if isinstance(default, str):
             return Value(self.field, self.name, default, source).get()
@@ -139,6 +148,15 @@ class Declaration(Generic[T]):
 AnyDeclaration = Declaration[Any]
 
 
+def _item_kinds(kind: object, count: int) -> Iterable[object] | None:
+    """Return the types of the items, if `kind` is a list or a tuple that can have `count`."""
+    container = typing.get_origin(kind)
+    kinds = typing.get_args(kind)
+    if container is list or (container is tuple and kinds[-1] is ...):
+        return itertools.repeat(kinds[0])
+    return kinds if container is tuple and len(kinds) == count else None
+
+
 def _summary(declaration: AnyDeclaration, is_secret: bool) -> str:
     if isinstance(declaration.default, EllipsisType):
         return f"{_name_of(declaration.kind)} with no default"
@@ -148,5 +166,5 @@ def _summary(declaration: AnyDeclaration, is_secret: bool) -> str:
 
 def _name_of(kind: object) -> str:
     if hasattr(kind, "__args__"):  # such as list[int]
-        return repr(kind)
+        return repr(kind).replace("typing.", "")
     return getattr(kind, "__name__", repr(kind))

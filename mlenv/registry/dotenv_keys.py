@@ -2,37 +2,57 @@
 
 from __future__ import annotations
 
-from typing import Final
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
-from mlenv.core.fields import Field, T
+from mlenv.core.fields import AnyField, Field, T
 from mlenv.core.values import Value, significant
 from mlenv.registry.dotenv_file import Dotenv, File
-from mlenv.registry.dotenv_references import Scope, expand
-from mlenv.registry.dotenv_syntax import Entry
+
+if TYPE_CHECKING:
+    from mlenv.registry.dotenv_syntax import Entry
 
 
 class Keys:
-    """Looks keys up. It expands each file once, and only for a key that the file mentions."""
+    """Looks keys up. It expands each file once, and only for a key that the file mentions.
 
-    def __init__(self, found: Dotenv, scope: Scope) -> None:
-        self.found: Final = found
-        self._scope = scope
+    Args:
+        dotenv: the files.
+        environ, ask: what references stand for; see `dotenv_references.Scope`.
+    """
+
+    def __init__(
+        self,
+        dotenv: Dotenv,
+        environ: Mapping[str, str],
+        ask: Callable[[AnyField, bool], str | None] | None = None,
+    ) -> None:
+        self._files = dotenv.files
+        self._environ = environ
+        self._ask = ask
         self._expanded: dict[File, dict[str, Entry]] = {}
 
     def of_file(self, file: File) -> dict[str, Entry]:
+        """Return the file's last entry for each key."""
         if file not in self._expanded:
-            self._expanded[file] = expand(file.entries(), self._scope, override=file.override)
+            from mlenv.registry.dotenv_references import Scope, expand
+
+            named_before: dict[str, Entry] = {}
+            for earlier in self._files[: self._files.index(file)]:
+                if earlier.is_named:
+                    named_before |= self.of_file(earlier)
+            scope = Scope(self._environ, self._ask, named_before, file.override)
+            self._expanded[file] = expand(file.entries(), scope)
         return self._expanded[file]
 
     def entries(self) -> dict[str, Entry]:
-        """Return the last entry for each key."""
-        files = self.found.files
-        return {key: entry for file in files for key, entry in self.of_file(file).items()}
+        """Return the last file's entry for each key."""
+        return {key: entry for file in self._files for key, entry in self.of_file(file).items()}
 
     def entry(self, key: str) -> Entry | None:
-        for file in reversed(self.found.files):
-            if file.mentions(key) and key in self.of_file(file):
-                return self.of_file(file)[key]
+        for file in reversed(self._files):
+            if file.mentions(key) and (entry := self.of_file(file).get(key)):
+                return entry
         return None
 
     def read(self, field: Field[T]) -> Value[T] | None:

@@ -1,7 +1,9 @@
-"""`${NAME}` in the values of a `.env` file.
+"""References in the values of a `.env` file. They are python-dotenv's, with three departures.
 
-python-dotenv finds the references, and takes the rest as text. Left alone, it would put nothing in
-place of an unset name, and keep `$NAME` as it stands. Such an entry gets a problem instead.
+1. `${RANK}` and its kin are the getters' answers, and `${HOSTNAME}` is this host.
+2. `$NAME` expands too, where NAME is set, and outside single quotes.
+3. Text that is joined to an unset reference is an error, since `${SCRATCH}/runs` is not `/runs`.
+   For the same reason `${NAME:-text}` takes an empty variable for an unset one, as a shell does.
 """
 
 from __future__ import annotations
@@ -10,44 +12,42 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from dotenv.variables import Variable, parse_variables
+
+from mlenv.core import secrets
 from mlenv.core.fields import NODE_RANK, STANDARD_VARIABLES, AnyField
 from mlenv.errors import ConfigError
-from mlenv.registry.dotenv_syntax import OPT_OUT, SIZE_LIMIT, Entry
+from mlenv.registry.dotenv_file import OPT_OUT, SIZE_LIMIT
+from mlenv.registry.dotenv_syntax import FORMS, Entry
 
 _FIELDS: Mapping[str, AnyField] = {**STANDARD_VARIABLES, NODE_RANK.variable: NODE_RANK}
-_HOSTNAME = "HOSTNAME"
-
-# This also keeps out the text on which python-dotenv before 1.2.5 takes quadratic time.
-_NESTED = r"\$\{(?:(?!\$\{)[^}])*\$\{"
-# Other text after a colon stays, as in Hydra's `${now:%H}`.
-_SHELL_OPERATOR = r"\$\{\w+:[?=+\d]"
-_COMMAND = r"\$\((?:\(|[a-z]{2,}[ )])"
 _WITHOUT_BRACES = r"\$([A-Za-z]\w*)"
 _DIRECTORY_WITHOUT_BRACES = r"\$([A-Z][A-Z\d_]+)/"
-_FORMS = "Only ${NAME} and ${NAME:-text} are expanded"
 
 
 class Scope(NamedTuple):
-    """What the references stand for."""
+    """What the references of one file stand for, beside its own keys."""
 
     environ: Mapping[str, str]
     # A getter's answer as text, and None if that is unknown. With `or_default`, also a default that
     # is no guess. Without this function, RANK and its kin are variables like any other.
-    ask: Callable[[AnyField, bool], str | None] | None = None
+    ask: Callable[[AnyField, bool], str | None] | None
+    other_files: Mapping[str, Entry]
+    override: bool  # the file's keys beat the environment
 
 
-class _Untrusted(Exception):
-    """Holds an entry's problem."""
-
-
-def expand(entries: Sequence[Entry], scope: Scope, *, override: bool) -> dict[str, Entry]:
-    """Return the last entry for each key. With `override`, the file's keys beat the environment."""
+def expand(entries: Sequence[Entry], scope: Scope) -> dict[str, Entry]:
+    """Return the last entry for each key, with its references filled in."""
     expanded: dict[str, Entry] = {}
     room = SIZE_LIMIT
     for entry in entries:
-        if "$" in entry.text and not entry.problem:
-            entry = _Expansion(entry, expanded, scope, override).result(room)
-        room -= len(entry.text)
+        if entry.has_references:
+            entry = _Expansion(entry, expanded, scope).result(room)
+        elif entry.text is None and entry.doubt and entry.key in expanded:
+            entry = expanded[entry.key]._replace(source=entry.source, doubt=entry.doubt)
+        if entry.text:
+            room -= len(entry.text)
+            secrets.remember(entry.key, entry.text)
         expanded[entry.key] = entry
     return expanded
 
@@ -55,114 +55,107 @@ def expand(entries: Sequence[Entry], scope: Scope, *, override: bool) -> dict[st
 class _Expansion:
     """Expands one entry, from the environment and the entries above it in the file."""
 
-    def __init__(
-        self, entry: Entry, earlier: Mapping[str, Entry], scope: Scope, override: bool
-    ) -> None:
-        self._entry = entry
+    def __init__(self, entry: Entry, earlier: Mapping[str, Entry], scope: Scope) -> None:
+        self._entry = entry  # which gains what is found on the way
+        self._text = entry.text or ""
         self._earlier = earlier
-        self._environ = scope.environ
-        self._override = override
+        self._scope = scope
         # The getters' answers depend on the file's standard variables, so those cannot ask them.
         self._ask = None if entry.key in STANDARD_VARIABLES else scope.ask
-        self._is_per_rank = False
+        self._unset = ""  # why a reference has given nothing
+        self._too_short_to_mask: list[str] = []
 
     def result(self, room: int) -> Entry:
         """Return the entry with its references replaced, in at most `room` characters."""
-        key = self._entry.key
-        source = self._entry.source
-        try:
-            parts = self._parts()
-        except _Untrusted as problem:
-            return Entry(
-                key, self._entry.text, source, problem=str(problem), is_per_rank=self._is_per_rank
-            )
+        parts: list[str] = []
+        for atom in parse_variables(self._text):
+            if isinstance(atom, Variable):
+                parts += self._with_braces(atom.name, atom.default)
+            else:
+                parts += self._without_braces(atom.resolve({}))
         if sum(map(len, parts)) > room:
             excess = "brings the expanded values to over 1 MiB in all"
-            raise ConfigError(f"{source} {excess}. Shorten them, {OPT_OUT}.")
-        return Entry(key, "".join(parts), source, is_per_rank=self._is_per_rank)
+            raise ConfigError(f"{self._entry.source} {excess}. Shorten them, {OPT_OUT}.")
+        text = "".join(parts)
+        for name in self._too_short_to_mask:  # if that is a secret, all of this is masked with it
+            secrets.remember(name, text)
+        if self._unset and text:
+            self._note(error=self._unset)
+        elif self._unset and self._entry.key not in STANDARD_VARIABLES:
+            self._note(doubt=self._unset)  # whereas `RANK=${TASK}` leaves the rank unset
+        return self._entry if self._entry.error else self._entry._replace(text=text)
 
-    def _parts(self) -> list[str]:
-        """Return the pieces of the expanded text, so that its length is known before it is made."""
-        from dotenv.variables import Variable, parse_variables
+    def _note(self, *, error: str = "", doubt: str = "") -> None:
+        entry = self._entry
+        self._entry = entry._replace(error=entry.error or error, doubt=entry.doubt or doubt)
 
-        text = self._entry.text
-        if re.search(_NESTED, text):
-            raise _Untrusted(
-                f"has a reference inside another. {_FORMS}; give each a key of its own"
-            )
-        parts = []
-        for atom in parse_variables(text):
-            if isinstance(atom, Variable):
-                parts.append(self._resolve(atom.name, atom.default))
-            else:
-                parts.append(self._check_literal(atom.resolve({})))
-        return parts
-
-    def _resolve(self, name: str, default: str | None) -> str:
-        """Return the text for `${name}`, or for `${name:-default}`."""
+    def _with_braces(self, name: str, default: str | None) -> list[str]:
+        """Return the pieces for `${name}`, or for `${name:-default}`."""
         text = self._look_up(name, or_default=default is None)
-        if default is not None:
-            return text or self._check_literal(default)  # as in a shell, also for an empty one
-        if text is not None:
-            return text
-        if not re.fullmatch(r"\w+", name):
-            raise _Untrusted(f"has a reference that only a shell expands. {_FORMS}")
-        if self._may_be_unset(name):
-            return ""
-        if not name.isupper():
-            name = "NAME"  # it may be a part of a password
-        if name in _FIELDS and self._ask:
-            raise _Untrusted(f"refers to ${{{name}}}, which is not known yet. Read it after init()")
-        raise _Untrusted(
-            f"refers to ${{{name}}}, which is not set. Set it, or write ${{{name}:-text}} with the "
-            "text to use without it, which may be empty"
-        )
+        if default is not None and not text:
+            return self._without_braces(default)
+        is_own_list = name == self._entry.key and f"${{{name}}}" in re.split("[:;, ]", self._text)
+        if text is None and not is_own_list:  # as in PATH=/bin:${PATH}
+            self._note_unset(name)
+        return [text or ""]
 
-    def _may_be_unset(self, name: str) -> bool:
-        """Tell whether nothing is the right text, as in `RANK=${TASK}` and `PATH=/bin:${PATH}`."""
-        key = self._entry.key
-        text = self._entry.text
-        reference = f"${{{name}}}"
-        if key in STANDARD_VARIABLES and text == reference:
-            return True
-        return name == key and reference in re.split(r"[:;, ]", text)
+    def _without_braces(self, text: str) -> list[str]:
+        """Return the pieces for text that python-dotenv takes as it is."""
+        if self._entry.is_single_quoted:
+            return [text]
+        directory = re.match(_DIRECTORY_WITHOUT_BRACES, self._text)
+        pieces = re.split(_WITHOUT_BRACES, text)  # of which every second one is a name
+        for place in range(1, len(pieces), 2):
+            name = pieces[place]
+            found = self._look_up(name, or_default=True)
+            if found is None and (name in _FIELDS or (directory and name == directory[1])):
+                self._note_unset(name)  # other text may be a password, but this is a reference
+            pieces[place] = f"${name}" if found is None else found
+        return pieces
+
+    def _note_unset(self, name: str) -> None:
+        if not re.fullmatch(r"\w+", name):
+            self._unset = f"has a reference that only a shell expands. {FORMS}"
+            return
+        self._entry = self._entry._replace(is_incomplete=True)
+        if name in _FIELDS and self._ask:
+            self._note(error=f"refers to ${{{name}}}, which is not known yet. Call init() first")
+            return
+        shown = name if name.isupper() else "NAME"  # it may be a part of a password
+        self._unset = (
+            f"refers to ${{{shown}}}, which is not set. Set it, or write ${{{shown}:-text}} with "
+            "the text to use without it, which may be empty"
+        )
 
     def _look_up(self, name: str, *, or_default: bool) -> str | None:
         """Return a getter's answer, a variable or an earlier key; None if `name` is unset."""
         if name in _FIELDS and self._ask:
-            self._is_per_rank = True
+            self._entry = self._entry._replace(is_per_rank=True)
             try:
                 return self._ask(_FIELDS[name], or_default)
             except ConfigError as error:
-                raise _Untrusted(f"refers to ${{{name}}}, but {error}".removesuffix(".")) from None
-        entry = self._earlier.get(name)
-        if entry is None and name == _HOSTNAME:
+                self._note(error=f"refers to ${{{name}}}, but {error}".removesuffix("."))
+                return ""
+        if name == "HOSTNAME" and name not in self._earlier:
             import socket
 
             return socket.gethostname()  # srun passes on the variable of the submitting host
-        if entry is None:
-            return self._environ.get(name)
-        if entry.is_per_rank:  # even if the variable wins, which may be our own export of it
-            self._is_per_rank = True
-        if name in self._environ and not self._override:
-            return self._environ[name]
-        if entry.problem:
-            raise _Untrusted(f"refers to the key at {entry.source}. Correct that line first")
-        return entry.text
-
-    def _check_literal(self, text: str) -> str:
-        """Return `text`, unless a shell would have expanded a part of it."""
-        if self._entry.is_single_quoted:
-            return text
-        to_keep = "To keep the text as it is, put it in single quotes"
-        if re.search(_SHELL_OPERATOR, text) or re.search(_COMMAND, text):
-            raise _Untrusted(f"has a form that only a shell expands. {_FORMS}. {to_keep}")
-        names = [name for name in re.findall(_WITHOUT_BRACES, text) if self._is_variable(name)]
-        if directory := re.match(_DIRECTORY_WITHOUT_BRACES, text):
-            names.append(directory[1])
-        if names:
-            raise _Untrusted(f"has ${names[0]} without braces. Write ${{{names[0]}}}. {to_keep}")
+        text = self._variable_or_key(name)
+        if text and len(text) < secrets.SHORTEST:
+            self._too_short_to_mask.append(name)
         return text
 
-    def _is_variable(self, name: str) -> bool:
-        return name in self._environ or name in self._earlier or name in (*_FIELDS, _HOSTNAME)
+    def _variable_or_key(self, name: str) -> str | None:
+        environ = self._scope.environ
+        other = self._earlier.get(name) or self._scope.other_files.get(name)
+        if other and other.is_per_rank:  # even if the variable wins, which may be our export of it
+            self._entry = self._entry._replace(is_per_rank=True)
+        file_wins = self._scope.override and name in self._earlier
+        if other is None or (name in environ and not file_wins):
+            return environ.get(name)
+        advice = f"refers to the key at {other.source}. Correct that line first"
+        self._note(error=other.error and advice, doubt=other.doubt and advice)
+        if other.is_incomplete:
+            self._entry = self._entry._replace(is_incomplete=True)
+            self._unset = advice
+        return other.text

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import EllipsisType
+from typing import TYPE_CHECKING
 
 from mlenv.core.fields import JOB, TOPOLOGY, AnyField, T
-from mlenv.core.values import HIDDEN, Value, without_other_keys
+from mlenv.core.secrets import HIDDEN, mask
+from mlenv.core.values import Value, censored
 from mlenv.core.wording import format_table
 from mlenv.errors import ConfigError
-from mlenv.registry import warnings
+from mlenv.registry import exports, warnings
 from mlenv.registry.checks import check_complete, check_group, checked_values
 from mlenv.registry.current import Current, current
 from mlenv.registry.declaration import AnyDeclaration
-from mlenv.registry.dotenv_syntax import Entry
-from mlenv.registry.exports import why_not_exported
+from mlenv.registry.declared import loggable_value, value_of
+from mlenv.registry.derived import is_laptop_only
+from mlenv.registry.job_keys import is_job_key
 from mlenv.registry.misspellings import misspelt_names
 from mlenv.registry.resolution import DEFAULT
 from mlenv.registry.state import state
-from mlenv.registry.variables import value_of
+
+if TYPE_CHECKING:
+    from mlenv.registry.dotenv_syntax import Entry
+
+_HOW_TO_EXPORT = "to export it, use --env-file, MLENV_DOTENV or load_dotenv()"
 
 
 @dataclass
@@ -47,6 +53,7 @@ class KeyRow:
     """A key of `.env`. Its value may be a secret."""
 
     source: str
+    exported: bool  # it is in the environment, or `init()` would put it there
     note: str = ""
 
 
@@ -89,19 +96,18 @@ def report() -> Report:
     )
     with result.noting_errors():
         now = current()
-        dotenv = now.dotenv.found
-        result.dotenv = DotenvRow([file.path for file in dotenv.files], dotenv.searched)
-        with result.noting_errors():
-            entries = filter(_is_a_name, now.dotenv.entries().values())
-            result.dotenv.keys = {entry.key: _key_row(entry, now) for entry in entries}
+        result.dotenv = DotenvRow(now.dotenv.paths(), now.dotenv.searched)
         for name, row in result.variables.items():
             with result.noting_errors():
                 _fill_variable(row, now.data.declared[name], now)
+        with result.noting_errors():
+            for entry in filter(_is_a_name, now.keys.entries().values()):
+                result.dotenv.keys[mask(entry.key)] = _key_row(entry, now)
         resolution = now.resolution
         for each in (*TOPOLOGY, *JOB):
             with result.noting_errors():
                 _fill_field(result.fields[each.name], each, now)
-        result.warnings += [*warnings.about_dotenv(resolution), *misspelt_names(now)]
+        result.warnings += [*warnings.about_dotenv(now), *misspelt_names(now)]
         result.launcher, result.why = resolution.launcher()
         result.warnings += warnings.about_being_alone(resolution)
         check_complete(checked_values(resolution), resolution)
@@ -113,16 +119,32 @@ def _is_a_name(entry: Entry) -> bool:
     """Tell whether a key is safe to show. A pasted token or certificate may parse as keys too."""
     if not entry.key.isidentifier():
         return False
-    has_sound_value = entry.text.strip("=") != "" and not entry.problem
+    has_sound_value = (entry.text or "").strip("=") != "" and not entry.problem
     return entry.key.isupper() or has_sound_value
 
 
 def _key_row(entry: Entry, now: Current) -> KeyRow:
-    if now.texts.get(entry.key, "") not in ("", entry.text):
-        return KeyRow(entry.source, "the environment has another value")
-    if problem := why_not_exported(entry):
-        return KeyRow(entry.source, f"not exported: {problem}")
-    return KeyRow(entry.source)
+    why_not = _why_not_exported(entry, now)
+    return KeyRow(entry.source, exported=not why_not, note=mask(why_not))
+
+
+def _why_not_exported(entry: Entry, now: Current) -> str:
+    in_environ = now.environ.texts.get(entry.key)
+    if in_environ is not None and in_environ == entry.text:
+        return ""
+    if in_environ is not None and not exports.is_exported(entry, now):
+        return "the environment has another value"
+    if entry.waits_for_roll_call and exports.is_exported(entry, now):
+        return ""
+    if exports.why_refused(entry) or (entry.text is None and entry.problem):
+        return f"it {entry.problem}"
+    if not (entry.is_named or is_job_key(entry.key)):
+        return _HOW_TO_EXPORT
+    if not exports.is_exported(entry, now):
+        return "the launcher decides it" if entry.text else "it has no value"
+    if is_laptop_only(exports.as_value(entry), now.resolution):
+        return "this job has several nodes"
+    return ""
 
 
 def _fill_field(row: FieldRow, field: AnyField, now: Current) -> None:
@@ -135,37 +157,28 @@ def _fill_field(row: FieldRow, field: AnyField, now: Current) -> None:
 
 
 def _cut_short(value: Value[T], now: Current) -> str | None:
-    """Return what may be shown of a text from `.env` that may hold other keys."""
-    shown = without_other_keys(value.text)
+    """Return what may be shown of a text that holds a secret or, if it is `.env`'s, other keys."""
+    in_file = now.keys.read(value.field)  # whoever has copied it to the environment
+    is_files = in_file is not None and in_file.text == value.text
+    shown = censored(value.text) if is_files else mask(value.text)
     if shown == value.text:
-        return None
-    in_file = now.dotenv.read(value.field)  # whoever has copied it to the environment
-    if in_file is None or in_file.text != value.text:
         return None
     return HIDDEN if value.field.secret else shown
 
 
 def _fill_variable(row: VariableRow, declaration: AnyDeclaration, now: Current) -> None:
-    if value := value_of(declaration, now):
+    value = value_of(declaration, now)
+    if value is not None:
         row.source = value.source
-        parsed = value.get()
-        row.value = _cut_short(value, now) or _for_json(parsed, declaration)
     elif not isinstance(declaration.default, EllipsisType):
         row.source = DEFAULT
-        row.value = _for_json(declaration.default, declaration)
-
-
-def _for_json(value: object, declaration: AnyDeclaration) -> object:
-    if value is None:
-        return None
-    if declaration.secret:
-        return HIDDEN
-    if type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
-        return value
-    return declaration.conversion.format(value)
+    loggable = loggable_value(declaration, now)
+    row.value = (value and _cut_short(value, now)) or loggable
 
 
 def _cell(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_cell, value))
     text = "-" if value is None else str(value)
     return text if text.isprintable() else repr(text)
 
@@ -184,8 +197,10 @@ def _variable_table(report: Report) -> str:
 
 
 def _key_table(report: Report) -> str:
-    rows = [[_cell(key), row.source, row.note] for key, row in report.dotenv.keys.items()]
-    return format_table([["key", "line", "note"], *rows])
+    rows = [["key", "line", "exported", "note"]]
+    for key, row in report.dotenv.keys.items():
+        rows.append([_cell(key), row.source, "yes" if row.exported else "no", row.note])
+    return format_table(rows)
 
 
 def render(report: Report) -> str:
@@ -199,7 +214,7 @@ def render(report: Report) -> str:
         sections.append(_key_table(report))
     sections += [f"warning: {message}" for message in report.warnings]
     sections += [f"error: {message}" for message in report.errors]
-    return "\n\n".join(sections)
+    return mask("\n\n".join(sections))
 
 
 def explain() -> str:

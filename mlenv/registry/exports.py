@@ -1,17 +1,19 @@
-"""What goes from `.env` into the environment, and the topology that `init()` exports.
+"""What `init()`, `spawn()` and `mlenv run` put into an environment.
 
-Every key that is unset is exported, with three exceptions. A key that tells a process who it is
-yields to the launcher. Loopback is left out of a job on several nodes. A value that cannot be
-trusted is left out too, and is an error only if mlenv or torch would have read it.
+From a named `.env` file that is every unset key, and from a found one only the job's. A key that
+tells a process who it is yields to the launcher, and a job on several nodes gets no loopback.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from mlenv.core.fields import (
     DOTENV,
+    IDENTITY,
+    INIT_METHOD,
     LAUNCHER,
     STANDARD,
     STANDARD_VARIABLES,
@@ -21,277 +23,225 @@ from mlenv.core.fields import (
 )
 from mlenv.core.log import debug
 from mlenv.core.values import Value, Values, significant
-from mlenv.detection.torchrun import MlenvRun, Torchrun
-from mlenv.registry import dotenv_file, inheritance
+from mlenv.detection.torchrun import Torchrun
+from mlenv.errors import ConfigError
+from mlenv.registry import dotenv_search, inheritance, too_late
 from mlenv.registry.current import Current, current
 from mlenv.registry.derived import is_laptop_only, names_loopback
-from mlenv.registry.dotenv_file import Dotenv
+from mlenv.registry.dotenv_file import Dotenv, is_pipe
 from mlenv.registry.dotenv_keys import Keys
-from mlenv.registry.dotenv_references import Scope
-from mlenv.registry.dotenv_syntax import Entry
-from mlenv.registry.journal import Texts, Writer
-from mlenv.registry.read_on_import import catch_up, check_in_time
-from mlenv.registry.resolution import DEFAULT, Resolution
+from mlenv.registry.job_keys import VISIBLE_GPUS, is_job_key
+from mlenv.registry.resolution import Resolution
 from mlenv.registry.state import state, why_unwritable
 from mlenv.registry.warnings import ignoring_loopback
+from mlenv.registry.writes import Write
 
-# These three tell variables by how their names begin.
-_READ_BY_TORCH = (
-    "TORCH_",
-    "TORCHINDUCTOR_",
-    "TORCHDYNAMO_",
-    "PYTORCH_",
-    "NCCL_",
-    "GLOO_",
-    "CUDA_",
-    "HIP_",
-    "ROCR_",
-    "ZE_",
-    "OMP_",
-    "MKL_",
-)
-_READ_BY_US_OR_TORCH = ("MLENV_", *_READ_BY_TORCH)
+if TYPE_CHECKING:
+    from mlenv.registry.dotenv_syntax import Entry
+
 _EMPTY_MEANS_UNSET = ("MLENV_", "TORCH_", "NCCL_", "GLOO_", "OMP_")
 _LONGEST = 128 * 1024  # in bytes. Linux starts no program that has a longer variable.
 
 
-def load_dotenv(path: str | os.PathLike[str] | None = None, *, override: bool = False) -> None:
-    """Export the keys of a `.env` file now, as `init()` would, until `reset()`.
-
-    A launcher's identity and torchrun's endpoint are never replaced.
-
-    Args:
-        path: the file. By default, the one that mlenv finds.
-        override: whether the file beats the environment.
-
-    Raises:
-        ConfigError: the file cannot be read, or has a bad value for mlenv or torch. Nothing is
-            exported then.
-
-    Example:
-        env.load_dotenv()  # above the imports that read HF_HOME or OMP_NUM_THREADS
-        import torch
-    """
-    file = _file_to_load(path, override)
-    if file is None:
-        return
-    state.close_dead_session()
-    if path is not None:
-        state.dotenv()  # which logs, and so comes before the lock
-    with state.lock:
-        # Without a path, `file` is the one that the getters would find, so it is not read twice.
-        is_first = path is None and state.data.dotenv is None
-        earlier = Dotenv() if is_first else state.dotenv()
-        dotenv = earlier.with_file(file)
-        now = Current(dotenv)
-        entries = now.dotenv.of_file(file).values()
-        yielding = _exported_unasked(now, earlier)
-        wanted = [
-            entry
-            for entry in entries
-            if _may_load(entry, now.resolution, override or entry.key in yielding)
-        ]
-        texts, warnings = _texts_for(wanted, now.resolution)
-        check_in_time(texts, now.texts)
-        state.load(dotenv, texts)
-    debug("load_dotenv() has exported %d of the %d keys of %s", len(texts), len(entries), file.path)
-    for message in (*warnings, *catch_up(texts, now.texts)):
-        state.warn_once(message)
+# In this process
 
 
-def _file_to_load(path: str | os.PathLike[str] | None, override: bool) -> dotenv_file.File | None:
-    if dotenv_file.is_disabled():
-        return None
-    if path is None:
-        search = dotenv_file.find(state.data.import_directory)
-        for message in search.warnings:
-            state.warn_once(message)
-        found = search.path
-    else:
-        found = dotenv_file.require(os.fspath(path), "load_dotenv()")
-    if found is None:
-        return None
-    try:
-        return dotenv_file.read(found, override=override)
-    except OSError as error:
-        raise dotenv_file.unreadable(found, error) from None
-
-
-def export_dotenv() -> None:
+def export_dotenv(*, is_before_roll_call: bool) -> None:
     """Export the keys that are unset, until the session of `init()` ends."""
     now = current()
-    reserved = _launchers_variables()
-
-    def is_wanted(entry: Entry) -> bool:
-        if field := STANDARD_VARIABLES.get(entry.key):
-            supplier = now.resolution.supplier(field)
-            return supplier is not None and supplier.kind == "dotenv"
-        return entry.key not in reserved and _can_export(entry)
-
-    entries = now.dotenv.entries().values()
-    unset = _unset(entries, now.texts)
-    texts, warnings = _texts_for(filter(is_wanted, unset), now.resolution)
-    if not texts and not warnings:
-        return
-    check_in_time(texts, now.texts)
-    state.export(texts)
-    files = now.dotenv.found.whereabouts()
-    debug("init() has exported %d of the %d keys of %s", len(texts), len(entries), files)
-    for message in (*warnings, *catch_up(texts, now.texts)):
+    entries = now.keys.entries().values()
+    wanted = [entry for entry in entries if is_exported(entry, now)]
+    if is_before_roll_call:
+        wanted = [entry for entry in wanted if not entry.waits_for_roll_call]
+    new, warnings = writes_for(wanted, now)
+    if new:
+        state.export(new)
+        too_late.note_exported(new)
+        files = now.dotenv.whereabouts()
+        debug("init() has exported %d of the %d keys of %s", len(new), len(entries), files)
+    for message in warnings:
         state.warn_once(message)
+
+
+def is_exported(entry: Entry, now: Current) -> bool:
+    """Tell whether `init()` goes on with an entry: to export it, or to raise its error."""
+    if not _is_offered(entry) or not _is_lacking(entry, now.environ.texts):
+        return False
+    if field := STANDARD_VARIABLES.get(entry.key):
+        supplier = now.resolution.supplier(field)
+        return supplier is not None and supplier.kind == "dotenv"
+    return not is_launchers_variable(entry.key)
+
+
+def writes_for(entries: Iterable[Entry], now: Current) -> tuple[dict[str, Write], list[str]]:
+    """Return the writes that export `entries`, and a warning for each that would break this job."""
+    new = {}
+    warnings = []
+    for entry in entries:
+        value = as_value(entry)
+        if names_loopback(value) and is_laptop_only(value, now.resolution):
+            warnings.append(ignoring_loopback(value))
+        else:
+            new[entry.key] = Write(checked_text(entry), entry.source, entry)
+    too_late.check_in_time(new, now.environ.texts)
+    return new, warnings
 
 
 def export_topology(values: Values, resolution: Resolution) -> None:
-    """Export what `init()` has settled, for libraries and children. A lone process exports none."""
+    """Export what `init()` has settled, for libraries and children."""
     if values[WORLD_SIZE].get() == 1:
+        # Nothing is added for a lone process. But its children must know which numbers are meant.
+        state.export(_programs_numbers(resolution))
         return
-    stated = values.where(lambda value: value.source != DEFAULT)
-    state.export_topology(stated, resolution.launcher_name())
-    names = [value.field.variable for value in stated.only(STANDARD)]
+    if resolution.value(INIT_METHOD) is None:
+        values = values.without([INIT_METHOD])  # it is only the default
+    state.export_topology(values, resolution.launcher_name())
+    names = [value.field.variable for value in values.only(STANDARD)]
     debug("init() has exported %s", ", ".join(names))
+
+
+def _programs_numbers(resolution: Resolution) -> dict[str, Write]:
+    """Return writes that repeat the ranks and sizes which the program has put into `os.environ`."""
+    new = {}
+    for field in IDENTITY:
+        name = field.variable
+        is_set = name in os.environ and name not in state.data.writes
+        if is_set and resolution.variables.is_changed(name):
+            new[name] = Write(os.environ[name], name)
+    return new
+
+
+# In new ranks
 
 
 def with_shared_keys(environ: Mapping[str, str]) -> dict[str, str]:
     """Return `environ` with the keys that are the same for all ranks that this process starts."""
     now = current()
-    for message in now.dotenv.found.warnings:
+    for message in now.dotenv.warnings():
         state.warn_once(message)
-    # What this process has exported for its own rank, as from `${RANK}`, is not for theirs.
-    shared = dict(environ)
-    entries = now.dotenv.entries()
-    for key, write in now.data.journal.held(environ).items():
-        if write.writer is not Writer.SETTER and key in entries and entries[key].is_per_rank:
-            del shared[key]
-
+    shared = {**environ, **_telling_ranks_of(now.dotenv)}
+    entries = now.keys.entries()
+    for key, entry in entries.items():
+        # What was exported for this process's own rank, as from `${RANK}`, is not for theirs.
+        if entry.is_per_rank and _is_offered(entry) and now.entry_behind(key):
+            shared.pop(key, None)
     if entries:
-        debug("%s has %d keys for the ranks", now.dotenv.found.whereabouts(), len(entries))
-
-    def not_known_yet(field: AnyField, or_default: bool) -> None:
-        return None
-
-    for entry in _for_ranks(Scope(shared, not_known_yet)):
-        if not entry.is_per_rank and not names_loopback(_value_of(entry)):
-            shared[entry.key] = _checked_text(entry)
-    return shared
+        debug("%s has %d keys", now.dotenv.whereabouts(), len(entries))
+    return _with_keys(shared, is_shared=True, takes_loopback=False)
 
 
 def with_rank_keys(environ: Mapping[str, str], *, on_several_nodes: bool) -> dict[str, str]:
     """Return a new rank's `environ` with the keys that `with_shared_keys()` has left open."""
+    return _with_keys(environ, is_shared=False, takes_loopback=not on_several_nodes)
 
-    def ask(field: AnyField, or_default: bool) -> str | None:
-        return environ.get(field.variable)
 
+def keys_of_rank(environ: Mapping[str, str]) -> Keys:
+    """Return the keys as they stand for a rank that starts with `environ`."""
+    return Keys(state.dotenv(), environ, lambda field, _: environ.get(field.variable))
+
+
+def _with_keys(
+    environ: Mapping[str, str], *, is_shared: bool, takes_loopback: bool
+) -> dict[str, str]:
+    dotenv = state.dotenv()
     result = dict(environ)
-    for entry in _for_ranks(Scope(environ, ask)):
-        if not (on_several_nodes and names_loopback(_value_of(entry))):
-            result[entry.key] = _checked_text(entry)
+    seen: set[str] = set()
+    for file in reversed(dotenv.files):  # so that each refers to the keys that win
+        entries = keys_of_rank(dict(result)).of_file(file)
+        for key, entry in entries.items():
+            if key in seen or (is_shared and entry.is_per_rank) or not is_for_ranks(entry, result):
+                continue
+            if is_left_to_script(entry) or (names_loopback(as_value(entry)) and not takes_loopback):
+                continue
+            result[key] = _checked_for_new_program(entry)
+            if file is dotenv.own:
+                _add_to_list(result, dotenv_search.EXPORTED_KEYS, key)
+        seen.update(entries)
     return result
 
 
-def why_not_exported(entry: Entry) -> str:
-    """Return what keeps a key out of the environment even if it is unset; nothing if nothing."""
-    if entry.problem:
-        return f"it {entry.problem}"
-    if problem := why_unwritable(entry.key, entry.text):
-        return f"it {problem}"
-    if len(os.fsencode(f"{entry.key}={entry.text}")) >= _LONGEST:
-        return "it is over 128 KiB, with which no program could be started"
-    return ""
+def is_for_ranks(entry: Entry, environ: Mapping[str, str]) -> bool:
+    """Tell whether a new rank with `environ` still lacks a key that it is to have."""
+    if not _is_offered(entry) or not _is_lacking(entry, environ):
+        return False
+    return not is_launchers_variable(entry.key)
 
 
-def _for_ranks(scope: Scope) -> list[Entry]:
-    """Return the entries that a new rank with the environment of `scope` still lacks."""
-    reserved = _launchers_variables()
-    entries = _unset(Keys(state.dotenv(), scope).entries().values(), scope.environ)
-    return [entry for entry in entries if entry.key not in reserved and _can_export(entry)]
+def is_left_to_script(entry: Entry) -> bool:
+    """Tell whether a found key refers to a variable that the script may yet set for `init()`."""
+    if entry.is_named or not entry.is_incomplete:
+        return False
+    return entry.key not in VISIBLE_GPUS  # which the launcher reads itself
 
 
-def _launchers_variables() -> set[str]:
-    """Return the variables that would make a process, or its children, take another identity."""
-    variables = {LAUNCHER.variable, DOTENV.variable, inheritance.VARIABLE, *Torchrun.also_reads}
-    for launcher in state.data.launchers:
-        variables.update(launcher.markers, launcher.table.values())
+def _telling_ranks_of(dotenv: Dotenv) -> dict[str, str]:
+    """Return the variables by which ranks come to the same files."""
+    variables = {}
+    if dotenv.added:
+        variables[dotenv_search.ADDED_FILES] = os.pathsep.join(file.path for file in dotenv.added)
+    if dotenv.own and not dotenv.own.is_named:
+        variables[dotenv_search.FOUND_IN] = os.path.dirname(dotenv.own.path)
+    elif dotenv.own and is_pipe(dotenv.own.path):
+        variables[DOTENV.variable] = ""  # it can be read only once, and all its keys are exported
     return variables
 
 
-def _unset(entries: Iterable[Entry], environ: Mapping[str, str]) -> list[Entry]:
-    """Return the entries that have a value, and whose variable has none."""
+def _add_to_list(environ: dict[str, str], variable: str, item: str) -> None:
+    earlier = environ.get(variable)
+    environ[variable] = f"{earlier}{os.pathsep}{item}" if earlier else item
 
-    def has_value(key: str, text: str | None) -> bool:
-        if key in STANDARD_VARIABLES or key.startswith(_EMPTY_MEANS_UNSET):
-            return significant(key, text) is not None
+
+def _checked_for_new_program(entry: Entry) -> str:
+    text = checked_text(entry)
+    problem = why_unwritable(entry.key, text)
+    if not problem and len(os.fsencode(f"{entry.key}={text}")) >= _LONGEST:
+        problem = "is over 128 KiB, with which no program can be started. Shorten it"
+    if problem:
+        raise ConfigError(f"{entry.key!a} (from {entry.source}) {problem}.")
+    return text
+
+
+# What all exports have in common
+
+
+def is_launchers_variable(key: str) -> bool:
+    """Tell whether a key would make a process, or its children, take another identity."""
+    if key in (LAUNCHER.variable, DOTENV.variable, inheritance.VARIABLE, *Torchrun.also_reads):
+        return True
+    return any(key in each.markers or key in each.table.values() for each in state.data.launchers)
+
+
+def why_refused(entry: Entry) -> str:
+    """Return why an export of `entry` raises. The script's keys pass as under python-dotenv."""
+    return entry.problem if is_job_key(entry.key) else entry.error
+
+
+def checked_text(entry: Entry) -> str:
+    """Return the text to export, or raise the entry's error."""
+    if why_refused(entry) or entry.key in STANDARD_VARIABLES:
+        return str(as_value(entry).get())
+    return entry.text or ""
+
+
+def _is_offered(entry: Entry) -> bool:
+    return entry.is_named or is_job_key(entry.key)
+
+
+def _is_lacking(entry: Entry, environ: Mapping[str, str]) -> bool:
+    """Tell whether an entry has a value or an error, and its variable has no value."""
+
+    def has_value(text: str | None) -> bool:
+        if entry.key in STANDARD_VARIABLES or entry.key.startswith(_EMPTY_MEANS_UNSET):
+            return significant(entry.key, text) is not None
         return text is not None  # an empty CUDA_VISIBLE_DEVICES hides all GPUs
 
-    return [
-        entry
-        for entry in entries
-        if has_value(entry.key, entry.text) and not has_value(entry.key, environ.get(entry.key))
-    ]
+    is_meant = has_value(entry.text) or bool(why_refused(entry))
+    return is_meant and not has_value(environ.get(entry.key))
 
 
-def _can_export(entry: Entry) -> bool:
-    """Tell whether to go on with an entry: a sound one, or one for torch, to raise its error."""
-    return entry.key.startswith(_READ_BY_TORCH) or not why_not_exported(entry)
-
-
-def _exported_unasked(now: Current, earlier: Dotenv) -> set[str]:
-    """Return the keys that `init()` or `mlenv run` has exported, which yield to a named file."""
-    is_launched = any(now.texts.get(marker) for marker in MlenvRun.markers)
-    writes = now.data.journal.held(now.texts)
-
-    def is_exported(entry: Entry) -> bool:
-        if now.texts.get(entry.key) != entry.text:
-            return False
-        if entry.key in writes:
-            return writes[entry.key].writer is Writer.INIT
-        return is_launched
-
-    entries = (entry for file in earlier.files for entry in now.dotenv.of_file(file).values())
-    return {entry.key for entry in entries if is_exported(entry)}
-
-
-def _may_load(entry: Entry, resolution: Resolution, override: bool) -> bool:
-    """Tell whether `load_dotenv()` goes on with an entry: to export it, or to raise its error."""
-    key = entry.key
-    if field := STANDARD_VARIABLES.get(key):
-        if state.session is not None or significant(key, entry.text) is None:
-            return False
-        is_unset = significant(key, os.environ.get(key)) is None
-        return field in resolution.dotenv.values and (is_unset or override)
-    if key in os.environ and not override:
-        return False
-    if key == LAUNCHER.variable:
-        has_effect = resolution.forced is not None and not resolution.conflict
-        return has_effect or not entry.text
-    starters = (source.launcher for source in resolution.launchers if source.defines_world)
-    if any(key in launcher.table.values() for launcher in starters):
-        return False
-    return not entry.problem or key.startswith(_READ_BY_US_OR_TORCH)
-
-
-def _value_of(entry: Entry) -> Value[object]:
-    """Return an entry as a value. An error shows the text only of our keys and torch's."""
+def as_value(entry: Entry) -> Value[object]:
+    """Return an entry as a value. An error shows the text only of the job's keys."""
     if entry.key in STANDARD_VARIABLES:
         return entry.value(STANDARD_VARIABLES[entry.key])
-    is_secret = not entry.key.startswith(_READ_BY_US_OR_TORCH)
-    field: AnyField = Field(entry.key, entry.key, str, secret=is_secret)
+    field: AnyField = Field(entry.key, entry.key, str, secret=not is_job_key(entry.key))
     return entry.value(field)
-
-
-def _checked_text(entry: Entry) -> str:
-    """Return the text to export, or raise the entry's error."""
-    parsed = _value_of(entry).get()
-    return str(parsed) if entry.key in STANDARD_VARIABLES else entry.text
-
-
-def _texts_for(entries: Iterable[Entry], resolution: Resolution) -> tuple[Texts, list[str]]:
-    """Return what to export for `entries`, and a warning for each that would break this job."""
-    texts = {}
-    warnings = []
-    for entry in entries:
-        value = _value_of(entry)
-        if is_laptop_only(value, resolution):
-            warnings.append(ignoring_loopback(value))
-        else:
-            texts[entry.key] = (_checked_text(entry), entry.source)
-    return texts, warnings

@@ -6,7 +6,9 @@ Each can be called anywhere: before `init()`, in a DataLoader worker, or under `
 from __future__ import annotations
 
 from mlenv.core import fields
+from mlenv.core.values import Values
 from mlenv.registry.caching import getter
+from mlenv.registry.checks import check_ranges
 from mlenv.registry.current import current
 from mlenv.registry.state import state
 from mlenv.registry.torch_bridge import BaseSession
@@ -278,7 +280,14 @@ def is_local_master() -> bool:
         NotSetError: the process is one of several, and nothing supplies its local rank.
         ConfigError: a variable is malformed, or at odds with another.
     """
-    return get_local_rank() == 0
+    local_rank = get_local_rank()
+    resolution = current().resolution
+    if local_rank and resolution.has_group():
+        # Where a framework has put the GPU's number there, no rank of the node may have 0.
+        check_ranges(
+            Values(resolution.value(fields.LOCAL_RANK), resolution.value(fields.WORLD_SIZE))
+        )
+    return local_rank == 0
 
 
 @getter

@@ -1,8 +1,8 @@
-"""`MLENV_EXPORTED`: how a child process tells what mlenv wrote from what a launcher set.
+"""`MLENV_EXPORTED`: the note by which a child process gives the same answers as its parent.
 
-The variable holds a JSON list with one note per ancestor that wrote something. A note lists the
-values, and the launchers that the ancestor ran under. A child that finds one launcher more was
-started anew, and those values are not meant for it.
+A child has only variables to go by. It cannot see that RANK was meant by its parent, and is not
+left over from an image. Nor can it see that RANK is left over from its parent, because a launcher
+has started it anew. So a process that writes a standard variable leaves one note, in JSON.
 """
 
 from __future__ import annotations
@@ -10,22 +10,33 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from mlenv.core.fields import LAUNCHER, NODE, STANDARD_VARIABLES, WORLD
+from mlenv.core.fields import LAUNCHER, LOCAL, NODE, RANK, WORLD
 from mlenv.core.values import Environment, Value, Values
 from mlenv.detection.base import Source
+from mlenv.registry.writes import Writes
 
 VARIABLE = "MLENV_EXPORTED"
-_TYPES = {"by": str, "under": list, "forced": str, "values": dict, "init": dict}  # of a note's keys
 
 
 class Note(NamedTuple):
-    """What one process, its author, tells its descendants."""
+    """What a process tells its children. A variable is listed with the text that it then had."""
 
-    by: str  # the author's name
-    under: Sequence[str]  # the `mark` of each launcher
-    forced: str  # the author's MLENV_LAUNCHER
-    values: Mapping[str, str]  # the standard variables that the author wrote
-    init: Mapping[str, object]  # what the author's `init()` found; empty without one
+    under: Sequence[str] = []  # the `mark()` of each launcher that it ran under
+    forced: str = ""  # its MLENV_LAUNCHER
+    meant: Mapping[str, str] = {}  # the standard variables that it, or an ancestor, has written
+    outdated: Mapping[str, str] = {}  # variables that describe another world
+    outdated_launchers: Sequence[str] = []  # the marks of those that have started only an ancestor
+    init: Mapping[str, str] = {}  # what `init()` has found: `launcher`, the node's numbers, `pid`
+
+    def nodes(self) -> Values:
+        known = [field for field in NODE if field.name in self.init]
+        source = "the parent process"
+        return Values(*(Value(each, each.variable, self.init[each.name], source) for each in known))
+
+    def encode(self) -> str:
+        import json
+
+        return json.dumps(self._asdict(), separators=(",", ":"))
 
 
 def mark(source: Source) -> str:
@@ -33,97 +44,86 @@ def mark(source: Source) -> str:
     return f"{source.launcher.name} {source.process_id}"
 
 
-def new_note(
-    author: str,
-    environ: Environment,
-    found: Sequence[Source],
-    values: Mapping[str, str],
-    init: Mapping[str, object],
-) -> Note:
-    under = [mark(source) for source in found if source.process_id]
-    return Note(author, under, environ.text(LAUNCHER.variable) or "", values, init)
+def marks(found: Sequence[Source]) -> list[str]:
+    return [mark(source) for source in found if source.process_id]
 
 
-def encode(notes: Sequence[Note]) -> str:
-    import json
+def read_note(environ: Environment) -> Note:
+    """Return the parent's note, less what a change to the variables has overtaken."""
+    note = _decode(environ.text(VARIABLE))
 
-    return json.dumps([note._asdict() for note in notes], separators=(",", ":"))
+    def unchanged(texts: Mapping[str, str]) -> dict[str, str]:
+        return {name: text for name, text in texts.items() if environ.text(name) == text}
+
+    meant = unchanged(note.meant)
+    init = dict(note.init)
+    if meant != note.meant:
+        init.pop("pid", None)  # this process is no mere helper of that rank
+    if not all(field.variable in meant for field in WORLD):
+        init = {}
+    return note._replace(meant=meant, outdated=unchanged(note.outdated), init=init)
 
 
-def ancestors_notes(environ: Environment, own_name: str | None) -> list[Note]:
-    """Return the notes of other processes, oldest first."""
-    text = environ.text(VARIABLE)
+def _decode(text: str | None) -> Note:
+    """Return an empty note for a mangled one, as some launchers make of quotes."""
     if text is None:
-        return []
+        return Note()
     import json
 
-    notes = []
     try:
-        for item in json.loads(text):
-            is_well_formed = all(isinstance(item[key], kind) for key, kind in _TYPES.items())
-            if is_well_formed and item["by"] != own_name:
-                notes.append(Note(**{key: item[key] for key in _TYPES}))
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return []  # some launchers mangle quotes; the plain variables then count as they are
-    return notes
+        note = Note(**json.loads(text))
+    except (ValueError, TypeError, RecursionError):
+        return Note()
+    is_well_formed = all(type(part) is type(kind) for part, kind in zip(note, Note(), strict=True))
+    return note if is_well_formed else Note()
 
 
-class Inheritance(NamedTuple):
-    """What the ancestors' notes mean for this process."""
-
-    valid: frozenset[str] = frozenset()  # variables that an ancestor wrote, and that still apply
-    outdated: frozenset[str] = frozenset()  # those that a newer launcher outranks
-    outdated_launchers: tuple[str, ...] = ()  # the marks of those that it outranks too
-    # From an ancestor's `init()`:
-    launcher: str | None = None
-    nodes: Values = Values()
-    initialised_pid: object = None  # the ancestor whose live topology this still is
-
-
-def inherit(environ: Environment, found: Sequence[Source], own_name: str | None) -> Inheritance:
-    """Work out what the notes mean for a process under the launchers in `found`."""
-    inheritance = Inheritance()
-    for note in ancestors_notes(environ, own_name):
-        inheritance = _after(note, inheritance, environ, found)
-    return inheritance
-
-
-def _after(
-    note: Note, earlier: Inheritance, environ: Environment, found: Sequence[Source]
-) -> Inheritance:
-    """Return what holds once `note` has followed those that gave `earlier`."""
-    # The variables that still have the note's texts. For these, earlier notes no longer count.
-    intact = {
-        variable
-        for variable in STANDARD_VARIABLES
-        if variable in note.values and environ.text(variable) == note.values[variable]
-    }
-    result = Inheritance(
-        earlier.valid - intact, earlier.outdated - intact, earlier.outdated_launchers
-    )
-
+def applied(note: Note, environ: Environment, found: Sequence[Source]) -> Note:
+    """Return what a parent's note means for a process under the launchers in `found`."""
     newer = [source for source in found if source.process_id and mark(source) not in note.under]
     if newer:
-        # They are left over, unless the new launcher has itself set them to the same text.
+        # The parent's variables are left over, unless a new launcher has set the same text.
         set_anew = {value.variable for source in newer for value in source.values}
-        return result._replace(
-            outdated=result.outdated | (intact - set_anew),
-            outdated_launchers=(*result.outdated_launchers, *note.under),
+        inherited = {**note.outdated, **note.meant}
+        return Note(
+            outdated={name: text for name, text in inherited.items() if name not in set_anew},
+            outdated_launchers=[*note.outdated_launchers, *note.under],
         )
-    if note.forced != (environ.text(LAUNCHER.variable) or ""):
-        return result  # somebody has chosen another launcher since
+    if note.forced != (environ.text(LAUNCHER.variable) or ""):  # somebody has chosen another
+        return note._replace(meant={}, init={})
+    return note
 
-    result = result._replace(valid=result.valid | intact)
-    if not note.init or not all(field.variable in intact for field in WORLD):
-        return result
-    nodes = [
-        Value(field, field.variable, str(note.init[field.name]), "the parent process")
-        for field in NODE
-        if note.init.get(field.name) is not None
-    ]
-    is_unchanged = intact == note.values.keys()
-    return result._replace(
-        launcher=str(note.init.get("launcher", "env")),
-        nodes=Values(*nodes),
-        initialised_pid=note.init.get("pid") if is_unchanged else None,
+
+def passed_on(
+    parents: Note,
+    environ: Environment,
+    found: Sequence[Source],
+    written: Writes,
+    init: Mapping[str, str],
+) -> Note:
+    """Return the note of a process that has `written` standard variables into `environ`."""
+    outdated = {**parents.outdated, **_displaced(found, written)}
+    return Note(
+        under=marks(found),
+        forced=environ.text(LAUNCHER.variable) or "",
+        meant={**parents.meant, **{name: write.text for name, write in written.items()}},
+        outdated={name: text for name, text in outdated.items() if name not in written},
+        outdated_launchers=list(parents.outdated_launchers),
+        init=init or parents.init,
     )
+
+
+def _displaced(found: Sequence[Source], written: Writes) -> dict[str, str]:
+    """Return the local and node numbers that came with a RANK or WORLD_SIZE that is overwritten."""
+    for field in WORLD:
+        write = written.get(field.variable)
+        if write is None or write.before.get(field.variable, "") in ("", write.text):
+            continue
+        return {
+            value.variable: value.text
+            for source in found
+            if source.launcher.table.get(RANK) == RANK.variable
+            for value in source.values.only((*LOCAL, *NODE))
+            if write.before.get(value.variable) == value.text
+        }
+    return {}

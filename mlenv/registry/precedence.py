@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mlenv.core.fields import (
+    ENDPOINT,
     IDENTITY,
     JOB,
     JOB_ID,
@@ -30,61 +31,54 @@ from mlenv.registry.derived import (
     with_derived_layout,
     without_laptop_endpoint,
 )
-from mlenv.registry.dotenv_copies import without_dotenv_copies
-from mlenv.registry.inheritance import Inheritance, inherit, mark
-from mlenv.registry.resolution import GroupNumbers, Inputs, Resolution, is_set_by_program
+from mlenv.registry.dotenv_copies import find_copies
+from mlenv.registry.inheritance import Note, applied, mark, read_note
+from mlenv.registry.resolution import GroupNumbers, Resolution, Variables, is_set_by_program
 
 
-def apply_precedence(inputs: Inputs) -> Resolution:
-    """Return the sources of this process's fields, the first of which counts."""
-    group = inputs.group or inputs.parents_group
-    if group is not None and group.size == 1 and not inputs.has_session:
+def resolve(variables: Variables, dotenv: Values, group: GroupNumbers | None) -> Resolution:
+    """Return the sources of a process's fields, in the order of docs/precedence.md.
+
+    Args:
+        variables: its environment.
+        dotenv: the standard variables in its `.env`, and MLENV_LAUNCHER.
+        group: what its default process group says, if it has one.
+    """
+    # 1. The environment: first the group and the setters, then the launchers, innermost first.
+    note = read_note(variables.inherited)
+    copies = find_copies(variables, dotenv, note.meant)
+    as_before = {value.variable: variables.at_start.texts.get(value.variable) for value in copies}
+    environ = variables.inherited.changed(as_before)
+    found = detect(variables.launchers, environ)
+    note = applied(note, variables.inherited, found)
+    variables = variables._replace(inherited=environ)
+    forced = _forced_launcher(variables, dotenv, found)
+    launchers = _launchers_that_count(variables, note, found, forced)
+
+    def with_own(own: Sequence[Source]) -> Resolution:
+        # 2. `.env`, as far as the launcher leaves room for it.
+        file = Source(_left_to_file(dotenv, own, launchers, forced), kind="dotenv")
+        sources = [*own, *launchers, file]
+        return _completed(
+            Resolution(
+                sources, variables, note, own, found, forced, launchers, dotenv, file, copies
+            )
+        )
+
+    assigned = variables.assigned
+    setters = Source(assigned, kind="assigned", defines_world=assigned.has(*WORLD))
+    if group is None:
+        return with_own([setters])
+    if group.size == 1 and not group.is_of_init:
         # A library such as vLLM makes a group of one for itself, which says nothing about the job.
-        without_group = _in_order(inputs._replace(group=None, parents_group=None))
+        without_group = with_own([setters])
         if not _is_certainly_alone(without_group):
             return without_group._replace(has_foreign_group=True)
-    return _in_order(inputs)
+    return with_own([_group_source(group, assigned), setters])
 
 
-def _is_certainly_alone(resolution: Resolution) -> bool:
-    try:
-        return resolution.is_alone()
-    except ConfigError:
-        return False
-
-
-def _in_order(inputs: Inputs) -> Resolution:
-    """Apply all of precedence, in the order of docs/precedence.md."""
-    # 1. The process environment: the group and the setters, then the launchers, innermost first.
-    #    What an ancestor exported for another launch, or what was copied from `.env`, is left out.
-    found = detect(inputs.launchers, inputs.inherited)
-    inheritance = inherit(inputs.inherited, found, inputs.own_name)
-    environ = inputs.inherited.without(inheritance.outdated)
-    environ = without_dotenv_copies(environ, inputs, found, inheritance.valid)
-    forced = _forced_launcher(inputs, found)
-    own = _own_sources(inputs)
-    if forced is None:
-        launchers = _detected_launchers(inputs, environ, found, inheritance)
-    else:
-        launchers = _launchers_under(forced, inputs, environ, found, inheritance)
-    launchers = [_as_inherited(source, inheritance) for source in launchers]
-
-    # 2. `.env`, as far as the launcher leaves room for it.
-    file = Source(Values(*map(inputs.from_dotenv, STANDARD)), kind="dotenv")
-    dotenv = _what_is_left_to(file, own, launchers, forced)
-
-    # The innermost of these that defines a world supplies it. Others fill in where they agree.
-    resolution = Resolution(
-        sources=[*own, *launchers, dotenv],
-        inputs=inputs,
-        inheritance=inheritance,
-        own=own,
-        found=found,
-        forced=forced,
-        launchers=launchers,
-        file=file,
-        dotenv=dotenv,
-    )
+def _completed(resolution: Resolution) -> Resolution:
+    # The innermost source that defines a world supplies it. Others fill in where they agree.
     resolution = _one_world(resolution)
     resolution = _one_job(resolution)
     resolution = with_conflicts(resolution)
@@ -95,18 +89,14 @@ def _in_order(inputs: Inputs) -> Resolution:
     return with_derived_endpoint(resolution)
 
 
-# 1. The process environment
+def _is_certainly_alone(resolution: Resolution) -> bool:
+    try:
+        return resolution.is_alone()
+    except ConfigError:
+        return False
 
 
-def _own_sources(inputs: Inputs) -> list[Source]:
-    """Return the setters and the group. A group beats them, but a fork's copy of one does not."""
-    values = Values(*map(inputs.assigned.read, STANDARD), *inputs.assigned_nodes)
-    assigned = Source(values, kind="assigned", defines_world=values.has(*WORLD))
-    if inputs.group:
-        return [_group_source(inputs.group, values), assigned]
-    if inputs.parents_group:
-        return [assigned, _group_source(inputs.parents_group, Values())]
-    return [assigned]
+# 1. The environment
 
 
 def _group_source(group: GroupNumbers, assigned: Values) -> Source:
@@ -119,53 +109,60 @@ def _group_source(group: GroupNumbers, assigned: Values) -> Source:
     return Source(values, kind="group", defines_world=True)
 
 
-def _forced_launcher(inputs: Inputs, found: Sequence[Source]) -> Value[str] | None:
+def _forced_launcher(
+    variables: Variables, dotenv: Values, found: Sequence[Source]
+) -> Value[str] | None:
     """Return MLENV_LAUNCHER, unless it is `.env`'s and the launcher leaves nothing to that."""
-    setting = inputs.setting(LAUNCHER)
-    in_file = inputs.from_dotenv(LAUNCHER)
+    in_file = dotenv.get(LAUNCHER)
+    setting = variables.inherited.read(LAUNCHER) or in_file
     if setting is None:
         return None
     agent = next((source.launcher for source in found if source.launcher.starts_workers), None)
-    if agent and in_file and setting.text == in_file.text:
-        was_inherited = inputs.at_startup().text(LAUNCHER.variable) == setting.text
-        if agent.clears_settings or not was_inherited:
-            return None
-    names = [launcher.name for launcher in inputs.launchers]
+    if agent and setting is in_file:
+        return None
+    if agent and agent.clears_settings and in_file and setting.text == in_file.text:
+        return None  # no rank of it inherits one, so that is a parent's copy of the file
+    names = [launcher.name for launcher in variables.launchers]
     if setting.get() not in (*names, Launcher.name):
         raise ConfigError(f"{setting} names no launcher. Use one of {', '.join(names)} or none.")
     return setting
 
 
-def _detected_launchers(
-    inputs: Inputs, environ: Environment, found: Sequence[Source], inheritance: Inheritance
+def _launchers_that_count(
+    variables: Variables, note: Note, found: Sequence[Source], forced: Value[str] | None
 ) -> list[Source]:
-    """Return what the launchers say if none is forced."""
+    """Return what the launchers say. They are asked again only if a variable must be left out."""
+    environ = variables.inherited.without(note.outdated)
     # A platform would claim RANK=0 as its first pod's. It must not if the program has set it.
-    plain_wins = False
-    if any(may_be_first_worker(source, environ) for source in found):
-        plain_wins = any(is_set_by_program(field.variable, inputs, inheritance) for field in WORLD)
-    return detect(inputs.launchers, environ, plain_wins=plain_wins)
+    plain_wins = any(may_be_first_worker(source, environ) for source in found) and any(
+        is_set_by_program(field, variables, note) for field in WORLD
+    )
+    if forced is not None:
+        found = _launchers_under(forced, variables.launchers, environ, found, note)
+    elif plain_wins or note.outdated:
+        found = detect(variables.launchers, environ, plain_wins=plain_wins)
+    return [_as_inherited(source, note) for source in found]
 
 
 def _launchers_under(
     forced: Value[str],
-    inputs: Inputs,
+    launchers: Sequence[Launcher],
     environ: Environment,
     found: Sequence[Source],
-    inheritance: Inheritance,
+    note: Note,
 ) -> list[Source]:
     """Return what the launchers say if one is forced. Those inside it keep only their job facts."""
     name = forced.get()
-    forces_plain = any(each.is_plain and each.name == name for each in inputs.launchers)
+    forces_plain = any(each.is_plain and each.name == name for each in launchers)
     if not forces_plain:
         # Ranks and sizes in the standard variables count only if it, or mlenv, has put them there.
-        kept = set(inheritance.valid)
+        kept = set(note.meant)
         for source in found:
             if source.launcher.name == name:
                 kept.update(value.variable for value in source.values)
         environ = environ.without(each.variable for each in IDENTITY if each.variable not in kept)
 
-    sources = detect(inputs.launchers, environ, plain_wins=forces_plain)
+    sources = detect(launchers, environ, plain_wins=forces_plain)
     starters = [source.launcher.name for source in sources if source.defines_world]
     if name not in (Launcher.name, *starters):
         raise ConfigError(
@@ -182,11 +179,11 @@ def _launchers_under(
     return sources
 
 
-def _as_inherited(source: Source, inheritance: Inheritance) -> Source:
-    """Correct what a launcher says by the notes of this process's ancestors."""
-    if source.launcher.is_plain:
-        return source._replace(values=Values(*source.values, *inheritance.nodes))
-    if mark(source) in inheritance.outdated_launchers:  # it has started an ancestor, not us
+def _as_inherited(source: Source, note: Note) -> Source:
+    """Correct what a launcher says by the note of this process's parent."""
+    if source.launcher.is_plain and note.init:
+        return source._replace(values=Values(*source.values, *note.nodes()))
+    if mark(source) in note.outdated_launchers:  # it has started an ancestor, not us
         return _only_job_facts(source)
     return source
 
@@ -198,21 +195,21 @@ def _only_job_facts(source: Source) -> Source:
 # 2. `.env`, and one world from all of these
 
 
-def _what_is_left_to(
-    file: Source, own: Sequence[Source], launchers: Sequence[Source], forced: Value[str] | None
-) -> Source:
-    """Return the file's values without those that are a launcher's business."""
+def _left_to_file(
+    file: Values, own: Sequence[Source], launchers: Sequence[Source], forced: Value[str] | None
+) -> Values:
+    """Return the file's standard variables without those that are a launcher's business."""
     starters = [source.launcher for source in launchers if source.defines_world or source.problem]
     if any(launcher.sets_every_variable for launcher in starters):
-        return file._replace(values=Values())
+        return Values()
     if starters or forced or (_is_world_of_one(file) and _hints_at_several([*own, *launchers])):
-        return file._replace(values=file.values.without(IDENTITY))
-    return file
+        return file.only(ENDPOINT)
+    return file.only(STANDARD)
 
 
-def _is_world_of_one(file: Source) -> bool:
-    rank = file.values.get(RANK)
-    size = file.values.get(WORLD_SIZE)
+def _is_world_of_one(file: Values) -> bool:
+    rank = file.get(RANK)
+    size = file.get(WORLD_SIZE)
     return size is not None and size.text == "1" and (rank is None or rank.text == "0")
 
 

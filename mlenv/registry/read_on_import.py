@@ -1,22 +1,13 @@
 """The variables that are read only once, and when.
 
-An export from `.env` may come too late for them. And a process that has imported torch cannot be
-forked for ranks that have other values.
+A process that has imported torch cannot be forked for ranks that have other values.
 """
 
 from __future__ import annotations
 
 import enum
 import functools
-import sys
-from collections.abc import Mapping
 
-from mlenv.errors import ConfigError
-from mlenv.registry.journal import Texts
-
-_DEBUG = "TORCH_DISTRIBUTED_DEBUG"
-_THREADS = "OMP_NUM_THREADS"
-_VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 ASK_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"  # for `torch.cuda.is_available()`
 
 
@@ -67,9 +58,6 @@ _TABLE = {
     """,
 }
 
-# What an earlier `init()` exported before the import. Like the import, this outlasts `reset()`.
-_in_time: dict[str, str] = {}
-
 
 @functools.cache
 def _when_read(variable: str) -> _Read:
@@ -100,56 +88,3 @@ def is_read_on_import(variable: str) -> bool:
     In doubt it does, since that costs only a slower start.
     """
     return _when_read(variable) in (_Read.BY_TORCH, _Read.BY_COMPILER, _Read.PERHAPS_BY_TORCH)
-
-
-def has_been_read(variable: str) -> bool:
-    """Tell whether this process's torch has read `variable`. In doubt it has not."""
-    moment = _when_read(variable)
-    if moment is _Read.BY_TORCH:
-        return "torch" in sys.modules
-    return moment is _Read.BY_COMPILER and "torch._dynamo" in sys.modules
-
-
-def check_in_time(texts: Texts, before: Mapping[str, str]) -> None:
-    """Refuse an export without whose effect the job would not be the one that was asked for."""
-    torch = sys.modules.get("torch")
-    for variable, (text, source) in texts.items():
-        if torch is None or text == before.get(variable):
-            continue
-        if variable == _DEBUG and text.upper() not in ("", "OFF", "INFO", "DETAIL"):
-            raise ConfigError(f"{_DEBUG} (from {source}) is no level. Use OFF, INFO or DETAIL.")
-        hides_gpus = variable in _VISIBLE_GPUS and text != _in_time.get(variable)
-        if hides_gpus and torch.cuda.is_initialized():
-            raise ConfigError(
-                f"{variable} (from {source}) comes too late, since this process has begun to use "
-                "its GPUs. Call init() or load_dotenv() first, or set the variable in the "
-                "environment that starts the job."
-            )
-
-
-def catch_up(exported: Texts, before: Mapping[str, str]) -> list[str]:
-    """Have torch take up what was just exported. Return a warning for each that comes too late."""
-    warnings = []
-    for variable, (text, source) in exported.items():
-        if text in (before.get(variable, ""), _in_time.get(variable)):
-            continue
-        reader = _has_missed(variable, text)
-        if reader is None:
-            _in_time[variable] = text
-        elif variable == _DEBUG:
-            sys.modules["torch.distributed"].set_debug_level_from_env()
-        else:
-            warnings.append(
-                f"{variable} (from {source}) comes too late, since {reader} has read it on import. "
-                f"Call load_dotenv() before importing {reader}, or start the job with `mlenv run`."
-            )
-    return warnings
-
-
-def _has_missed(variable: str, text: str) -> str | None:
-    """Return the library that has read the variable already, if there is one."""
-    if _when_read(variable) is _Read.BY_HUB and "huggingface_hub.constants" in sys.modules:
-        return "huggingface_hub"
-    if variable == _THREADS and "torch" in sys.modules:
-        return None if text == str(sys.modules["torch"].get_num_threads()) else "torch"
-    return "torch" if has_been_read(variable) else None

@@ -1,4 +1,4 @@
-"""What goes into `apply_precedence()`, and what comes out."""
+"""What goes into `precedence.resolve()`, and what comes out."""
 
 from __future__ import annotations
 
@@ -13,65 +13,30 @@ from mlenv.core.values import Environment, Value, Values, known
 from mlenv.detection.base import Launcher, Source
 from mlenv.detection.torchrun import Plain
 from mlenv.errors import ConfigError, NotSetError
-from mlenv.registry.dotenv_file import Dotenv
-from mlenv.registry.dotenv_keys import Keys
-from mlenv.registry.dotenv_references import Scope
-from mlenv.registry.inheritance import Inheritance
+from mlenv.registry.inheritance import Note
 
 DEFAULT = "default"  # as a value's source
-_NOTHING = Environment({})
 
 
-class GroupNumbers(NamedTuple):
-    """What a process group says of this process."""
+class Variables(NamedTuple):
+    """A process's environment, sorted by who has written it."""
 
-    rank: int
-    size: int
-
-
-class Inputs(NamedTuple):
-    """All that the values depend on."""
-
-    launchers: Sequence[Launcher]
-    inherited: Environment  # as the launchers left it, without mlenv's own standard variables
-    assigned: Environment = _NOTHING  # by setters and `init()`
-    assigned_nodes: Values = Values()  # by `init()`, which has counted them
-    loaded: Environment = _NOTHING  # by `load_dotenv()`
-    dotenv: Keys = Keys(Dotenv(), Scope({}))
-    group: GroupNumbers | None = None  # of the default process group
-    parents_group: GroupNumbers | None = None  # of the copy that a fork left
-    has_session: bool = False  # the group is that of an `init()`
-    at_startup: Callable[[], Environment] = lambda: _NOTHING  # empty if the system cannot tell
-    at_import: Environment = _NOTHING  # as `import mlenv` found it
-    own_name: str | None = None  # of this process, in MLENV_EXPORTED
-
-    def from_dotenv(self, field: Field[T]) -> Value[T] | None:
-        """Return the file's value, whether or not `load_dotenv()` has exported it."""
-        return self.loaded.read(field) or self.dotenv.read(field)
-
-    def setting(self, field: Field[T]) -> Value[T] | None:
-        """Return the value of a field that no launcher has a say in: a user's, or `MLENV_*`."""
-        for layer in (self.assigned, self.loaded, self.inherited, self.dotenv):
-            if value := layer.read(field):
-                return value
-        return None
+    launchers: Sequence[Launcher]  # those that may have
+    inherited: Environment  # by launchers and the program: all but mlenv's own writes
+    at_start: Environment  # by launchers alone
+    assigned: Values = Values()  # by setters and `init()`
 
     def is_changed(self, variable: str) -> bool:
         """Tell whether the program has written to `os.environ[variable]`."""
-        return self.inherited.text(variable) != self.at_start().text(variable)
+        return self.inherited.text(variable) != self.at_start.text(variable)
 
-    def at_start(self) -> Environment:
-        """Return the variables that the process has inherited, as nearly as can be told."""
-        environ = self.at_startup()
-        return environ if environ.texts else self.at_import
 
-    def is_from_dotenv(self, field: AnyField) -> bool:
-        """Tell whether a setting is the file's, also after the program has copied the file."""
-        setting = self.setting(field)
-        in_file = self.from_dotenv(field)
-        if setting is None or in_file is None or setting.text != in_file.text:
-            return False
-        return self.at_start().text(field.variable) != setting.text
+class GroupNumbers(NamedTuple):
+    """What torch's default process group says of this process."""
+
+    rank: int
+    size: int
+    is_of_init: bool  # `init()` has made it, or adopted it
 
 
 class Resolution(NamedTuple):
@@ -82,14 +47,15 @@ class Resolution(NamedTuple):
 
     sources: Sequence[Source]
     # What was learnt on the way to those:
-    inputs: Inputs
-    inheritance: Inheritance
+    variables: Variables
+    parents_note: Note
     own: Sequence[Source]  # the group and the setters
     found: Sequence[Source]  # the launchers, before any was overruled
     forced: Value[str] | None  # MLENV_LAUNCHER, if it applies
     launchers: Sequence[Source]  # those that count, with all that they say
-    file: Source  # all the standard variables of `.env`
-    dotenv: Source  # the fields that the launcher leaves to the file
+    file: Values  # the standard variables of `.env`, and its MLENV_LAUNCHER
+    dotenv: Source  # those that the launcher leaves to the file
+    copies: Values  # those that the program has copied into `os.environ`
     conflict: str = ""  # the error for the rank, if variables are at odds about it
     has_foreign_group: bool = False  # the default group is a library's, of this process alone
 
@@ -123,7 +89,7 @@ class Resolution(NamedTuple):
 
     def shadowed(self, field: Field[T]) -> list[Value[T]]:
         """Return the other values on offer for `field`."""
-        sources = (*self.own, *self.launchers, self.file, *self.found)
+        sources = (*self.own, *self.launchers, Source(self.file), *self.found)
         offers = [source.values[field] for source in sources if field in source.values]
         distinct = {(offer.source, offer.text): offer for offer in offers}
         if chosen := self.value(field):
@@ -132,7 +98,11 @@ class Resolution(NamedTuple):
 
     def is_set_by_program(self, field: AnyField) -> bool:
         """Tell whether the program, or mlenv in an ancestor, has set the field's variable."""
-        return is_set_by_program(field.variable, self.inputs, self.inheritance)
+        return is_set_by_program(field, self.variables, self.parents_note)
+
+    def is_forced_by_dotenv(self) -> bool:
+        """Tell whether MLENV_LAUNCHER applies and is the file's, so that it may be left over."""
+        return self.forced is not None and self.forced is self.file.get(fields.LAUNCHER)
 
     # The shape of the job
 
@@ -149,6 +119,9 @@ class Resolution(NamedTuple):
             except ConfigError:
                 return False
         return True
+
+    def has_group(self) -> bool:
+        return any(source.kind == "group" for source in self.own)
 
     def is_alone(self) -> bool:
         """Tell whether this is a world of one, so that the defaults are facts and no guess."""
@@ -224,7 +197,7 @@ class Resolution(NamedTuple):
         if supplier is None:
             return False
         if supplier.launcher.is_plain:
-            return self.inputs.is_changed(field.variable)
+            return self.variables.is_changed(field.variable)
         return supplier.kind == "assigned"
 
     def _unknown(self, field: AnyField) -> NotSetError:
@@ -259,8 +232,8 @@ class Resolution(NamedTuple):
     def launcher(self) -> tuple[str, str]:
         """Return the launcher's name and the reason for choosing it."""
         if starter := self.starter():
-            if starter.launcher.is_plain and self.inheritance.launcher:
-                return self.inheritance.launcher, "the parent process called init()"
+            if starter.launcher.is_plain and self.parents_note.init.get("launcher"):
+                return self.parents_note.init["launcher"], "the parent process called init()"
             why = f"{self.forced} forces it" if self.forced else starter.why
             return starter.launcher.name, why
         # No launcher has, but something else may have given a rank or a world size.
@@ -282,9 +255,9 @@ class Resolution(NamedTuple):
 
     def launcher_in_use(self) -> Launcher:
         name = self.launcher_name()
-        return next((each for each in self.inputs.launchers if each.name == name), Launcher())
+        return next((each for each in self.variables.launchers if each.name == name), Launcher())
 
 
-def is_set_by_program(variable: str, inputs: Inputs, inheritance: Inheritance) -> bool:
+def is_set_by_program(field: AnyField, variables: Variables, parents_note: Note) -> bool:
     """Tell whether the program has written a standard variable, or mlenv has in an ancestor."""
-    return variable in inheritance.valid or inputs.is_changed(variable)
+    return field.variable in parents_note.meant or variables.is_changed(field.variable)

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator
 
 from mlenv.core.fields import STANDARD_VARIABLES
 from mlenv.registry.state import Snapshot, state
+from mlenv.registry.writes import Writes, held
 
 
 class _Block:
@@ -27,19 +28,25 @@ class _Block:
         """Return the variables to put back if the block ends now."""
         if not self.restores_all:
             return set(self.assigned)
-        writes = state.data.journal.without_exports().held(os.environ)
-        earlier = self.before.data.journal.writes
+        earlier = self.before.data.writes
+        writes = held(state.data.writes, os.environ)
         written_inside = [name for name, write in writes.items() if write is not earlier.get(name)]
         return {*self.assigned, *STANDARD_VARIABLES, *written_inside}
 
     def revert(self, snapshot: Snapshot, variables: Collection[str]) -> Snapshot:
         """Return `snapshot`, with `variables` as they were before this block."""
         old = self.before.data
+
+        def reverted(writes: Writes, earlier: Writes) -> Writes:
+            kept = {name: write for name, write in writes.items() if name not in variables}
+            return kept | {name: write for name, write in earlier.items() if name in variables}
+
         data = snapshot.data._replace(
-            journal=snapshot.data.journal.reverted(variables, old.journal)
+            writes=reverted(snapshot.data.writes, old.writes),
+            exports=reverted(snapshot.data.exports, old.exports),
         )
         if self.restores_all:
-            data = data._replace(dotenv=old.dotenv, locals_at_assignment=old.locals_at_assignment)
+            data = data._replace(dotenv=old.dotenv)
         texts = {name: self.before.environ.texts.get(name) for name in variables}
         return Snapshot(data, snapshot.environ.changed(texts))
 

@@ -10,11 +10,13 @@ from typing import SupportsIndex
 from mlenv.core import fields
 from mlenv.core.fields import AnyField, Field, T
 from mlenv.core.log import debug
-from mlenv.core.values import HIDDEN, Value, Values, known
+from mlenv.core.secrets import HIDDEN
+from mlenv.core.values import Value, Values, known
 from mlenv.errors import AlreadySetError, ConfigError, call_site
 from mlenv.registry.checks import check_ranges
 from mlenv.registry.scopes import scope
 from mlenv.registry.state import state
+from mlenv.registry.writes import Write
 
 
 def set_rank(rank: int, *, override: bool = False) -> None:
@@ -256,10 +258,8 @@ def _given(arguments: Mapping[AnyField, object]) -> Values:
     for field, given in arguments.items():
         if given is None:
             continue
-        if field in (fields.MASTER_ADDR, fields.INIT_METHOD):
-            values.append(text(field, given))
-        else:
-            values.append(number(field, given))
+        check = number if field.parse in fields.NUMBER_PARSERS else text
+        values.append(check(field, given))
     return Values(*values)
 
 
@@ -295,7 +295,7 @@ def assign(values: Values, *, override: bool) -> None:
                     f"Cannot set {value}: it was already set to {shown} at {first.source}. "
                     "Remove one of the calls, or pass override=True."
                 )
-        state.assign({value.variable: (value.text, value.source) for value in values})
+        state.write({value.variable: Write(value.text, value.source) for value in values})
 
 
 def log_assigned(values: Values) -> None:

@@ -8,16 +8,17 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from mlenv import detection
-from mlenv.core import process
-from mlenv.core.fields import LOCAL, NODE, STANDARD_VARIABLES, WORLD
+from mlenv.core import process, secrets
+from mlenv.core.fields import STANDARD_VARIABLES, WORLD
 from mlenv.core.log import debug
 from mlenv.core.values import Environment, Values
 from mlenv.detection.base import Launcher
+from mlenv.detection.torchrun import Torchrun
 from mlenv.errors import ConfigError, warn
-from mlenv.registry import dotenv_file, inheritance
+from mlenv.registry import dotenv_search, inheritance
 from mlenv.registry.dotenv_file import Dotenv
-from mlenv.registry.journal import Journal, Texts, Write, Writer
 from mlenv.registry.torch_bridge import BaseSession, Group, default_group
+from mlenv.registry.writes import Write, Writes, held, undoing, with_new
 
 if TYPE_CHECKING:
     from mlenv.registry.declaration import AnyDeclaration
@@ -29,29 +30,32 @@ class Data(NamedTuple):
     A change replaces the whole record, so a cache need only check that it still has the same one.
     """
 
-    journal: Journal = Journal()
-    # What `init()` has found, and has no variable to export to:
-    exported_nodes: Values = Values()
-    exported_launcher: str | None = None
-    # LOCAL_RANK and LOCAL_WORLD_SIZE as they stood when a setter first replaced rank or world size.
-    locals_at_assignment: Mapping[str, str | None] = {}
+    at_start: Environment  # the variables that the process has inherited
+    import_directory: str | None
+    # These two are changed in place. No other value depends on them, so caches can stay.
+    declared: dict[str, AnyDeclaration]
+    secret_names: set[str]
+
+    writes: Mapping[str, Write] = {}  # by setters and `load_dotenv()`, until `reset()`
+    exports: Mapping[str, Write] = {}  # by `init()`, on top of those, until `shutdown()`
+    # What `init()` has found for several ranks, and has no variable to export to:
+    nodes: Values = Values()
+    launcher_name: str | None = None
+
     dotenv: Dotenv | None = None  # None until it is first needed
-    import_directory: str | None = None
-    # In a rank that mlenv forked, the system reports the environment of an ancestor.
-    startup_environment: Environment | None = None
-    import_environment: Environment = Environment({})  # stands in where the system reports none
+    script: str | None = None  # beside which to look for `.env`, if it is not this process's own
     registered: tuple[Launcher, ...] = ()
-    # Alone of these it is changed in place. No other value depends on it, so caches can stay.
-    declared: dict[str, AnyDeclaration] = {}  # noqa: RUF012
 
     @property
     def launchers(self) -> Sequence[Launcher]:
         return detection.in_order(self.registered)
 
+    def holding(self, environ: Environment) -> dict[str, Write]:
+        """Return the writes and exports that `environ` still shows."""
+        return held(self.writes, environ.texts) | held(self.exports, environ.texts)
+
     def without_exports(self) -> Data:
-        return self._replace(
-            journal=self.journal.without_exports(), exported_nodes=Values(), exported_launcher=None
-        )
+        return self._replace(exports={}, nodes=Values(), launcher_name=None)
 
 
 class Snapshot(NamedTuple):
@@ -77,39 +81,66 @@ class State:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.name = _new_name()
-        self.data = Data(
-            import_directory=process.working_directory(),
-            import_environment=process.environment(),
-            declared={},
-        )
+        self.data = Data(_starting_environment(), process.working_directory(), {}, set())
         self.session: BaseSession | None = None
         self.parent = Parent()
         self._copied_by_fork: list[Parent] = []  # destructors would wait for the parent's threads
         self._warned: set[str] = set()
 
+    # Writing
+
+    def write(self, new: Writes) -> None:
+        """Write all of `new` to `os.environ`, or none, until `reset()`."""
+        _check_writable(new)
+        with self.lock:
+            # Such a write outlasts the session, and so takes the place of an export.
+            replaced = {name: each for name, each in self.data.exports.items() if name in new}
+            kept = {name: each for name, each in self.data.exports.items() if name not in new}
+            before = process.environment().changed(undoing(replaced, os.environ))
+            writes = with_new(self.data.writes, new, before.texts)
+            _change_environ({name: write.text for name, write in new.items()})
+            self.commit(self.data._replace(writes=writes, exports=kept))
+
+    def export(self, new: Writes) -> None:
+        """Write all of `new` for `init()`, or none, until `take_back_exports()`."""
+        _check_writable(new)
+        with self.lock:
+            exports = with_new(self.data.exports, new, process.environment().texts)
+            _change_environ({name: write.text for name, write in new.items()})
+            self.commit(self.data._replace(exports=exports))
+
     def commit(self, data: Data) -> None:
         """Take `data`, and bring this process's note to its children up to date."""
-        self.data = data
+        writes = dict(data.writes)
+        if own_note := writes.pop(inheritance.VARIABLE, None):
+            _change_environ(undoing({inheritance.VARIABLE: own_note}, os.environ))
         environ = process.environment()
-        notes = inheritance.ancestors_notes(environ, self.name)
-        written = data.journal.held(environ.texts)
-        values = {name: written[name].text for name in STANDARD_VARIABLES if name in written}
-        if values:
-            found = detection.detect(data.launchers, environ)
-            notes.append(inheritance.new_note(self.name, environ, found, values, _from_init(data)))
-        _change_environ({inheritance.VARIABLE: inheritance.encode(notes) if notes else None})
+        if note := _note_for_children(data, environ):
+            writes[inheritance.VARIABLE] = Write(note, "mlenv", before=environ.texts)
+            os.environ[inheritance.VARIABLE] = note
+        self.data = data._replace(writes=writes)
 
-    def _write(self, data: Data, texts: Texts, writer: Writer) -> None:
-        """Write all of `texts` to `os.environ`, or none, and commit `data` with them noted."""
-        for variable, (text, source) in texts.items():
-            if problem := why_unwritable(variable, text):
-                raise ConfigError(f"{variable!a} (from {source}) {problem}.")
-        journal = data.journal.with_writes(texts, writer, os.environ)
-        _change_environ({variable: text for variable, (text, _) in texts.items()})
-        self.commit(data._replace(journal=journal))
+    def assignments(self) -> dict[str, Write]:
+        """Return the setters' writes that still hold."""
+        writes = held(self.data.writes, os.environ)
+        return {name: write for name, write in writes.items() if write.entry is None}
 
     # Going back
+
+    def take_back_exports(self) -> None:
+        with self.lock:
+            changes = undoing(self.data.exports, os.environ)
+            _change_environ(changes)
+            self.commit(self.data.without_exports())
+        if changes:
+            debug("took back the %d variables that init() had exported", len(changes))
+
+    def reset(self) -> None:
+        """Undo every write, and forget the `.env` file."""
+        with self.lock:
+            _change_environ(undoing(self.data.writes, os.environ))
+            self._warned = set()
+            self.data = self.data._replace(writes={}, dotenv=None)
 
     def snapshot(self) -> Snapshot:
         with self.lock:
@@ -121,55 +152,30 @@ class State:
             _change_environ({name: snapshot.environ.texts.get(name) for name in variables})
             self.data = snapshot.data
 
-    def reset(self) -> None:
-        """Undo every write, and forget the `.env` file."""
-        with self.lock:
-            _change_environ(self.data.journal.undoing(os.environ))
-            self._warned = set()
-            self.commit(self.data._replace(journal=Journal(), locals_at_assignment={}, dotenv=None))
-
-    # Setters, `.env` and registrations
-
-    def assign(self, texts: Texts) -> None:
-        """Write `texts` for a setter."""
-        with self.lock:
-            data = self.data
-            assigned = self.assignments()
-            is_standard = all(variable in STANDARD_VARIABLES for variable in texts)
-            if is_standard and not any(field.variable in assigned for field in WORLD):
-                local = {field.variable: os.environ.get(field.variable) for field in LOCAL}
-                data = data._replace(locals_at_assignment=local)
-            self._write(data, texts, Writer.SETTER)
-
-    def assignments(self) -> dict[str, Write]:
-        """Return the setters' writes that still hold."""
-        return self.data.journal.without_exports().held(os.environ, Writer.SETTER)
-
-    def load(self, dotenv: Dotenv, texts: Texts) -> None:
-        """Take `dotenv` for the file, and write `texts` from it."""
-        with self.lock:
-            self._write(self.data._replace(dotenv=dotenv), texts, Writer.LOAD_DOTENV)
+    # `.env`, registrations and warnings
 
     def dotenv(self) -> Dotenv:
-        """Return the `.env` file, which the first call looks for."""
+        """Return the `.env` files. The first call looks for the process's own."""
         with self.lock:
             if self.data.dotenv is not None:
                 return self.data.dotenv
-            dotenv = dotenv_file.find_and_read(self.data.import_directory)
-            self.data = self.data._replace(dotenv=dotenv)
-        if dotenv.files:
-            debug("read %s", dotenv.whereabouts())
-        else:
-            debug("found no .env: %s", dotenv.searched)
+            dotenv = dotenv_search.find_and_read(self.data.import_directory, self.data.script)
+            self.use_dotenv(dotenv)
+        debug("read %s" if dotenv.files else ".env: %s", dotenv.whereabouts())
         return dotenv
+
+    def use_dotenv(self, dotenv: Dotenv) -> None:
+        with self.lock:
+            self.data = self.data._replace(dotenv=dotenv)
+
+    def act_for(self, script: str) -> None:
+        """Look for `.env` as `script` would, which this process starts or describes."""
+        with self.lock:
+            self.data = self.data._replace(script=os.path.abspath(script))
 
     def register(self, launcher: Launcher) -> None:
         with self.lock:
             self.data = self.data._replace(registered=(launcher, *self.data.registered))
-
-    def declare(self, declaration: AnyDeclaration) -> None:
-        with self.lock:
-            self.data.declared[declaration.name] = declaration
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -178,26 +184,13 @@ class State:
 
     # The session
 
-    def export(self, texts: Texts) -> None:
-        """Write `texts` for `init()`, until `take_back_exports()`."""
-        with self.lock:
-            self._write(self.data, texts, Writer.INIT)
-
-    def export_topology(self, values: Values, launcher: str) -> None:
+    def export_topology(self, values: Values, launcher_name: str) -> None:
         """Export the standard variables among `values`, and remember the rest."""
         standard = values.only(STANDARD_VARIABLES.values())
-        texts = {value.field.variable: (str(value.get()), value.source) for value in standard}
         with self.lock:
-            data = self.data._replace(exported_nodes=values.only(NODE), exported_launcher=launcher)
-            self._write(data, texts, Writer.INIT)
-
-    def take_back_exports(self) -> None:
-        with self.lock:
-            changes = self.data.journal.undoing(os.environ, Writer.INIT)
-            _change_environ(changes)
-            self.commit(self.data.without_exports())
-        if changes:
-            debug("took back the %d variables that init() had exported", len(changes))
+            nodes = values.without(STANDARD_VARIABLES.values())
+            self.data = self.data._replace(nodes=nodes, launcher_name=launcher_name)
+            self.export({v.field.variable: Write(str(v.get()), v.source) for v in standard})
 
     def end_session(self, session: BaseSession) -> bool:
         """Return whether `session` was still the open one, so that only one caller closes it."""
@@ -221,10 +214,11 @@ class State:
             _change_environ(changes)
             self._warned = set()
             self.data = Data(
-                import_directory=import_directory,
-                startup_environment=process.environment(),
+                process.environment(),
+                import_directory,
+                dict(self.data.declared),
+                set(self.data.secret_names),
                 registered=self.data.registered,
-                declared=dict(self.data.declared),
             )
 
     def forget_parent(self) -> None:
@@ -240,22 +234,40 @@ class State:
             self.parent = self.parent._replace(session=self.session)
         self._copied_by_fork.append(self.parent)
         self.lock = threading.RLock()
-        self.name = _new_name()
         self.session = None
-        self.data = self.data.without_exports()._replace(journal=Journal(), locals_at_assignment={})
+        self.data = self.data.without_exports()._replace(writes={})
 
 
-def _new_name() -> str:
-    """Return a name by which a process knows its own note in MLENV_EXPORTED."""
-    return os.urandom(6).hex()
+def _starting_environment() -> Environment:
+    """Return the variables that the process has inherited, as nearly as can be told."""
+    environ = process.startup_environment()
+    if environ.texts:
+        return environ
+    # Only Linux tells. Elsewhere the program may have overwritten torchrun's by now.
+    environ = process.environment()
+    copies = {name: environ.text(copy) for name, copy in Torchrun.copies.items()}
+    return environ.changed({name: text for name, text in copies.items() if text})
 
 
-def _from_init(data: Data) -> dict[str, object]:
-    """Return what a child should know of `init()` beside the standard variables."""
-    if data.exported_launcher is None:
-        return {}
-    nodes = {value.field.name: value.get() for value in data.exported_nodes}
-    return {**nodes, "launcher": data.exported_launcher, "pid": os.getpid()}
+def _note_for_children(data: Data, environ: Environment) -> str | None:
+    """Return this process's note, if it needs one. `environ` has its parent's."""
+    holding = data.holding(environ)
+    written = {name: holding[name] for name in STANDARD_VARIABLES if name in holding}
+    if not written:
+        return None
+    init = {}
+    if data.launcher_name is not None:
+        init = {value.field.name: str(value.get()) for value in data.nodes}
+        init |= {"launcher": data.launcher_name, "pid": str(os.getpid())}
+    found = detection.detect(data.launchers, environ)
+    parents = inheritance.applied(inheritance.read_note(environ), environ, found)
+    return inheritance.passed_on(parents, environ, found, written, init).encode()
+
+
+def _check_writable(new: Writes) -> None:
+    for variable, write in new.items():
+        if problem := why_unwritable(variable, write.text):
+            raise ConfigError(f"{variable!a} (from {write.source}) {problem}.")
 
 
 def why_unwritable(variable: str, text: str) -> str | None:
@@ -292,12 +304,8 @@ def usable_group() -> Group | None:
     return None if group is state.parent.group else group
 
 
-def startup_environment() -> Environment:
-    """Return the variables that this process, or this forked rank, has started with."""
-    return state.data.startup_environment or process.startup_environment()
-
-
 state = State()
+secrets.secret_names = lambda: state.data.secret_names
 if hasattr(os, "register_at_fork"):  # Windows has no fork
     # The fork waits for another thread's change, so that the child gets all of it or none.
     os.register_at_fork(

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from mlenv.core import fields
-from mlenv.core.fields import Field, T
 from mlenv.core.values import Environment, Values
 from mlenv.registry.caching import getter
 from mlenv.registry.checks import checked_values
-from mlenv.registry.current import current
-from mlenv.registry.precedence import apply_precedence
-from mlenv.registry.resolution import Inputs, Resolution
-from mlenv.registry.state import state
+from mlenv.registry.current import current, resolution_of
+from mlenv.registry.resolution import Resolution
 
 
 class _FrozenDict(dict[str, str]):
@@ -57,25 +55,13 @@ class Topology:
 
 
 def to_topology(values: Values, launcher: str) -> Topology:
-    def get(field: Field[T]) -> T | None:
-        return values[field].get() if field in values else None
-
-    def source(field: Field[T]) -> str:
-        return values[field].source if field in values else "unset"
-
-    return Topology(
-        rank=get(fields.RANK),
-        local_rank=get(fields.LOCAL_RANK),
-        world_size=get(fields.WORLD_SIZE),
-        local_world_size=get(fields.LOCAL_WORLD_SIZE),
-        master_addr=get(fields.MASTER_ADDR),
-        master_port=get(fields.MASTER_PORT),
-        init_method=get(fields.INIT_METHOD),
-        node_rank=get(fields.NODE_RANK),
-        num_nodes=get(fields.NUM_NODES),
-        launcher=launcher,
-        sources={each.name: source(each) for each in fields.TOPOLOGY},
-    )
+    attributes: dict[str, Any] = {}
+    sources = {}
+    for each in fields.TOPOLOGY:
+        value = values.get(each)
+        attributes[each.name] = value.get() if value else None
+        sources[each.name] = value.source if value else "unset"
+    return Topology(**attributes, launcher=launcher, sources=sources)
 
 
 def resolve(environ: Mapping[str, str], hostname: str | None = None) -> Topology:
@@ -91,9 +77,7 @@ def resolve(environ: Mapping[str, str], hostname: str | None = None) -> Topology
     Example:
         assert env.resolve({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}).rank == 1
     """
-    inherited = Environment(environ, hostname=hostname)
-    inputs = Inputs(state.data.launchers, inherited, at_import=inherited)
-    resolution = apply_precedence(inputs)
+    resolution = resolution_of(Environment(environ, hostname=hostname))
     return to_topology(checked_values(resolution), resolution.launcher_name())
 
 

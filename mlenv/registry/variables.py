@@ -11,13 +11,14 @@ from types import EllipsisType
 from typing import Any, Generic, NoReturn, overload
 
 from mlenv.core.fields import T
-from mlenv.core.values import HIDDEN, Value, Values, significant
-from mlenv.errors import ConfigError, NotSetError, call_site, calling_frame
+from mlenv.core.secrets import HIDDEN
+from mlenv.core.values import Value, Values, significant
+from mlenv.errors import ConfigError, call_site, calling_frame
 from mlenv.registry.caching import check_variable, getter
 from mlenv.registry.compiling import traceable
-from mlenv.registry.current import Current, current
+from mlenv.registry.current import current
 from mlenv.registry.declaration import AnyDeclaration, Declaration
-from mlenv.registry.dotenv_syntax import OPT_OUT
+from mlenv.registry.declared import add_declaration, not_set, remember_secret, value_of
 from mlenv.registry.resolution import DEFAULT
 from mlenv.registry.scopes import scope
 from mlenv.registry.setters import assign, log_assigned
@@ -132,7 +133,9 @@ class Variable(Generic[T]):
     def _in_force(self) -> Declaration[T]:
         """Return the declaration, as a secret if another module has made the name one since."""
         latest = state.data.declared.get(self.name, self._declaration)
-        return replace(self._declaration, secret=self._declaration.secret or latest.secret)
+        if latest.secret and not self._declaration.secret:
+            return replace(self._declaration, secret=True)
+        return self._declaration
 
     def _value(self) -> Value[T] | None:
         return value_of(self._in_force(), current())
@@ -144,16 +147,17 @@ class Variable(Generic[T]):
     def _value_or_default(self) -> T:
         if value := self._value():
             return value.get()
-        field = self._declaration.field
-        if isinstance(field.default, EllipsisType):
-            raise NotSetError(f"{field.not_set()}\n.env: {state.dotenv().whereabouts()}")
-        return field.default
+        default = self._declaration.default
+        if isinstance(default, EllipsisType):
+            raise not_set(self._declaration)
+        return default
 
     def _checked(self, given: T) -> Value[T]:
         """Return `given` as text. A child sees only that, so it must mean the same."""
         declaration = self._in_force()
         site = call_site()
         text = declaration.conversion.format(given)
+        remember_secret(declaration, text)
         value = Value(declaration.field, self.name, text, site)
         with contextlib.suppress(ConfigError):
             if significant(self.name, text) == text and value.get() == given:
@@ -163,18 +167,6 @@ class Variable(Generic[T]):
             f"read back as itself from the text {value.shown}. Pass a value of the type that "
             f"{declaration.call} gives."
         )
-
-
-def value_of(declaration: Declaration[T], now: Current) -> Value[T] | None:
-    """Return a declared variable's value. None means that it is certainly unset."""
-    value = now.setting(declaration.field)
-    unreadable = now.dotenv.found.unreadable
-    if value is None and unreadable:
-        raise ConfigError(
-            f"{declaration.name} is not in the environment, and may be in {unreadable}. Fix that, "
-            f"set the variable, {OPT_OUT}."
-        )
-    return value
 
 
 def _reader(read: Callable[[], T], declaration: AnyDeclaration) -> Callable[[], T]:
@@ -187,8 +179,8 @@ def _reader(read: Callable[[], T], declaration: AnyDeclaration) -> Callable[[], 
 
 def _in_another_process(declaration: Declaration[T]) -> Variable[T]:
     """Load a pickled variable. Stored pickles name this function."""
-    if declaration.name not in state.data.declared:
-        state.declare(declaration)
+    if declaration.secret or declaration.name not in state.data.declared:
+        add_declaration(declaration)
     return Variable(declaration)
 
 
@@ -233,9 +225,19 @@ def declare(
     same_on_all_ranks: bool = False,
     secret: bool = False,
 ) -> Variable[T]: ...
+@overload
 def declare(
     name: str,
-    type: Callable[..., object],
+    type: object,  # a `Literal`, which is no type to a type checker
+    *,
+    default: object = ...,
+    doc: str = "",
+    same_on_all_ranks: bool = False,
+    secret: bool = False,
+) -> Variable[Any]: ...
+def declare(
+    name: str,
+    type: object,
     *,
     default: object = ...,
     doc: str = "",
@@ -246,12 +248,12 @@ def declare(
 
     Args:
         name: the environment variable.
-        type: `str`, `int`, `float`, `bool`, `Path`, an `Enum`, a `list[...]` of those, or a
-            function from text.
+        type: `str`, `int`, `float`, `bool`, `Path`, an `Enum`, a `Literal[...]`, a `list[...]` or
+            `tuple[...]` of those, or a function from text.
         default: what `get()` returns if it is unset. Without one, `get()` raises then.
         doc: a description, for `mlenv show` and for that error.
         same_on_all_ranks: whether `init()` refuses ranks whose values differ.
-        secret: whether to hide the value in every message.
+        secret: whether to mask its text in all that mlenv prints or stores.
 
     Returns:
         A `Variable`, whose `get()` gives the value.
@@ -278,5 +280,5 @@ def declare(
     ).checked()
     with state.lock:
         declaration = declaration.after(state.data.declared.get(name))
-        state.declare(declaration)
+        add_declaration(declaration)
     return Variable(declaration)

@@ -10,13 +10,15 @@ from mlenv.core.values import Value
 from mlenv.detection.base import Launcher
 from mlenv.errors import ConfigError
 from mlenv.registry.conflicts import evidence_of_several
+from mlenv.registry.current import Current
 from mlenv.registry.derived import is_laptop_only
 from mlenv.registry.resolution import Resolution
 
 
-def about_dotenv(resolution: Resolution) -> list[str]:
+def about_dotenv(now: Current) -> list[str]:
     """Return a warning for each file, and each of its lines, that does not count in this job."""
-    messages = list(resolution.inputs.dotenv.found.warnings)
+    resolution = now.resolution
+    messages = now.dotenv.warnings()
     for check in (_ignored_launcher, _ignored_loopback):
         with contextlib.suppress(ConfigError):  # the readers of that value report it
             messages += check(resolution)
@@ -39,14 +41,14 @@ def ignoring_loopback(value: Value[T]) -> str:
 
 def _ignored_launcher(resolution: Resolution) -> Iterator[str]:
     """Warn of the file's MLENV_LAUNCHER, if following it would have given other ranks."""
-    inputs = resolution.inputs
-    in_file = inputs.from_dotenv(LAUNCHER)
+    in_file = resolution.file.get(LAUNCHER)
     if in_file is None or resolution.forced:
         return
     source = next(filter(evidence_of_several, resolution.found), None)
     if source is None or source.is_private:
         return
-    named = next((each for each in inputs.launchers if each.name == in_file.get()), None)
+    launchers = resolution.variables.launchers
+    named = next((each for each in launchers if each.name == in_file.get()), None)
     gives_same_ranks = named is not None and named.table.get(RANK) == RANK.variable
     if not gives_same_ranks:
         yield (

@@ -74,7 +74,8 @@ def find_endpoint(
         return values, None
 
     _check_master_is_known(resolution, values)
-    if _is_derived(values[MASTER_ADDR]) and resolution.on_one_node():
+    address = values[MASTER_ADDR]
+    if address.derived_from and not fields.is_loopback(address.get()) and resolution.on_one_node():
         # At a host's name the store would listen on every interface, and it has no authentication.
         values = Values(*values, known(MASTER_ADDR, LOOPBACK, "a job on one node"))
     return values, _from_variables(values[MASTER_ADDR], values[MASTER_PORT], url)
@@ -102,14 +103,10 @@ def _from_variables(host: Value[str], port: Value[int], env_url: str) -> Endpoin
     )
 
 
-def _is_derived(address: Value[str]) -> bool:
-    """Tell whether mlenv has worked out this host name, as from Slurm's node list."""
-    return address.source.startswith("derived from ") and not fields.is_loopback(address.get())
-
-
 def _origin(value: Value[str] | Value[int]) -> str:
-    inherited = value.source == value.field.variable
-    return "the environment" if inherited else value.source.removeprefix("derived from ")
+    if value.derived_from:
+        return value.derived_from
+    return value.origin if value.variable == value.field.variable else value.source
 
 
 def _ask_launcher(resolution: Resolution, values: Values, timeout: float) -> Values:

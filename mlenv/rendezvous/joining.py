@@ -20,6 +20,7 @@ from mlenv.errors import ConfigError, call_site
 from mlenv.registry.checks import check_ranges
 from mlenv.registry.exports import export_topology
 from mlenv.registry.state import state
+from mlenv.registry.writes import Write
 from mlenv.rendezvous import network
 from mlenv.rendezvous.deadline import MeetingDeadline, explaining_a_call_off
 from mlenv.rendezvous.endpoint import Endpoint
@@ -109,7 +110,7 @@ def _take_part(creation: Creation, call: RollCall) -> None:
     go = call.confirm(readiness, is_local_master=is_local_master, has_room_for_links=has_room)
     if interface := call.interface_for_gloo(go):
         debug("rank %d has gloo use the interface %s", creation.rank, interface)
-        state.export({GLOO: (interface, "the route to the master")})
+        state.export({GLOO: Write(interface, "the route to the master")})
 
 
 def _make_room(creation: Creation, *, hosts_store: bool) -> bool:
@@ -218,4 +219,4 @@ def _refuse_gevent() -> None:
 def _turn_recorder_on() -> None:
     variables = flight_recorder.variables_to_set(torch.__version__)
     if variables:
-        state.export({name: (text, "init()") for name, text in variables.items()})
+        state.export({name: Write(text, "init()") for name, text in variables.items()})

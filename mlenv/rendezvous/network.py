@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
+import os
 import socket
 import sys
 
@@ -26,7 +27,7 @@ class InterfaceTrial:
     """
 
     def __init__(self, *, uses_gloo: bool = True, masters_port: int = 0) -> None:
-        self._may_choose = uses_gloo and not named_for_gloo()
+        self._may_choose = uses_gloo and not named_for_gloo(os.environ)
         self._listener = _listen_as_gloo_would(masters_port) if self._may_choose else None
         self.place: tuple[str, int] = ("", 0)
         if self._listener:

@@ -21,7 +21,6 @@ from mlenv.detection.base import Launcher
 from mlenv.errors import MlenvError, PresentRank, RendezvousError
 from mlenv.job.links import Links, Member
 from mlenv.registry.resolution import Resolution
-from mlenv.registry.state import startup_environment
 from mlenv.rendezvous import hosting, network, protocol
 from mlenv.rendezvous.attendee import Attendee
 from mlenv.rendezvous.collector import LINGER, Collector
@@ -70,7 +69,7 @@ class RollCall:
         gpus: str,
     ) -> None:
         self._resolution = resolution
-        self._environ = resolution.inputs.inherited
+        self._environ = resolution.variables.inherited
         self._values = values
         self._endpoint = endpoint
         self._address = (endpoint.host, endpoint.port)
@@ -219,7 +218,7 @@ class RollCall:
         for source in self._resolution.launchers:
             if source.launcher.has_own_store(self._environ) and MASTER_PORT in source.values:
                 # Scripts often overwrite MASTER_PORT, and the launcher does not listen there.
-                started_with = startup_environment().text(MASTER_PORT.variable)
+                started_with = self._resolution.variables.at_start.text(MASTER_PORT.variable)
                 return (started_with or source.values[MASTER_PORT].text) == str(self._endpoint.port)
         return False
 

@@ -21,7 +21,8 @@ import torch
 import torch.distributed as dist
 
 from mlenv.core.fields import is_digits
-from mlenv.core.values import Value, without_other_keys
+from mlenv.core.secrets import mask
+from mlenv.core.values import Value, censored
 from mlenv.core.wording import grouped, listed, name_ranks
 from mlenv.registry.current import current
 from mlenv.registry.declaration import AnyDeclaration
@@ -37,12 +38,11 @@ def shared_settings(backends: Collection[str], world_size: int) -> str:
     """Return this rank's settings, as `disagreement()` reads them."""
     declared = [each for each in current().data.declared.values() if each.same_on_all_ranks]
     settings = [_declared(declaration) for declaration in declared]
-    environ = current().inputs.assigned
     for variable, effect in _effects_on_torch(backends, world_size).items():
         name = f"The number of interfaces in {GLOO}" if variable == GLOO else variable
         if text := os.environ.get(variable):
-            source = environ.source(variable) or "the environment"
-            settings.append(Setting.of(name, str(effect), without_other_keys(text), source))
+            source = current().origin_of(variable)
+            settings.append(Setting.of(name, str(effect), censored(text), source))
         else:
             settings.append(Setting.of(name, str(effect), "unset", ""))
     return encode(settings)
@@ -51,11 +51,11 @@ def shared_settings(backends: Collection[str], world_size: int) -> str:
 def _declared(declaration: AnyDeclaration) -> Setting:
     name = declaration.name
     if value := current().setting(declaration.field):
-        shown = without_other_keys(value.text)
+        shown = censored(value.text)
         return Setting.of(name, _canonical(value.get(), value), shown, value.origin)
     if isinstance(declaration.default, EllipsisType):
         return Setting.of(name, "", "unset", "")
-    shown = declaration.conversion.format(declaration.default)
+    shown = mask(declaration.conversion.format(declaration.default))
     return Setting.of(name, _canonical(declaration.default, None), shown, f"the {DEFAULT}")
 
 
@@ -115,7 +115,7 @@ def _nccl_root_count(world_size: int) -> int:
 
 
 def gloo_interface_count() -> int:
-    return len(named_for_gloo()) or 1
+    return len(named_for_gloo(os.environ)) or 1
 
 
 def gloo_connects_lazily() -> bool:

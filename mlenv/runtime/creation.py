@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from datetime import timedelta
 from typing import Any
 
@@ -57,6 +58,7 @@ class Creation:
         torch_private.forget_failed_groups()
         self.make_group(_private_store())
         self.take_groups_numbers()
+        export_topology(self.values, self.resolution)
 
     def select_device(self, place_on_gpus: int = 0, *, is_compared: bool) -> None:
         """Make this rank's device the current one. See `device.choose_index()`."""
@@ -66,9 +68,10 @@ class Creation:
         devices.select(self.device)
         backends = self.choice.backends
         interfaces.check_named(
+            os.environ,
+            current().origin_of,
             gloo="gloo" in backends,
             nccl="nccl" in backends and self.size > 1,
-            exports=current().inputs.assigned,
         )
 
     def make_group(self, rendezvous: dist.Store | str) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import socket
 import struct
 import sys
+from collections.abc import Callable, Mapping
 
 from mlenv.core.process import read_proc
-from mlenv.core.values import Environment, without_other_keys
+from mlenv.core.values import censored
 from mlenv.errors import ConfigError
 
 GLOO = "GLOO_SOCKET_IFNAME"
@@ -17,27 +17,29 @@ NCCL = "NCCL_SOCKET_IFNAME"
 _SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address
 
 
-def named_for_gloo() -> list[str]:
+def named_for_gloo(environ: Mapping[str, str]) -> list[str]:
     """Return the interfaces in `GLOO_SOCKET_IFNAME`, as torch reads them."""
-    text = os.environ.get(GLOO, "")
+    text = environ.get(GLOO, "")
     return text.removesuffix(",").split(",") if len(text) > 1 else []
 
 
-def check_named(*, gloo: bool, nccl: bool, exports: Environment) -> None:
+def check_named(
+    environ: Mapping[str, str], origin_of: Callable[[str], str], *, gloo: bool, nccl: bool
+) -> None:
     """Refuse a named interface that this host lacks, for which torch's error misleads.
 
-    `gloo` and `nccl` say which backends' variables matter. `exports` knows where each came from.
+    `gloo` and `nccl` say which backends' variables matter. `origin_of` tells where one came from.
     """
-    for_gloo = named_for_gloo() if gloo else []
-    for_nccl = os.environ.get(NCCL, "") if nccl else ""
+    for_gloo = named_for_gloo(environ) if gloo else []
+    for_nccl = environ.get(NCCL, "") if nccl else ""
     if sys.platform == "win32" or not (for_gloo or for_nccl):
         return
     present = _present_interfaces()
     if any(_without_suffix(name) not in present for name in for_gloo):
         fix = "Give exact names: gloo has none of NCCL's ^, = and prefixes"
-        raise _lacking(GLOO, present, fix, exports)
+        raise _lacking(GLOO, environ[GLOO], origin_of(GLOO), present, fix)
     if for_nccl and not _may_match_for_nccl(for_nccl, present):
-        raise _lacking(NCCL, present, "Name one of them", exports)
+        raise _lacking(NCCL, for_nccl, origin_of(NCCL), present, "Name one of them")
 
 
 def _present_interfaces() -> list[str]:
@@ -59,11 +61,10 @@ def _may_match_for_nccl(text: str, present: list[str]) -> bool:
     return any(name.startswith(words) for name in present)
 
 
-def _lacking(variable: str, present: list[str], fix: str, exports: Environment) -> ConfigError:
-    text = os.environ[variable]
-    shown = text[0] + without_other_keys(text[1:])  # NCCL's may begin with =
+def _lacking(variable: str, text: str, origin: str, present: list[str], fix: str) -> ConfigError:
+    shown = text[0] + censored(text[1:])  # NCCL's may begin with =
     return ConfigError(
-        f"{variable}={shown} (from {exports.source(variable) or 'the environment'}) "
+        f"{variable}={shown} (from {origin}) "
         f"names an interface that {socket.gethostname()} lacks, or that has no address. It has "
         f"{', '.join(present)}. {fix}, or unset the variable.",
         check="interface",

@@ -10,14 +10,21 @@ from mlenv.core.fields import LOCAL_RANK, RANK, WORLD_SIZE, is_digits
 from mlenv.core.log import debug
 from mlenv.core.values import Values
 from mlenv.errors import ConfigError, call_site
-from mlenv.registry.checks import check_complete, check_group, check_launcher, check_ranges
+from mlenv.registry.checks import (
+    check_complete,
+    check_group,
+    check_launcher,
+    check_ranges,
+    checked_values,
+    sound_values,
+)
 from mlenv.registry.children import is_child_of_rank
 from mlenv.registry.current import current
+from mlenv.registry.declared import check_declared
 from mlenv.registry.exports import export_dotenv, export_topology
 from mlenv.registry.misspellings import misspelt_names
 from mlenv.registry.resolution import Resolution
 from mlenv.registry.state import state, usable_group
-from mlenv.registry.topology import current_values
 from mlenv.registry.warnings import about_being_alone, about_dotenv
 from mlenv.runtime import device as devices
 from mlenv.runtime import hooks, torch, watching
@@ -90,12 +97,14 @@ def init(
     checked.watch_enabled()
     state.close_dead_session()
     resolution, values = _settle(require_distributed)
+    has_others_to_meet = usable_group() is None and not resolution.is_alone()
+    check_declared(is_before_roll_call=has_others_to_meet)
     if session := open_session():
         _init_again(session, options)
     else:
         with ExitStack() as on_failure:
             on_failure.callback(state.take_back_exports)
-            export_dotenv()
+            export_dotenv(is_before_roll_call=has_others_to_meet)
             hooks.before_init.run()
             if usable_group() is None:
                 session = _create(resolution, values, options)
@@ -103,8 +112,19 @@ def init(
                 session = _adopt(resolution, values, options)
             on_failure.pop_all()
         state.session = session
-        export_dotenv()  # the keys that refer to what the roll call has counted
+        if has_others_to_meet:
+            _after_roll_call(session)
     return session.context
+
+
+def _after_roll_call(session: Session) -> None:
+    """Go on with the keys of `.env` that refer to what the roll call has counted."""
+    try:
+        check_declared(is_before_roll_call=False)
+        export_dotenv(is_before_roll_call=False)
+    except ConfigError as error:
+        session.close(error)
+        raise
 
 
 def _init_again(session: Session, options: Options) -> None:
@@ -123,15 +143,19 @@ def _init_again(session: Session, options: Options) -> None:
 
 def _settle(require_distributed: bool) -> tuple[Resolution, Values]:
     """Return this process's fields, checked, and warn of what is odd about them."""
-    for message in misspelt_names(current()):  # first, since one may cause an error below
+    now = current()
+    for message in misspelt_names(now):  # first, since one may cause an error below
         state.warn_once(message)
-    for message in about_dotenv(current().resolution):
+    for message in about_dotenv(now):
         state.warn_once(message)
-    check_launcher(current().resolution)
-    resolution, values = current_values()
-    if usable_group() is not None:
+    resolution = now.resolution
+    check_launcher(resolution)
+    if usable_group() is None:
+        values = checked_values(resolution)
+        check_complete(values, resolution)
+    else:  # a group that works needs no more than its own numbers
         check_group(resolution, f"init() at {call_site()}")
-    check_complete(values, resolution)
+        values = sound_values(resolution)
     if require_distributed and resolution.is_alone():
         raise ConfigError(
             f"init(require_distributed=True) at {call_site()}, but this process is alone: "
@@ -148,6 +172,15 @@ def _refuse_in_child(values: Values) -> None:
             f"init() at {call_site()} runs in a child of a process that is already rank "
             f"{values[RANK].get()}, such as a DataLoader worker. The getters work here without "
             "init(). For a job of its own, give the child a new topology with set_dist()."
+        )
+
+
+def _refuse_fake(backend: str | None) -> None:
+    """The other ranks of a dry run do not exist, so they would never come to the roll call."""
+    if "fake" in devices.parse_backends(str(backend)).values():
+        raise ConfigError(
+            f"backend={backend!r} (from {call_site()}) has no other ranks to meet. For a dry run, "
+            "make the fake group with init_process_group() first; init() adopts that."
         )
 
 
@@ -175,7 +208,8 @@ def _adopt(resolution: Resolution, values: Values, options: Options) -> Session:
     """Begin a session on the default group that somebody else has made."""
     debug("init() adopts the default group")
     hooks.before_private_group.run()
-    device, backends = devices.of_existing_group(resolution.get(LOCAL_RANK))
+    local_rank = values[LOCAL_RANK].get() if LOCAL_RANK in values else None
+    device, backends = devices.of_existing_group(local_rank)
     if options.device is not None:
         asked = devices.to_device(options.device)
         if not _matches(asked, device):
@@ -212,6 +246,7 @@ def _create(resolution: Resolution, values: Values, options: Options) -> Session
     if resolution.is_alone():
         check_ranges(values)
     else:
+        _refuse_fake(options.backend)
         from mlenv.rendezvous.endpoint import find_endpoint
 
         values, endpoint = find_endpoint(resolution, values, timeout)

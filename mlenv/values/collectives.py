@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, cast
 from mlenv.core.fields import T
 from mlenv.core.wording import listed, name_ranks, who_has
 from mlenv.errors import NotSetError
-from mlenv.registry.getters import get_local_rank_optional, get_rank, is_master
+from mlenv.registry.getters import get_local_rank_optional, get_rank, is_local_master, is_master
 from mlenv.runtime import dist
 from mlenv.runtime.session import has_peers
 from mlenv.values import dtensors, reduction
@@ -177,7 +177,7 @@ def master_first(local: bool = False) -> Iterator[None]:
         with long_wait("master_first()", Awaited.LOCAL_MASTERS if local else Awaited.MASTER):
             barrier()  # which fails if that wait has ended because a rank has gone
 
-    is_first = get_local_rank_optional() == 0 if local else is_master()
+    is_first = is_local_master() if local else is_master()
     if not is_first:
         meet()
     yield

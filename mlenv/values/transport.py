@@ -87,6 +87,11 @@ class Peers:
         """
         if self.size == 1:
             return Tally(True, amount)
+        if "fake" in backends_of(self.group).values():
+            raise self.error(
+                "the group's backend is torch's fake one, which exchanges nothing, so the other "
+                "ranks' values cannot be known. Leave the call out of a dry run"
+            )
 
         # Only two words, since gloo aborts the process if a peer's message is longer than
         # expected. So the second holds both the amount and, in its low bits, an id of the call.

@@ -48,13 +48,16 @@ def test_json_describes_a_broken_environment_too(processes):
 def test_importing_a_module_lists_its_variables(processes):
     shutil.copy(Path(__file__).with_name("programs") / "declaring.py", "settings.py")
     Path(".env").write_text("TOKEN=hunter2\nlr=2")
-    text = processes.start("mlenv", "show", "--import", "settings").succeeds()
+    text = processes.start("mlenv", "show", "--import", "settings").fails()
+    assert "error: DATA is not set" in text
     assert row(text, "LR") == "LR 0.1 default learning rate"
     assert (row(text, "TOKEN"), row(text, "DATA")) == ("TOKEN *** .env:1", "DATA - unset")
     assert "Did you mean LR?" in text and "hunter2" not in text
 
     command = ("mlenv", "show", "--json", "--import", "settings.py", "--import", "absent")
-    job = processes.start(*command, variables={"LR": "1e-3"}, stderr=subprocess.DEVNULL)
+    job = processes.start(
+        *command, variables={"LR": "1e-3", "DATA": "d"}, stderr=subprocess.DEVNULL
+    )
     report = json.loads(job.fails())
     assert report["variables"]["LR"] == {"value": 0.001, "source": "LR", "doc": "learning rate"}
     assert report["errors"] == [

@@ -79,8 +79,8 @@ def test_the_registry_tells_its_steps_and_no_value_that_may_be_secret(caplog):
         env.set_init_method("file:///hunter3")
         env.set_rank(0)
     assert f"read {path}" in caplog.messages
-    assert f"init() has exported 2 of the 2 keys of {path}" in caplog.messages
-    assert "took back the 2 variables that init() had exported" in caplog.messages
+    assert f"init() has exported 1 of the 2 keys of {path}" in caplog.messages
+    assert "took back the 1 variables that init() had exported" in caplog.messages
     assert f"load_dotenv() has exported 2 of the 2 keys of {path}" in caplog.messages
     assert re.search(r"set PASSWORD at \S*test_debug_log.py:\d+", caplog.text)
     assert "set RANK to 0 at " in caplog.text

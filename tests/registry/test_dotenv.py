@@ -1,13 +1,18 @@
 import os
 import random
+import threading
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import dotenv
 import pytest
-from support import PYTHON, captured
+from support import PYTHON, captured, script
 
 from mlenv import ConfigError, env
+from mlenv.core import process
+from mlenv.registry import dotenv_file
+from mlenv.registry.state import State, state
 
 PROGRAMS = Path(__file__).with_name("programs")
 CLEAN = "MASTER_ADDR=alpha\nMASTER_PORT=1234\n"
@@ -134,9 +139,9 @@ def test_it_is_cached_until_reset():
 
 
 @pytest.mark.parametrize(
-    ("git", "found"), [(None, None), (".git", 1234), ("a/.git", None), ("a/b/.git", None)]
+    ("git", "found"), [(None, 1234), (".git", 1234), ("a/.git", None), ("a/b/.git", None)]
 )
-def test_parents_count_only_inside_a_checkout(git, found):
+def test_the_search_climbs_no_further_than_a_checkouts_root(git, found):
     write(CLEAN)
     Path("a/b/.env").mkdir(parents=True)  # a virtual environment, say
     if git:
@@ -199,7 +204,7 @@ LOADERS = {
 
 
 @pytest.mark.filterwarnings("ignore:mlenv. ignoring")
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", ["found", "loaded", "overriding"])
 @pytest.mark.parametrize("rank", [0, 3])
 @pytest.mark.parametrize(
     "name",
@@ -231,22 +236,64 @@ def test_ignoring_loopback_warns():
     assert "warning: ignoring MASTER_ADDR=127.0.0.1 (from .env:1)" in env.explain()
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/environ"), reason="needs /proc")
-@pytest.mark.parametrize("override", [False, True])
-def test_a_launchers_values_are_recovered_after_the_program_copied_the_file(processes, override):
+COPIED = r"\(from .env:\d\) has been copied into os.environ.*mlenv.load_dotenv\(\)"
+
+
+@pytest.mark.parametrize("rank", [0, 3])
+@pytest.mark.parametrize(
+    ("name", "override"),
+    [("srun-block", False), ("hydra-pmi-port", False), ("srun-torchrun", True)],
+)
+def test_a_laptops_rank_that_python_dotenv_copies_into_a_job_is_an_error(name, override, rank):
     write(LAPTOP)
-    command = (PYTHON, PROGRAMS / "copy_dotenv.py", override)
-    torchrun = processes.start(*command, variables=captured("torchrun-static", 3))
-    assert torchrun.succeeds() == "3 4 1 node01\n"
-    plain = processes.start(*command, variables={"RANK": 3, "WORLD_SIZE": 4})
-    assert "3 4 None" in plain.succeeds()
+    state.start_afresh(captured(name, rank), import_directory=None)
+    dotenv.load_dotenv(".env", override=override)
+    for read in (env.get_rank, env.get_world_size, env.is_master, env.init):
+        with pytest.raises(ConfigError, match=COPIED):
+            read()
 
 
-def test_an_unrecoverable_overwrite_of_torchruns_rank_is_an_error():
+@pytest.mark.parametrize(
+    ("variables", "lines"),
+    [
+        ({}, LAPTOP),
+        (captured("torchrun-static", 3), LAPTOP),
+        (captured("srun-single"), "RANK=0\nLOCAL_RANK=0\nWORLD_SIZE=1"),
+        (captured("srun-block", 3), "MASTER_ADDR=localhost\nMASTER_PORT=1234"),
+        ({"RANK": "1"}, "WORLD_SIZE=2\nLOCAL_WORLD_SIZE=2"),
+    ],
+)
+def test_a_copy_that_gives_nobody_a_wrong_rank_changes_no_answer(variables, lines):
+    write(lines)
+    state.start_afresh(variables, import_directory=None)
+    before = env.topology()
+    dotenv.load_dotenv(".env")
+    assert env.topology() == before
+
+
+@pytest.mark.parametrize("agent", [{}, {"TORCHELASTIC_RUN_ID": "1", "MASTER_ADDR": "localhost"}])
+def test_a_programs_own_rank_0_is_no_copy(agent):
+    write(LAPTOP)
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="4", **agent)
+    assert (env.get_rank(), env.get_local_rank(), env.get_world_size()) == (0, 0, 4)
+    assert env.get_master_addr() == "localhost"
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/environ"), reason="needs /proc")
+def test_a_copy_is_noticed_that_came_before_the_import(processes):
+    write(LAPTOP)
+    source = "import dotenv; dotenv.load_dotenv('.env'); import mlenv; mlenv.get_rank()"
+    output = processes.python(source, RANK=3, WORLD_SIZE=4).fails()
+    assert "LOCAL_RANK=0 (from .env:2) has been copied" in output
+
+
+def test_without_proc_torchruns_second_variable_shows_such_a_copy(monkeypatch):
     write(LAPTOP)
     os.environ.update(captured("torchrun-static", 3))
     dotenv.load_dotenv(".env", override=True)
-    with pytest.raises(ConfigError, match="overwritten torchrun's"):
+    monkeypatch.setattr(process, "read_proc", lambda path: "")
+    monkeypatch.setattr(state, "data", State().data)  # as `import mlenv` would make it now
+    with pytest.raises(ConfigError, match=COPIED):
         env.get_rank()
 
 
@@ -262,16 +309,39 @@ def test_text_that_would_take_quadratic_time_is_read(processes, filler):
     assert processes.python("import mlenv; print(mlenv.get_master_port())").succeeds(60) == "12\n"
 
 
-def test_references_expand_as_in_python_dotenv():
+def draw_file(rng):
+    """Any lines without a departure: no `${RANK}`, no `$NAME` that is set, no unset reference."""
+    pieces = [
+        *("${A}", "${B:-b}", "${OLD}", "${NO:-}", "${NO:-n}", "${A:x}", "${NO:-${A}}", "${A:?m}"),
+        *("$nothing-", "$(date)", "$", "}", "x", "a b", " #c", "#", " C=1", ";", "=", "é", "D:/"),
+        *(r"\n", r"D:\runs", r"\\"),
+    ]
+    lines = ["A=a", "B=b"]
+    for _ in range(rng.randint(1, 6)):
+        key = rng.choice(["A", "B", "C", "OLD", "lower", "dotted.key"])
+        value = ".".join(["v", *rng.choices(pieces, k=rng.randint(0, 3)), "v"])
+        if quote := rng.choice(["", "", "'", '"']):
+            value = quote + value + rng.choice(["", "\nC=2"]) + quote
+        start = rng.choice(["", "", "export ", "  "])
+        lines.append(f"{start}{key}{rng.choice(['=', ' = '])}{value}{rng.choice(['', ' # why'])}")
+        others = ["", "# A=0", "C", "C=", "C=${NO}", "set A=1", "B: 2", "source x.sh", "[part]"]
+        lines += rng.choices(others, k=rng.randint(0, 1))
+    return rng.choice(["\n", "\r\n"]).join(lines)
+
+
+def test_load_dotenv_exports_what_python_dotenv_does():
     rng = random.Random(3)
-    pieces = ["${A}", "${B:-b}", "${HOME}", "${NO:-}", "${A:x}", "$nothing-", "}", "x"]
-    for _ in range(100):
-        lines = [f"{k}=.{''.join(rng.choices(pieces, k=3))}\n" for k in rng.choices("AB", k=4)]
-        write("".join(["A=a\n", *lines]))
-        expected = dotenv.dotenv_values(".env")
+    os.environ["OLD"] = "old"
+    for _ in range(400):
+        text = draw_file(rng)
+        write(text)
+        override = rng.random() < 0.5
+        with mock.patch.dict(os.environ):
+            dotenv.load_dotenv(".env", override=override)
+            expected = dict(os.environ)
         with env.scoped():
-            env.load_dotenv(override=True)
-            assert {key: os.environ[key] for key in expected} == expected
+            env.load_dotenv(override=override)
+            assert dict(os.environ) == expected, (text, override)
 
 
 @pytest.mark.parametrize("line", ["RANK= # comment", "export RANK =\t#c", "RANK='' # comment"])
@@ -319,10 +389,13 @@ def test_a_line_that_only_mentions_a_variable_does_not_set_it(line):
     [
         (lambda: os.symlink("/proc/self/mem", ".env"), "Input/output error"),  # even for root
         (lambda: os.symlink("absent", ".env"), "link to nothing"),
-        (lambda: os.mkfifo(".env"), "FIFO"),
+        (lambda: os.mkfifo(".env"), "FIFO"),  # to which nothing writes
     ],
 )
-def test_an_unreadable_file_is_an_error_for_declared_variables_or_if_it_was_named(make, words):
+def test_an_unreadable_file_is_an_error_for_declared_variables_or_if_it_was_named(
+    make, words, monkeypatch
+):
+    monkeypatch.setattr(dotenv_file, "PIPE_TIME_LIMIT", 0.1)
     make()
     with pytest.warns(UserWarning, match=rf"ignoring .*\.env.*{words}"), env.init():
         assert env.get_rank() == 0
@@ -343,11 +416,17 @@ def test_an_unreadable_file_is_an_error_for_declared_variables_or_if_it_was_name
     ("mode", "directorys_owner", "is_used"),
     [(0o1777, 0, False), (0o777, 0, False), (0o775, 0, True), (0o777, 4242, True)],
 )
-def test_another_users_file_is_not_used_where_anyone_can_write(mode, directorys_owner, is_used):
+@pytest.mark.parametrize("start", [".", "below"])
+def test_another_users_file_is_not_used_where_anyone_can_write(
+    mode, directorys_owner, is_used, start
+):
+    path = os.path.abspath(".env")
     write(CLEAN + "NCCL_NET_PLUGIN=theirs")
     os.chown(".env", 4242, 4242)
     os.chown(".", directorys_owner, -1)
     os.chmod(".", mode)
+    os.makedirs(start, exist_ok=True)
+    os.chdir(start)
     assert env.get_master_addr_optional() == ("alpha" if is_used else None)
     assert ("which another user has put" in env.explain()) != is_used
     with warnings.catch_warnings():
@@ -355,7 +434,7 @@ def test_another_users_file_is_not_used_where_anyone_can_write(mode, directorys_
         env.load_dotenv()
     assert ("NCCL_NET_PLUGIN" in os.environ) == is_used
     env.reset()
-    os.environ["MLENV_DOTENV"] = ".env"
+    os.environ["MLENV_DOTENV"] = path
     assert env.get_master_addr() == "alpha"
 
 
@@ -367,8 +446,64 @@ def test_it_is_found_from_the_directory_at_import(processes, variables):
     assert processes.python(source, **variables).succeeds() == "1234\n"
 
 
+PRINT_PORT = """
+    import multiprocessing, mlenv
+
+    port = mlenv.get_master_port_optional()
+    if __name__ == "__main__":
+        child = multiprocessing.get_context("spawn").Process(target=int)
+        child.start()
+        child.join(60)
+    print(port, flush=True)
+"""
+
+
+@pytest.mark.parametrize(("start", "port"), [("project/src", 1), ("elsewhere", 1), (".", 2)])
+def test_a_project_without_git_is_found_from_its_script(processes, start, port):
+    write("MASTER_PORT=1", "project/.env")
+    write("MASTER_PORT=2")
+    for directory in ("project/src", "elsewhere"):
+        os.makedirs(directory)
+    program = script(PRINT_PORT, "project/src/train.py")
+    assert processes.start(PYTHON, program, cwd=start).succeeds() == f"{port}\n" * 2
+
+
+def test_the_place_of_an_installed_program_is_not_searched(processes):
+    write("MASTER_PORT=1", "venv/.env")
+    os.makedirs("venv/lib/site-packages")
+    program = script(PRINT_PORT, "venv/lib/site-packages/tool.py")
+    assert processes.start(PYTHON, program).succeeds() == "None\n" * 2
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("variables", "arguments"), [({}, [".env"]), ({}, []), ({"MLENV_DOTENV": ".env"}, [])]
+)
+def test_a_pipe_that_is_loaded_is_read_once(variables, arguments):
+    os.mkfifo(".env")
+    os.environ.update(variables)
+    threading.Thread(target=write, args=["KEY=1\n" + "#" * 100_000], daemon=True).start()
+    env.load_dotenv(*arguments)
+    with env.init():
+        assert (os.environ["KEY"], env.declare("OTHER", int, default=2).get()) == ("1", 2)
+
+
+def test_personal_settings_go_over_shared_ones():
+    write("LR=1\nSTEPS=1")
+    rate, steps = env.declare("LR", int), env.declare("STEPS", int)
+    env.load_dotenv(".env.local", missing_ok=True)
+    assert (rate.get(), steps.get()) == (1, 1)
+    write("LR=2", ".env.local")
+    env.load_dotenv(".env.local", missing_ok=True)
+    env.load_dotenv()
+    assert (rate.get(), rate.source(), steps.get()) == (2, ".env.local:1", 1)
+    os.symlink("absent", "broken")
+    with pytest.raises(ConfigError, match="link to nothing"):
+        env.load_dotenv("broken", missing_ok=True)
+
+
 def test_show_says_which_file_it_read_or_where_it_looked():
-    assert f".env: none (looked in {Path.cwd()})" in env.explain()
+    assert f".env: none (looked in {Path.cwd()}, {Path.cwd().parent}, " in env.explain()
     write("KEY=1")
     env.reset()
     assert f".env: {Path.cwd()}/.env\n" in env.explain()

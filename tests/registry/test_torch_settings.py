@@ -1,69 +1,96 @@
-"""Keys of `.env` that torch reads on import."""
+"""Keys of `.env` that torch reads only once."""
 
 import os
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import PYTHON
 
 from mlenv import ConfigError, env
+from mlenv.registry import too_late
+
+pytestmark = pytest.mark.filterwarnings("error")
+each_export = pytest.mark.parametrize("export", [env.init, env.load_dotenv])
 
 
 @pytest.fixture(autouse=True)
-def debug_level():
+def as_at_start(monkeypatch):
+    monkeypatch.setattr(too_late, "_in_time", {})
     yield
     dist.set_debug_level(dist.DebugLevel.OFF)
 
 
-def warnings_of(call, lines):
-    Path(".env").write_text(lines)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        call()
-    return [str(warning.message) for warning in caught]
+@pytest.fixture
+def two_gpus_in_use(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    del os.environ["CUDA_VISIBLE_DEVICES"]
 
 
-@pytest.mark.parametrize("call", [env.init, env.load_dotenv])
-def test_after_the_import_a_key_takes_effect_or_warns(call):
-    lines = "TORCH_DISTRIBUTED_DEBUG=DETAIL\nTORCH_CPP_LOG_LEVEL=INFO\nTORCH_LOGS=dynamo\n"
-    lines += "TORCH_NCCL_BLOCKING_WAIT=1\nNCCL_DEBUG=WARN\nTORCH_HOME=here\nTORCH_SEED=1"
-    assert [message.partition(" comes too late")[0] for message in warnings_of(call, lines)] == [
-        "mlenv: TORCH_CPP_LOG_LEVEL (from .env:2)",
-        "mlenv: TORCH_LOGS (from .env:3)",
-    ]
+@each_export
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("TORCH_LOGS=dynamo", "TORCH_CPP_LOG_LEVEL=0", "TORCH_SHOW_CPP_STACKTRACES=1"),
+        *("OMP_NUM_THREADS=1000", "CUDA_VISIBLE_DEVICES=1"),
+    ],
+)
+def test_a_key_that_comes_too_late_is_refused_with_the_fix(export, line, two_gpus_in_use):
+    Path(".env").write_text(f"NCCL_FIRST=1\n{line}")
+    before = dict(os.environ)
+    with pytest.raises(ConfigError, match=r"\(from .env:2\) comes too late.*load_dotenv\(\)"):
+        export()
+    assert dict(os.environ) == before and not dist.is_initialized()
+
+
+@each_export
+def test_a_key_that_takes_effect_or_has_it_anyway_is_exported(export):
+    keys = {
+        "TORCH_DISTRIBUTED_DEBUG": "DETAIL",
+        "TORCH_HOME": "here",
+        "NCCL_DEBUG": "WARN",
+        "TORCH_CPP_LOG_LEVEL": "warning",
+        "TORCH_SHOW_CPP_STACKTRACES": "0",
+        "OMP_NUM_THREADS": str(torch.get_num_threads()),
+    }
+    Path(".env").write_text("\n".join(map("=".join, keys.items())))
+    export()
+    assert keys.items() <= os.environ.items()
     assert dist.get_debug_level() == dist.DebugLevel.DETAIL
 
 
+def test_the_gpus_that_are_in_use_may_be_named(two_gpus_in_use):
+    Path(".env").write_text("CUDA_VISIBLE_DEVICES=0,1")
+    env.load_dotenv()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "0,1"
+
+
+def test_only_a_key_that_repeats_the_environment_may_override_it():
+    os.environ["TORCH_SHOW_CPP_STACKTRACES"] = "1"
+    Path(".env").write_text("TORCH_SHOW_CPP_STACKTRACES=1")
+    env.load_dotenv(override=True)
+    Path(".env").write_text("TORCH_SHOW_CPP_STACKTRACES=0")
+    with pytest.raises(ConfigError, match="too late"):
+        env.load_dotenv(override=True)
+
+
 def test_a_bad_debug_level_is_refused():
+    Path(".env").write_text("NCCL_FIRST=1\nTORCH_DISTRIBUTED_DEBUG=LOUD")
     with pytest.raises(ConfigError, match=r"\(from .env:2\) is no level. Use OFF, INFO or DETAIL"):
-        warnings_of(env.init, "FIRST=1\nTORCH_DISTRIBUTED_DEBUG=LOUD")
-    assert "FIRST" not in os.environ
+        env.init()
+    assert "NCCL_FIRST" not in os.environ
 
 
-def test_hiding_gpus_that_are_in_use_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)  # as on a machine with GPUs
-    del os.environ["CUDA_VISIBLE_DEVICES"]
-    with pytest.raises(ConfigError, match=r"CUDA_VISIBLE_DEVICES \(from .env:1\) comes too late"):
-        warnings_of(env.init, "CUDA_VISIBLE_DEVICES=6,7")
-
-
-def test_a_number_of_threads_warns_only_if_torch_has_another():
-    assert not warnings_of(env.load_dotenv, f"OMP_NUM_THREADS={torch.get_num_threads()}")
-    env.reset()
-    (message,) = warnings_of(env.load_dotenv, f"OMP_NUM_THREADS={torch.get_num_threads() + 1}")
-    assert "OMP_NUM_THREADS (from .env:1) comes too late" in message
-
-
-def test_a_key_that_repeats_the_environment_draws_no_warning():
-    os.environ["TORCH_CPP_LOG_LEVEL"] = "INFO"
-    assert not warnings_of(lambda: env.load_dotenv(override=True), "TORCH_CPP_LOG_LEVEL=INFO")
-
-
-def test_before_the_import_all_take_effect_and_the_table_has_what_torch_reads(processes):
-    Path(".env").write_text("TORCH_DISTRIBUTED_DEBUG=INFO\nTORCH_CPP_LOG_LEVEL=ERROR")
-    program = Path(__file__).with_name("programs") / "import_in_init.py"
-    output = processes.start(PYTHON, program).succeeds()
-    assert output.endswith("INFO True []\n") and "mlenv:" not in output
+def test_before_the_import_all_take_effect_and_a_second_init_knows_that(processes):
+    Path(".env").write_text("TORCH_DISTRIBUTED_DEBUG=INFO\nTORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1")
+    source = """
+        from mlenv import env
+        for _ in range(2):
+            env.init()
+            env.shutdown()
+        import torch
+        print(torch.distributed.get_debug_level().name, torch.backends.cuda.matmul.allow_tf32)
+    """
+    output = processes.python(source).succeeds()
+    assert output.endswith("INFO True\n") and "mlenv:" not in output

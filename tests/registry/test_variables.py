@@ -5,9 +5,9 @@ import os
 import random
 import traceback
 import tracemalloc
-import typing
 import warnings
 from pathlib import Path
+from typing import Literal
 from unittest import mock
 
 import dotenv
@@ -48,6 +48,12 @@ def declare_in(module, *arguments, **options):
         (list[str], "[]", []),
         (list[float], "[1, 1e-3]", [1.0, 0.001]),
         (list[bool], "[true, 0]", [True, False]),
+        *((Literal["adam", "sgd"], text, "adam") for text in ("adam", "Adam")),
+        (Literal[16, 32, "bf16"], "16", 16),
+        (list[Literal["a", "b"]], "b,a", ["b", "a"]),
+        *((tuple[float, float], t, (0.9, 1.0)) for t in ("0.9, 1", "(0.9, 1)", "[0.9, 1]")),
+        (tuple[str, int], "a,1", ("a", 1)),
+        (tuple[int, ...], "1,2,3", (1, 2, 3)),
         (json.loads, '{"a": null}', {"a": None}),
     ],
 )
@@ -65,6 +71,9 @@ def test_text_is_read_as_people_type_it(kind, text, value):
         *((float, text) for text in ("0,5", "nan", "1e999")),
         (Path, "~nobody-of-that-name/x"),
         (Precision, "double"),
+        (Literal["adam", "sgd"], "adamw"),
+        *((tuple[int, int], text) for text in ("1", "1,2,3", "1,a", "[]")),
+        (tuple[str, str], "('a', 'b')"),
         *((list[int], text) for text in ("1,,2", "1 2", "[1.5]", "[[1]]", "[null]")),
         *((list[str], text) for text in ("['a', 'b']", "[a, b]", '["a",]')),
         (Path, r'"runs\new"'),
@@ -116,7 +125,7 @@ def test_without_a_default_the_error_has_the_doc():
 
 def test_without_a_default_the_error_says_where_it_looked():
     data = env.declare("DATA", Path)
-    with pytest.raises(NotSetError, match=rf"\.env: none \(looked in {Path.cwd()}\)"):
+    with pytest.raises(NotSetError, match=rf"\.env: none \(looked in {Path.cwd()}, "):
         data.get()
     Path(".env").write_text("OTHER=1")
     env.reset()
@@ -130,6 +139,8 @@ def test_without_a_default_the_error_says_where_it_looked():
         (float, 1, 1.0),
         (bool, 0, False),
         (list[Path], ("a", Path("b")), [Path("a"), Path("b")]),
+        (tuple[float, Path], [1, "a"], (1.0, Path("a"))),
+        (Literal[16, "bf16"], 16, 16),
         (json.loads, "text", "text"),
     ],
 )
@@ -236,7 +247,9 @@ def test_a_caller_cannot_change_the_next_ones_list():
     [
         *((name, str, {}) for name in ("RANK", "MLENV_MINE", "", "A=B", "a b", 3)),
         *(("X", kind, {}) for kind in (list, dict, list[list[int]], set[int], int | None, "int")),
-        ("X", typing.Literal["a"], {}),
+        *(("X", kind, {}) for kind in (tuple, tuple[()], tuple[int, list[int]], list[int, int])),
+        *(("X", Literal["a", 1], {"default": default}) for default in ("b", 2, True)),
+        *(("X", tuple[int, int], {"default": default}) for default in ((1,), (1, 1.5), "1,2,3")),
         *(("X", int, {"default": default}) for default in ("many", 1.5, True, [1])),
         *(("X", kind, {"default": 2}) for kind in (str, bool, Path, Precision, list[int])),
         ("X", list[int], {"default": [1, 1.5]}),
@@ -376,6 +389,7 @@ def test_an_unknown_setting_in_the_environment_is_named():
 def test_other_tools_keys_and_variables_that_are_set_draw_no_warning():
     env.declare("ADAM_BETA1", float, default=0.9)
     keys = "LORA_RANK BANK RACK MASTER_HOST DB_MASTER_PORT MASTER_PORT_2 MASTER_KEY ADAM_BETA2 X"
+    keys += " INIT_METHOD_STD"
     Path(".env").write_text("".join(f"{key}=1\n" for key in [*keys.split(), "master_addr"]))
     os.environ["MASTER_ADDR"] = "alpha"
     assert warnings_of_init() == []

@@ -125,12 +125,12 @@ def test_the_registry_is_closed_while_initialized():
     env.set_rank(0)
 
 
-def test_the_keys_of_the_dotenv_file_are_exported_where_unset():
+def test_the_jobs_keys_of_the_dotenv_file_are_exported_where_unset():
     Path(".env").write_text("NCCL_A=1\nGLOO_B=2\nTORCH_C=3\nSECRET=4")
     os.environ["GLOO_B"] = "mine"
     before = dict(os.environ)
     with env.init():
-        assert dict(os.environ) == before | {"NCCL_A": "1", "TORCH_C": "3", "SECRET": "4"}
+        assert dict(os.environ) == before | {"NCCL_A": "1", "TORCH_C": "3"}
     assert dict(os.environ) == before
 
 

@@ -125,10 +125,10 @@ def _alone(flags: Flags, address: Address) -> Alone:
 def _preferred_port(given: int | None) -> int:
     if given is not None:
         return given
-    resolution = current().resolution
-    if resolution.supplier(MASTER_PORT):
-        return resolution.get(MASTER_PORT) or 0
-    return 0
+    supplier = current().resolution.supplier(MASTER_PORT)
+    if supplier is None or supplier.values[MASTER_PORT].text == "0":  # many tools' word for any
+        return 0
+    return supplier.values[MASTER_PORT].get()
 
 
 def _several(flags: Flags, conf: RendezvousConf, numbering: Numbering, address: Address) -> Several:
@@ -167,7 +167,7 @@ def _serves_store(conf: RendezvousConf, numbering: Numbering, host: str) -> bool
     if serves is not None or numbering.is_c10d:
         return serves
     if numbering.starter and numbering.is_from_starter:
-        serves = numbering.starter.launcher.serves_store(current().inputs.inherited, host)
+        serves = numbering.starter.launcher.serves_store(current().environ, host)
     if serves is None:
         return numbering.number == 0
     return serves

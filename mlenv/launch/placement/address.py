@@ -4,34 +4,35 @@ from __future__ import annotations
 
 import urllib.parse
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from mlenv.core.fields import (
     INIT_METHOD,
-    LOCAL_RANK,
-    LOCAL_WORLD_SIZE,
+    LOCAL,
     MASTER_ADDR,
     MASTER_PORT,
+    RANK,
     WORLD_SIZE,
     T,
     parse_host,
     parse_port,
 )
-from mlenv.core.log import debug
+from mlenv.core.values import Value, Values, known
 from mlenv.detection.base import Source
 from mlenv.errors import ConfigError, warn
 from mlenv.launch.flags import Flags, Given
 from mlenv.launch.placement.numbering import Numbering
 from mlenv.launch.placement.settings import RendezvousConf
+from mlenv.registry.checks import checked_values
 from mlenv.registry.current import current
-from mlenv.registry.setters import scoped
-from mlenv.registry.topology import current_values
+from mlenv.registry.resolution import Resolution
 from mlenv.rendezvous.endpoint import find_endpoint
 
 # Torchrun's defaults.
 _STATIC_PORT = 29500
 _C10D_PORT = 29400
+_FLAGS = "the flags of mlenv run"  # as a value's source
+_DEFAULT = "torchrun's default"
 
 
 class Address(NamedTuple):
@@ -107,9 +108,10 @@ def find_store(numbering: Numbering, address: Address, timeout: float) -> StoreP
     if address.file:
         node_count = numbering.nodes.max if numbering.nodes else 0
         return StorePlace(node_count, file=address.file)
-    debug("the next assignments only serve to find the nodes' endpoint, and are undone")
-    with _nodes_as_ranks(numbering, address), _with_defaults(numbering):
-        values, endpoint = find_endpoint(*current_values(), timeout)
+    given = _nodes_as_ranks(numbering, address)
+    defaults = _defaults(numbering, current().supposing(given))
+    resolution = current().supposing(Values(*given, *defaults))
+    values, endpoint = find_endpoint(resolution, checked_values(resolution), timeout)
     node_count = values[WORLD_SIZE].get()
     if endpoint:
         return StorePlace(node_count, endpoint.host, endpoint.port)
@@ -120,47 +122,39 @@ def find_store(numbering: Numbering, address: Address, timeout: float) -> StoreP
     return StorePlace(node_count, file=url.path)
 
 
-def _nodes_as_ranks(numbering: Numbering, address: Address) -> AbstractContextManager[object]:
-    """Within the block, the registry describes a world that has one rank for each node."""
-    rank = None
-    world_size = None
-    local_rank = None
-    local_size = None
+def _nodes_as_ranks(numbering: Numbering, address: Address) -> Values:
+    """Return the fields of a world that has one rank for each node."""
+    values: list[Value[int] | Value[str]] = []
     if numbering.starter and numbering.is_from_starter:
         # Only the launcher's own values count. A batch script's variables are meant for the ranks.
-        local_rank = numbering.starter.values.get(LOCAL_RANK)
-        local_size = numbering.starter.values.get(LOCAL_WORLD_SIZE)
+        values += numbering.starter.values.only(LOCAL)
     elif numbering.nodes:
         # As an assignment, a node's number is not held to the platform's promise of more ranks.
-        world_size = numbering.nodes.max
-        rank = min(numbering.number or 0, world_size - 1)
+        size = numbering.nodes.max
+        values.append(known(WORLD_SIZE, size, _FLAGS))
+        values.append(known(RANK, min(numbering.number or 0, size - 1), _FLAGS))
     else:
-        rank = 0
-    return scoped(
-        rank=rank,
-        world_size=world_size,
-        local_rank=local_rank.get() if local_rank else None,
-        local_world_size=local_size.get() if local_size else None,
-        master_addr=address.host,
-        master_port=address.port,
-        init_method="env://" if address.host else None,
-    )
+        values.append(known(RANK, 0, _FLAGS))
+    if address.host:
+        values.append(known(MASTER_ADDR, address.host, _FLAGS))
+        values.append(known(INIT_METHOD, "env://", _FLAGS))
+    if address.port:
+        values.append(known(MASTER_PORT, address.port, _FLAGS))
+    return Values(*values)
 
 
-def _with_defaults(numbering: Numbering) -> AbstractContextManager[object]:
-    """Within the block, torchrun's defaults fill what nothing else has given."""
+def _defaults(numbering: Numbering, resolution: Resolution) -> Values:
+    """Return torchrun's defaults for what nothing else has given."""
     starter = numbering.starter
     if starter and starter.protocol:
-        return scoped()  # it tells the endpoint when it is asked
-    resolution = current().resolution
+        return Values()  # it tells the endpoint when it is asked
     # A launcher that has not started these nodes would derive another endpoint on each.
     find = resolution.value if starter else resolution.supplier
     if find(MASTER_ADDR) or find(INIT_METHOD):
-        return scoped(master_port=None if find(MASTER_PORT) else _STATIC_PORT)
+        return Values(None if find(MASTER_PORT) else known(MASTER_PORT, _STATIC_PORT, _DEFAULT))
     if numbering.is_c10d:
-        return scoped(
-            master_addr="localhost", master_port=None if find(MASTER_PORT) else _C10D_PORT
-        )
+        port = None if find(MASTER_PORT) else known(MASTER_PORT, _C10D_PORT, _DEFAULT)
+        return Values(known(MASTER_ADDR, "localhost", _DEFAULT), port)
     raise ConfigError(
         "the nodes cannot meet: MASTER_ADDR is not set. Pass --master-addr with the "
         "address of node 0."

@@ -5,6 +5,8 @@ If it was meant to be one of several, each would train a model of its own, and n
 
 from __future__ import annotations
 
+import os
+
 from mlenv.core.fields import parse_index
 from mlenv.detection.base import Source
 from mlenv.detection.torchrun import NODE_COUNT
@@ -12,6 +14,8 @@ from mlenv.errors import ConfigError, warn
 from mlenv.launch.flags import Given
 from mlenv.registry.checks import check_launcher
 from mlenv.registry.current import current
+from mlenv.registry.dotenv_keys import Keys
+from mlenv.registry.state import state
 
 _TO_RUN_ALONE = "or --standalone to run alone"
 _TEXT_FOR_ONE_NODE = {NODE_COUNT: "1", "NODE_RANK": "0", "PET_NNODES": "1", "PET_NODE_RANK": "0"}
@@ -41,14 +45,16 @@ def refuse_signs_of_other_nodes(number: Given | None, outer: Source | None) -> N
 
 
 def _refuse_nodes_in_dotenv() -> None:
+    keys = Keys(state.dotenv(), os.environ)
     found = []
     for key, text_for_one_node in _TEXT_FOR_ONE_NODE.items():
-        entry = current().inputs.dotenv.entry(key)
+        entry = keys.entry(key)
         if entry is None or Given.of_variable(key):
             continue
-        if entry.text.strip() not in ("", text_for_one_node):
+        text = (entry.text or "").strip()
+        if text not in ("", text_for_one_node) or (entry.text is None and entry.problem):
             # Only a number is shown, since a broken line may hold another key's value.
-            shown = f"{key}={entry.text}" if entry.text.isdigit() else key
+            shown = f"{key}={text}" if text.isdigit() else key
             found.append(f"{shown} (from {entry.source})")
     if found:
         raise ConfigError(

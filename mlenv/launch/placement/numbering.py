@@ -109,7 +109,7 @@ def parse_range(text: str) -> NodeRange:
 
 def _is_launcher_turned_off() -> bool:
     """Tell whether the environment has `MLENV_LAUNCHER=none`."""
-    forced = current().inputs.inherited.read(LAUNCHER)
+    forced = current().environ.read(LAUNCHER)
     return forced is not None and forced.get() == Launcher.name
 
 

@@ -25,7 +25,7 @@ def is_inside_a_rank() -> bool:
     if source.launcher.starts_workers:
         return True
     # The standard variables may describe a node or a rank. Only a rank calls `init()`.
-    return source.launcher.is_plain and current().resolution.inheritance.launcher is not None
+    return source.launcher.is_plain and bool(current().resolution.parents_note.init)
 
 
 def _innermost_launcher() -> Source | None:
@@ -35,7 +35,7 @@ def _innermost_launcher() -> Source | None:
 
 def _described_node() -> Source | None:
     """Read the variables with which a platform such as MosaicML describes a node and its job."""
-    environ = current().inputs.inherited
+    environ = current().environ
     node = environ.read(NODE_RANK)
     size = environ.read(WORLD_SIZE)
     local_size = environ.read(LOCAL_WORLD_SIZE)

@@ -81,6 +81,6 @@ def rank_environ(
 
 def _note(environ: Environment) -> str:
     """Tell the rank's children that mlenv has set the standard variables."""
-    values = {name: text for name, text in environ.texts.items() if name in STANDARD_VARIABLES}
+    meant = {name: text for name, text in environ.texts.items() if name in STANDARD_VARIABLES}
     found = detect(state.data.launchers, environ)
-    return inheritance.encode([inheritance.new_note("launch", environ, found, values, {})])
+    return inheritance.Note(under=inheritance.marks(found), meant=meant).encode()
