@@ -26,9 +26,7 @@ from mlenv.job import running
 from mlenv.job.channels import TICK
 from mlenv.job.hidden_thread import HiddenThread, new_lock
 from mlenv.job.watched import Watched
-from mlenv.registry.precedence import apply_precedence
-from mlenv.registry.resolution import Inputs
-from mlenv.registry.state import state
+from mlenv.registry.current import resolution_of
 from mlenv.registry.torch_bridge import default_group
 from mlenv.runtime import flight_recorder
 from mlenv.runtime.options import limits_from
@@ -73,9 +71,8 @@ def _turn_recorder_on() -> None:
 
 def _job_id(environ: Environment) -> str:
     """Return what `get_job_id()` would. That reads `.env`, which is for the script to time."""
-    inputs = Inputs(state.data.launchers, environ, at_import=environ)
     try:
-        return apply_precedence(inputs).get(fields.JOB_ID) or ""
+        return resolution_of(environ).get(fields.JOB_ID) or ""
     except ConfigError:
         return ""
 

@@ -21,6 +21,7 @@ from mlenv.registry import inheritance
 from mlenv.registry.checks import check_ranges
 from mlenv.registry.setters import before_init, number
 from mlenv.registry.state import state
+from mlenv.registry.writes import undoing
 
 
 @contextlib.contextmanager
@@ -41,8 +42,8 @@ def isolated(variables: Mapping[str, str | None]) -> Iterator[None]:
 def _to_clean_environment() -> dict[str, str | None]:
     """Return the changes that undo assignments, and hide launchers, mlenv's settings and `.env`."""
     data = state.data
-    undoing = data.journal.without_exports().undoing(os.environ)
-    changes = {name: text for name, text in undoing.items() if name in data.declared}
+    undone = undoing(data.writes, os.environ)
+    changes = {name: text for name, text in undone.items() if name in data.declared}
     hidden = {inheritance.VARIABLE, *(field.variable for field in SETTINGS)}
     hidden |= {name for name in os.environ if name.startswith("MLENV_")}
     hidden |= {name for launcher in data.launchers for name in launcher.variables()}
