@@ -3,13 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import dataclasses
 import functools
-import importlib
-import json
-import os
-import runpy
 import sys
 import warnings
 from collections.abc import Sequence
@@ -89,7 +83,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from mlenv.cli import status
 
         return status.main(options.job, as_json=options.json)
-    return _show(options.modules, as_json=options.json)
+    from mlenv.cli import show
+
+    return show.main(options.modules, as_json=options.json)
 
 
 def _run(arguments: Sequence[str]) -> int:
@@ -134,34 +130,3 @@ def _is_followed_by_value(word: str) -> bool:
         letter = word[1:].lstrip("m")  # the only short switch, as in `-mn 2`
         meant = [flag for flag in FLAGS if flag.short and flag.short == letter]
     return bool(meant) and meant[0].takes_value
-
-
-def _show(modules: Sequence[str], *, as_json: bool) -> int:
-    from mlenv.registry.explain import render, report
-
-    problems = []
-    for module in modules:
-        if problem := _load(module):
-            problems.append(problem)
-    result = report()
-    result.errors[:0] = problems
-    # One write, so that the reports of ranks that share a terminal do not interleave.
-    text = json.dumps(dataclasses.asdict(result)) if as_json else render(result)
-    sys.stdout.write(text + "\n")
-    return 1 if result.errors else 0
-
-
-def _load(module: str) -> str | None:
-    """Import a module, or a file as if it were one. Return what went wrong."""
-    is_file = module.endswith(".py") and os.path.isfile(module)
-    sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
-    sys.argv[1:] = []  # they are not the module's
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # or its prints would break the JSON
-            if is_file:
-                runpy.run_path(module)
-            else:
-                importlib.import_module(module)
-    except (Exception, SystemExit) as error:
-        return f"--import {module} failed: {type(error).__name__}: {error}"
-    return None
