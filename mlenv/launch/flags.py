@@ -62,6 +62,7 @@ FLAGS = (
         "end the ranks when none has made progress for this long",
         has_variable=False,
     ),
+    Flag("env-file", "PATH", "export every key of this file; a later one wins", has_variable=False),
     Flag("virtual-local-rank", "", "show each rank only its own GPU, as local rank 0"),
     Flag("prefix", "", "put the rank before each line", has_variable=False),
     Flag("log-dir", "DIR", "also append the ranks' output and the job's events to files there"),

@@ -19,6 +19,7 @@ from mlenv.detection.torchrun import STARTED
 from mlenv.errors import ConfigError, warn
 from mlenv.launch.attempts import Attempt
 from mlenv.launch.command import Command, Kind
+from mlenv.launch.env_files import read_env_files
 from mlenv.launch.flags import BadValue, Flags, Given
 from mlenv.launch.placement import find_placement
 from mlenv.launch.placement.outer import outer_launcher
@@ -54,6 +55,8 @@ class Plan:
         flags.refuse_unsupported()
         self._flags = flags
         self.given_command = Command.from_flags(flags, words)
+        script = words[0] if self.given_command.kind is Kind.SCRIPT else None
+        read_env_files(script, flags.all("env-file"))
         self.is_node_count_given = _is_node_count_given(flags)
         self._command = self.given_command.resolved(flags)
         self.start_method = self._choose_start_method()
