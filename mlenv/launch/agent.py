@@ -25,6 +25,7 @@ from mlenv.launch.attempts import (
     is_failure,
     main_cause,
 )
+from mlenv.launch.env_files import lines_after_failure
 from mlenv.launch.flags import BadValue, Flags
 from mlenv.launch.launcher_signals import LauncherSignals
 from mlenv.launch.one_node import OneNode
@@ -128,12 +129,16 @@ class _Agent:
         self._record = Record(nodes, console, plan.output.directory)
         self._ranks_store = contextlib.ExitStack()
         self._restarts_for: Failure | None = None
+        self._about_dotenv: list[str] = []  # what to tell if the job fails
         self._error = ""  # with which this node ends, for the other nodes to know
 
     def run(self) -> int:
         try:
             self._go_through_stages()
             self._signals.ignore_all()
+            if self._ending.result is Result.FAILED:
+                for line in self._about_dotenv:
+                    self._console.say(line)
             self._record.job_ended(self._ending)  # before a wait for other nodes can be cut short
         finally:
             debug("this node %s", _Stage.LEAVING.value)
@@ -185,6 +190,10 @@ class _Agent:
             logs = {rank: setup.log for rank, setup in setups if setup.log}
             self._record.attempt_began(self._attempt, logs)
             outcome = self._wait_for_ranks(job, folder)
+        if outcome.failures and not self._signals.ending:
+            self._about_dotenv = lines_after_failure(
+                job.ranks[outcome.failures[0].index or 0].environ
+            )
         if outcome.has_lost_output:
             self._console.status = 1
         first = main_cause(self._described(failure, job) for failure in outcome.failures)
