@@ -15,6 +15,7 @@ import traceback
 
 import cloudpickle
 
+from mlenv.core.secrets import mask
 from mlenv.errors import (
     STALL_STATUS,
     AlreadySetError,
@@ -44,7 +45,8 @@ def note_failure(folder: Folder, index: int, error: BaseException, *, is_functio
     is_plain_exit = isinstance(error, SystemExit) and isinstance(error.code, int)
     if not is_plain_exit:
         lines = traceback.format_exception(without_our_frames(error))
-        failure = dataclasses.replace(failure, summary=_summary(error), traceback="".join(lines))
+        summary = mask(_summary(error))
+        failure = dataclasses.replace(failure, summary=summary, traceback=mask("".join(lines)))
     if is_function:
         with contextlib.suppress(Exception):  # not every exception can be pickled
             failure = dataclasses.replace(failure, exception=cloudpickle.dumps(error))
