@@ -145,6 +145,7 @@ def test_dotenv_may_add_to_the_path(run):
     Path(".env").write_text("PYTHONPATH=library")
     Path("library").mkdir()
     script("print('mine')", "library/mine.py")
+    os.environ["MLENV_DOTENV"] = ".env"
     assert run(script("import mine"), "-n1", method="fork").succeeds() == "mine\n"
 
 

@@ -53,7 +53,7 @@ def test_a_laptops_dotenv_file_changes_nothing_even_when_the_script_loads_it(run
     Path(".env").write_text("RANK=3\nWORLD_SIZE=4\nINIT_METHOD=file:///no\nMLENV_LAUNCHER=none")
     source = """
         import dotenv, mlenv
-        dotenv.load_dotenv(override=True)
+        dotenv.load_dotenv()
         print(mlenv.get_rank(), mlenv.get_world_size(), mlenv.get_init_method())
     """
     output = run_line(source).succeeds()

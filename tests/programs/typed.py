@@ -2,6 +2,7 @@
 
 import enum
 from pathlib import Path
+from typing import Literal
 
 from typing_extensions import assert_type
 
@@ -29,6 +30,8 @@ assert_type(declare("A", Path, default=None).get(), Path | None)
 assert_type(declare("A", Mode, default=Mode.FAST).get(), Mode)
 assert_type(declare("A", list[int], default=[]).get(), list[int])
 assert_type(declare("A", size).get(), tuple[int, int])
+assert_type(declare("A", tuple[int, str]).get(), tuple[int, str])
+declare("A", Literal["a", "b"], default="a")
 declare("A", int).set("1")  # type: ignore
 
 
