@@ -110,7 +110,10 @@ def calling_frame() -> FrameType:
 
 def call_site() -> str:
     """Return `file:line` of the user's call into mlenv."""
-    frame = calling_frame()
+    return site_of(calling_frame())
+
+
+def site_of(frame: FrameType) -> str:
     return f"{short_path(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 

@@ -6,7 +6,7 @@ All of these are frozen. None shows its text in a `repr`, since that may be a se
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, Final, Generic, cast
+from typing import Any, Final, Generic
 
 from mlenv.core.fields import LOCAL_RANK, AnyField, Field, T
 from mlenv.core.secrets import HIDDEN, mask
@@ -128,21 +128,21 @@ class Values:
     """At most one value for each field. Of several that are given, the last counts."""
 
     def __init__(self, *values: Value[Any] | None) -> None:
-        self._by_field: Final[Mapping[object, object]] = {
+        self._by_field: Final[Mapping[AnyField, Value[Any]]] = {
             value.field: value for value in values if value is not None
         }
 
     def get(self, field: Field[T]) -> Value[T] | None:
-        return self[field] if field in self._by_field else None
+        return self._by_field.get(field)
 
     def __getitem__(self, field: Field[T]) -> Value[T]:
-        return cast("Value[T]", self._by_field[field])  # each is filed under its own field
+        return self._by_field[field]
 
     def __contains__(self, field: AnyField) -> bool:
         return field in self._by_field
 
     def __iter__(self) -> Iterator[Value[Any]]:
-        return iter(cast("Iterable[Value[Any]]", self._by_field.values()))
+        return iter(self._by_field.values())
 
     def has(self, *fields: AnyField) -> bool:
         return all(field in self._by_field for field in fields)

@@ -67,7 +67,7 @@ def detect(
 def _sources_of(launchers: Sequence[Launcher], environ: Environment) -> list[Source]:
     found = []
     for launcher in launchers:
-        is_marked = any(environ.text(marker) for marker in launcher.markers)
+        is_marked = any(map(environ.text, environ.texts.keys() & launcher.markers))
         source = launcher.detect(environ) if is_marked or launcher.is_plain else None
         if source is not None:
             found.append(source)

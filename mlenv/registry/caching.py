@@ -37,13 +37,14 @@ class _Cache(Generic[T]):
     last: tuple[Check, T] | None = None  # one object, so that no thread sees half of a new pair
 
 
-def getter(
-    compute: Callable[[], T], new_check: Callable[[], Check] = check_everything
-) -> Callable[[], T]:
+def getter(compute: Callable[[], T]) -> Callable[[], T]:
     """Keep the answer of `compute` until something changes, and let `torch.compile` call it."""
-    cache = _Cache[T]()
+    return functools.wraps(compute)(cached(compute, check_everything))
 
-    @functools.wraps(compute)
+
+def cached(compute: Callable[[], T], new_check: Callable[[], Check]) -> Callable[[], T]:
+    cache: _Cache[T] = _Cache()
+
     def get() -> T:
         if is_compiling():
             return traced()

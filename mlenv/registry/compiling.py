@@ -31,15 +31,14 @@ def is_compiling() -> bool:
 def for_tracing(get: Callable[[], T]) -> Callable[[], T]:
     """Return what traced code calls in place of `get`."""
 
-    @functools.cache
-    def hidden_from_torch() -> Callable[[], T]:
-        hidden: Callable[[], T] = modules["torch.compiler"].disable(get)
-        return hidden
+    hidden_from_torch: Callable[[], T] | None = None
 
     def attribute(name: str) -> object:
+        nonlocal hidden_from_torch
         if name != "answer":
             raise AttributeError(name)
-        return hidden_from_torch()()
+        hidden_from_torch = hidden_from_torch or modules["torch.compiler"].disable(get)
+        return hidden_from_torch()
 
     holder = ModuleType(f"{__name__}.holder")
     vars(holder)["__getattr__"] = attribute

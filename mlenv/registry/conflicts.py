@@ -46,7 +46,7 @@ def with_conflicts(resolution: Resolution) -> Resolution:
     sources = list(resolution.sources)
     sources.insert(len(resolution.own), Source(Values(*errors), kind="conflict"))
     about_the_rank = (each.message for each in conflicts if RANK in each.fields)
-    return resolution._replace(sources=sources, conflict=next(about_the_rank, ""))
+    return resolution.with_sources(sources)._replace(conflict=next(about_the_rank, ""))
 
 
 def _conflicts(resolution: Resolution) -> list[_Conflict]:

@@ -91,6 +91,8 @@ class Current:
 
     def _fields_in_dotenv(self) -> Values:
         """Return what the files say. Their references are plain variables here, and ask nothing."""
+        if not self.dotenv.files:
+            return Values()
         keys = Keys(self.dotenv, self.environ.texts)
         values = []
         for field in _RESOLVED:

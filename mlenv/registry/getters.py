@@ -11,19 +11,6 @@ from mlenv.registry.caching import getter
 from mlenv.registry.checks import check_ranges
 from mlenv.registry.current import current
 from mlenv.registry.state import state
-from mlenv.registry.torch_bridge import BaseSession
-
-
-def _live_session() -> BaseSession | None:
-    """Return the session of `init()`, if it can answer for the group that is torch's default.
-
-    This is a shortcut for the three getters that programs call at every step. Traced code does
-    not take it, since torch 2.7 would compile anew for each group.
-    """
-    session = state.session
-    if session is not None and not session.is_compiling() and session.is_live():
-        return session
-    return None
 
 
 def get_rank() -> int:
@@ -39,8 +26,8 @@ def get_rank() -> int:
     Example:
         torch.manual_seed(1234 + env.get_rank())
     """
-    session = _live_session()
-    return _rank() if session is None else session.rank
+    session = state.session
+    return session.rank if session is not None and session.can_answer() else _rank()
 
 
 def get_world_size() -> int:
@@ -53,8 +40,8 @@ def get_world_size() -> int:
     Example:
         shard = files[env.get_rank() :: env.get_world_size()]
     """
-    session = _live_session()
-    return _world_size() if session is None else session.world_size
+    session = state.session
+    return session.world_size if session is not None and session.can_answer() else _world_size()
 
 
 def is_master() -> bool:
@@ -68,8 +55,8 @@ def is_master() -> bool:
         if env.is_master():
             torch.save(model.state_dict(), "model.pt")
     """
-    session = _live_session()
-    return _is_master() if session is None else session.is_master
+    session = state.session
+    return session.is_master if session is not None and session.can_answer() else _is_master()
 
 
 @getter

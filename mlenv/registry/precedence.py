@@ -58,12 +58,8 @@ def resolve(variables: Variables, dotenv: Values, group: GroupNumbers | None) ->
     def with_own(own: Sequence[Source]) -> Resolution:
         # 2. `.env`, as far as the launcher leaves room for it.
         file = Source(_left_to_file(dotenv, own, launchers, forced), kind="dotenv")
-        sources = [*own, *launchers, file]
-        return _completed(
-            Resolution(
-                sources, variables, note, own, found, forced, launchers, dotenv, file, copies
-            )
-        )
+        learnt = Resolution(variables, note, own, found, forced, launchers, dotenv, file, copies)
+        return _completed(learnt.with_sources([*own, *launchers, file]))
 
     assigned = variables.assigned
     setters = Source(assigned, kind="assigned", defines_world=assigned.has(*WORLD))
@@ -231,7 +227,7 @@ def _one_world(resolution: Resolution) -> Resolution:
         up_to_world.append(source)
         if source.defines_world:
             break
-    world = resolution._replace(sources=up_to_world)
+    world = resolution.with_sources(up_to_world)
     has_own_world = any(source.defines_world for source in resolution.own)
 
     def counts(source: Source, value: Value[T]) -> bool:
@@ -256,6 +252,8 @@ def _launcher_numbers_nodes(world: Resolution) -> bool:
 
 def _one_job(resolution: Resolution) -> Resolution:
     """Keep the outermost job id, which users look up, and the count of whoever has restarted."""
+    if JOB_ID not in resolution.chosen and RESTART_COUNT not in resolution.chosen:
+        return resolution
     ids = [source.values[JOB_ID] for source in resolution.sources if JOB_ID in source.values]
 
     def counts(_: Source, value: Value[T]) -> bool:

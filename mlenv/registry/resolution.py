@@ -45,8 +45,7 @@ class Resolution(NamedTuple):
     A value is parsed only when it is read, so a bad one breaks only those who ask for it.
     """
 
-    sources: Sequence[Source]
-    # What was learnt on the way to those:
+    # What was learnt on the way:
     variables: Variables
     parents_note: Note
     own: Sequence[Source]  # the group and the setters
@@ -56,28 +55,32 @@ class Resolution(NamedTuple):
     file: Values  # the standard variables of `.env`, and its MLENV_LAUNCHER
     dotenv: Source  # those that the launcher leaves to the file
     copies: Values  # those that the program has copied into `os.environ`
+    # The outcome, which `with_sources()` sets:
+    sources: Sequence[Source] = ()
+    chosen: Values = Values()
     conflict: str = ""  # the error for the rank, if variables are at odds about it
     has_foreign_group: bool = False  # the default group is a library's, of this process alone
+
+    def with_sources(self, sources: Sequence[Source]) -> Resolution:
+        chosen = Values(*[value for source in reversed(sources) for value in source.values])
+        return self._replace(sources=sources, chosen=chosen)
 
     def where(self, counts: Callable[[Source, Value[Any]], bool]) -> Resolution:
         """Return this with only the values that `counts` accepts."""
         sources = [source.where(partial(counts, source)) for source in self.sources]
-        return self._replace(sources=sources)
+        return self.with_sources(sources)
 
     def with_derived(self, *values: Value[Any] | None) -> Resolution:
         """Return this with `values` as a last source."""
-        return self._replace(sources=[*self.sources, Source(Values(*values), kind="derived")])
+        return self.with_sources([*self.sources, Source(Values(*values), kind="derived")])
 
     # Values
 
     def value(self, field: Field[T]) -> Value[T] | None:
-        for source in self.sources:
-            if field in source.values:
-                return source.values[field]
-        return None
+        return self.chosen.get(field)
 
     def get(self, field: Field[T]) -> T | None:
-        value = self.value(field)
+        value = self.chosen.get(field)
         return None if value is None else value.get()
 
     def supplier(self, field: AnyField) -> Source | None:

@@ -43,13 +43,23 @@ class BaseSession:
         self.world_size = group.size()
         self.is_master = self.rank == 0
         # These two are kept at hand, since `get_rank()` needs them at each call.
-        self.is_compiling: Callable[[], bool] = modules["torch.compiler"].is_dynamo_compiling
+        self._is_compiling: Callable[[], bool] = modules["torch.compiler"].is_dynamo_compiling
         self._torch_groups: _Groups = modules["torch.distributed"].group
         self._own_group = weakref.ref(group)  # a group that the user destroys must free its sockets
 
     def is_live(self) -> bool:
         """Tell whether the group is still the default one."""
         group = self._torch_groups.WORLD
+        return group is not None and group is self._own_group()
+
+    def can_answer(self) -> bool:
+        """Tell whether the three getters that programs call at every step may take its numbers.
+
+        Traced code may not, since torch 2.7 would compile anew for each group.
+        """
+        if self._is_compiling():
+            return False
+        group = self._torch_groups.WORLD  # as `is_live()`, whose call would add a fifth
         return group is not None and group is self._own_group()
 
     def close(self, error: BaseException | None = None) -> None:

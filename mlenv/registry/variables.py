@@ -13,8 +13,8 @@ from typing import Any, Generic, NoReturn, overload
 from mlenv.core.fields import T
 from mlenv.core.secrets import HIDDEN
 from mlenv.core.values import Value, Values, significant
-from mlenv.errors import ConfigError, call_site, calling_frame
-from mlenv.registry.caching import check_variable, getter
+from mlenv.errors import ConfigError, call_site, calling_frame, site_of
+from mlenv.registry.caching import cached, check_variable
 from mlenv.registry.compiling import traceable
 from mlenv.registry.current import current
 from mlenv.registry.declaration import AnyDeclaration, Declaration
@@ -171,10 +171,10 @@ class Variable(Generic[T]):
 
 def _reader(read: Callable[[], T], declaration: AnyDeclaration) -> Callable[[], T]:
     """Return `read` with a cache in front."""
-    cached = getter(read, lambda: check_variable(declaration.name))
+    get = cached(read, lambda: check_variable(declaration.name))
     if typing.get_origin(declaration.kind) is not list:
-        return cached
-    return traceable(lambda: copy.copy(cached()))  # or one caller's change would reach the next
+        return get
+    return traceable(lambda: copy.copy(get()))  # or one caller's change would reach the next
 
 
 def _in_another_process(declaration: Declaration[T]) -> Variable[T]:
@@ -274,7 +274,7 @@ def declare(
         doc=doc,
         same_on_all_ranks=same_on_all_ranks,
         secret=secret,
-        site=call_site(),
+        site=site_of(frame),
         module=frame.f_globals.get("__name__", ""),
         file=frame.f_code.co_filename,
     ).checked()
