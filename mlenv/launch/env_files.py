@@ -1,4 +1,4 @@
-"""The `.env` files of `mlenv run`: which they are, and what a failed job is told of them."""
+"""The `.env` files of a launcher: which they are, and what its ranks and its user are told."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from mlenv.core.wording import listed, on_one_line
 from mlenv.errors import ConfigError
+from mlenv.launch.processes.folder import Folder
 from mlenv.registry.dotenv_file import read_named
-from mlenv.registry.dotenv_search import EXPORTED_KEYS
+from mlenv.registry.dotenv_search import EXPORTED_KEYS, FOUND_COPY, FOUND_IN
 from mlenv.registry.exports import is_for_ranks, is_left_to_script, keys_of_rank
 from mlenv.registry.state import state
 from mlenv.runtime import interfaces
@@ -22,6 +23,22 @@ def read_env_files(script: str | None, paths: Sequence[str]) -> None:
     for path in filter(None, paths):  # a launch script may pass on an empty variable
         dotenv = dotenv.with_file(read_named(path, "--env-file"))
     state.use_dotenv(dotenv)
+
+
+def hand_down_found_file(folder: Folder) -> dict[str, str]:
+    """Copy the found file into a job's folder, and return the variables that lead ranks to it.
+
+    Its keys are not exported, and an edit for the next experiment must not reach a rank that
+    starts again.
+    """
+    found = state.dotenv().own
+    if found is None or found.is_named:
+        return {}
+    copy = folder.file("dotenv")
+    if not os.path.exists(copy):
+        with open(copy, "wb") as file:
+            file.write(found.text.encode(errors="surrogateescape"))
+    return {FOUND_IN: os.path.dirname(found.path), FOUND_COPY: copy}
 
 
 def lines_after_failure(environ: Mapping[str, str]) -> list[str]:

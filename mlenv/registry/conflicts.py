@@ -99,9 +99,10 @@ def _copied(resolution: Resolution) -> _Conflict | None:
 
     The getters could answer around it, but torch and every other library would not.
     """
-    if any(source.defines_world for source in resolution.own):
-        return None
-    for copy in resolution.copies.only(IDENTITY):
+    assigned = resolution.variables.assigned
+    if resolution.has_group() or any(field in assigned for field in WORLD):
+        return None  # the launcher no longer has the say
+    for copy in resolution.copies.only([field for field in IDENTITY if field not in assigned]):
         true = resolution.value_or_default(copy.field)
         if true is None or true.text != copy.text:
             return _Conflict(

@@ -22,6 +22,7 @@ from mlenv.registry.dotenv_file import (
 
 # What `mlenv run` and `spawn()` tell their ranks, if they have read a file. Lists are as in PATH.
 FOUND_IN = "MLENV_RUN_DOTENV_DIRECTORY"
+FOUND_COPY = "MLENV_RUN_DOTENV_COPY"  # of that directory's file, as the launcher has read it
 ADDED_FILES = "MLENV_RUN_DOTENV_FILES"
 EXPORTED_KEYS = "MLENV_RUN_DOTENV_KEYS"
 
@@ -118,6 +119,10 @@ def _first_in(directories: list[str], takes_pipe: bool) -> Dotenv:
     dotenv = Dotenv(searched=f"looked in {', '.join(directories)}")
     for directory in directories:
         path = os.path.join(directory, ".env")
+        if directory == os.environ.get(FOUND_IN):
+            with contextlib.suppress(OSError):  # a child may have outlived the job
+                text = read_text(os.environ.get(FOUND_COPY, ""))
+                return dotenv._replace(own=File(path, text, is_named=False))
         if not os.path.lexists(path) or os.path.isdir(path):  # that is a virtual environment
             continue
         if _is_a_strangers(path):

@@ -175,13 +175,11 @@ def is_left_to_script(entry: Entry) -> bool:
 
 
 def _telling_ranks_of(dotenv: Dotenv) -> dict[str, str]:
-    """Return the variables by which ranks come to the same files."""
+    """Return the variables by which ranks come to the files that were named."""
     variables = {}
     if dotenv.added:
         variables[dotenv_search.ADDED_FILES] = os.pathsep.join(file.path for file in dotenv.added)
-    if dotenv.own and not dotenv.own.is_named:
-        variables[dotenv_search.FOUND_IN] = os.path.dirname(dotenv.own.path)
-    elif dotenv.own and is_pipe(dotenv.own.path):
+    if dotenv.own and is_pipe(dotenv.own.path):
         variables[DOTENV.variable] = ""  # it can be read only once, and all its keys are exported
     return variables
 

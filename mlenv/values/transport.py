@@ -87,11 +87,6 @@ class Peers:
         """
         if self.size == 1:
             return Tally(True, amount)
-        if "fake" in backends_of(self.group).values():
-            raise self.error(
-                "the group's backend is torch's fake one, which exchanges nothing, so the other "
-                "ranks' values cannot be known. Leave the call out of a dry run"
-            )
 
         # Only two words, since gloo aborts the process if a peer's message is longer than
         # expected. So the second holds both the amount and, in its low bits, an id of the call.
@@ -101,6 +96,11 @@ class Peers:
         words = torch.tensor([digest, amount * _CALL_IDS + call_id], device=self.device())
         sum_of_digests, amounts_and_ids = self.reduce(words, "sum").tolist()
         total, remainder = divmod(amounts_and_ids - call_id * self.size, _CALL_IDS)
+        if remainder and "fake" in backends_of(self.group).values():
+            raise self.error(
+                "the group's backend is torch's fake one, which exchanges nothing, so the other "
+                "ranks' values cannot be known. Leave the call out of a dry run"
+            )
         if remainder:
             raise self.error(
                 f"the ranks are in different collectives: rank {get_rank()} is here, and another "

@@ -239,6 +239,7 @@ def test_ignoring_loopback_warns():
 COPIED = r"\(from .env:\d\) has been copied into os.environ.*mlenv.load_dotenv\(\)"
 
 
+@pytest.mark.filterwarnings("ignore:mlenv. ignoring")
 @pytest.mark.parametrize("rank", [0, 3])
 @pytest.mark.parametrize(
     ("name", "override"),
@@ -269,6 +270,15 @@ def test_a_copy_that_gives_nobody_a_wrong_rank_changes_no_answer(variables, line
     before = env.topology()
     dotenv.load_dotenv(".env")
     assert env.topology() == before
+
+
+def test_setters_may_follow_a_copy():
+    write(LAPTOP)
+    dotenv.load_dotenv(".env")
+    env.set_world_size(4)
+    assert env.get_world_size() == 4
+    env.set_rank(3)
+    assert (env.get_rank(), env.get_local_rank_optional()) == (3, None)
 
 
 @pytest.mark.parametrize("agent", [{}, {"TORCHELASTIC_RUN_ID": "1", "MASTER_ADDR": "localhost"}])

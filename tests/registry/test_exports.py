@@ -254,6 +254,18 @@ def test_only_the_launcher_reads_a_pipe(processes, naming):
     assert job.succeeds() == "1 0\n" * 2
 
 
+def test_an_edit_does_not_reach_a_rank_that_starts_again(run):
+    write("LR=1")
+    program = script("""
+        import pathlib, mlenv
+        print("LR", mlenv.declare("LR", int).get())
+        pathlib.Path(".env").write_text("LR=2")
+        exit(mlenv.get_restart_count() == 0)
+    """)
+    output = run("-n1", "--max-restarts=1", "--no-python", PYTHON, program).succeeds()
+    assert output.count("LR 1\n") == 2
+
+
 def test_mlenv_run_finds_the_file_beside_its_script(run):
     Path("project").mkdir()
     Path("project/.env").write_text("NCCL_A=1\nLR=2")

@@ -9,7 +9,6 @@ import torch
 from support import PROBE, WARM_PYTHON, assert_layout, reports, script
 
 from mlenv import ConfigError, env
-from mlenv.core.values import Environment
 from mlenv.runtime import interfaces
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -50,7 +49,7 @@ def test_a_bad_interface_is_named_on_every_rank(processes, text, others):
 def test_nccls_interfaces_are_matched_as_nccl_does(text, is_usable):
     os.environ["NCCL_SOCKET_IFNAME"] = text
     try:
-        interfaces.check_named(gloo=False, nccl=True, exports=Environment({}))
+        interfaces.check_named(os.environ, str, gloo=False, nccl=True)
     except ConfigError as error:
         assert not is_usable and f"NCCL_SOCKET_IFNAME={text}" in str(error)
     else:
