@@ -19,7 +19,7 @@ from mlenv.detection.torchrun import STARTED
 from mlenv.errors import ConfigError, warn
 from mlenv.launch.attempts import Attempt
 from mlenv.launch.command import Command, Kind
-from mlenv.launch.env_files import read_env_files
+from mlenv.launch.env_files import hand_down_found_file, read_env_files
 from mlenv.launch.flags import BadValue, Flags, Given
 from mlenv.launch.placement import find_placement
 from mlenv.launch.placement.outer import outer_launcher
@@ -121,6 +121,7 @@ class Plan:
             ERROR_FILE: self.output.error_file(folder, rank, counts.restarts),
             STARTED: f"{attempt.job_began:.3f}",
             **self._watch_variables,
+            **hand_down_found_file(folder),
         }
         if self._own_gpus:
             variables["LOCAL_RANK"] = "0"

@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 from mlenv.core.fields import LOOPBACK, MASTER_ADDR, MASTER_PORT, WORLD_SIZE
 from mlenv.detection.torchrun import PRIVATE_RUN
 from mlenv.errors import ConfigError, SpawnError, call_site, warn
+from mlenv.launch.env_files import hand_down_found_file
 from mlenv.launch.processes import packing, spawn_errors, system
 from mlenv.launch.processes.caller import Sink, choose_start_method, launch
 from mlenv.launch.processes.failure import Outcome
@@ -100,8 +101,10 @@ def spawn_call(
     with _listen(host, preferred_port) as listener, new_folder() as folder:
         port = listener.getsockname()[1]
         layout = Layout([nprocs], 0, host, port, new_run_id(PRIVATE_RUN))
+        extra = hand_down_found_file(folder)
         ranks = [
-            RankSetup(rank_environ(base, layout, rank, {}), list(sys.argv)) for rank in layout.ranks
+            RankSetup(rank_environ(base, layout, rank, extra), list(sys.argv))
+            for rank in layout.ranks
         ]
         work: Work = call  # a fork has it as it is
         if method != "fork":

@@ -34,7 +34,7 @@ def test_the_commands_flags_are_pinned(processes):
         "--log-dir --local-ranks-filter -t --tee -r --redirects --role --shutdown-timeout "
         "--preload --rdzv-conf --local-addr --max-restarts --virtual-local-rank "
         "--log-line-prefix-template --exit-barrier-timeout --stall-warning --stall-limit "
-        "--progress-limit",
+        "--progress-limit --env-file",
     }.items():
         text = processes.start("mlenv", command, "--help").succeeds()
         listed = " ".join(re.findall(r"(?m)^  (-\S+(?: \S+)*)", text))
