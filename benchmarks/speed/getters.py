@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import tempfile
 import timeit
 from pathlib import Path
@@ -56,6 +58,22 @@ def many_variables(count: int) -> list[float]:
     return [min(column) * 1e3 for column in zip(*runs, strict=True)]
 
 
+COUNT_CALLS = """
+import cProfile
+from mlenv.env import get_rank
+
+with cProfile.Profile() as profile:
+    get_rank()
+functions = [entry for entry in profile.getstats() if not isinstance(entry.code, str)]
+print(sum(entry.callcount for entry in functions if "/mlenv/" in entry.code.co_filename))
+"""
+
+
+def count_calls() -> int:
+    """The calls of mlenv's own functions in the first `get_rank()` of a lone process."""
+    return int(subprocess.check_output([sys.executable, "-c", COUNT_CALLS], timeout=60))
+
+
 def count_graphs() -> int:
     graphs = []
 
@@ -67,6 +85,7 @@ def count_graphs() -> int:
     return len(graphs)
 
 
+first_calls = count_calls()
 os.environ.update(RANK="0", WORLD_SIZE="1", STEPS="1000")
 fill_environment(50)
 others = {"`get_rank()` before `init()`": compare("env.get_rank()")}
@@ -79,4 +98,5 @@ with env.init():
         others[f"`Variable.get()`, {size} variables"] = compare("STEPS.get()")
     graphs = count_graphs()
 many = {count: many_variables(count) for count in (100, 1000)}
-print(json.dumps({"fast": fast, "others": others, "graphs": graphs, "many": many}))
+found = {"fast": fast, "others": others, "graphs": graphs, "many": many, "calls": first_calls}
+print(json.dumps(found))

@@ -62,6 +62,14 @@ def not_set(declaration: AnyDeclaration) -> NotSetError:
 
 def check_declared(*, is_before_roll_call: bool) -> None:
     """Raise one error for all declared variables that are set and malformed."""
+    problems = malformed(is_before_roll_call=is_before_roll_call)
+    # The roll call refuses a shared variable itself, and so tells the other ranks what is wrong.
+    if not (is_before_roll_call and all(each.same_on_all_ranks for each in problems)):
+        raise_all(problems.values())
+
+
+def malformed(*, is_before_roll_call: bool) -> dict[AnyDeclaration, str]:
+    """Return the error of each variable that is set and cannot be read."""
     now = current()
     problems = {}
     for declaration in tuple(now.data.declared.values()):
@@ -74,12 +82,10 @@ def check_declared(*, is_before_roll_call: bool) -> None:
                 value.get()
         except ConfigError as error:
             problems[declaration] = str(error)
-    # The roll call reads a shared variable too, and tells the other ranks what is wrong with it.
-    if not (is_before_roll_call and all(each.same_on_all_ranks for each in problems)):
-        _raise_all(problems.values())
+    return problems
 
 
-def _raise_all(problems: Iterable[str]) -> None:
+def raise_all(problems: Iterable[str]) -> None:
     lines = list(problems)
     if len(lines) > 1:
         raise ConfigError(
@@ -109,7 +115,7 @@ def settings() -> dict[str, object]:
             result[name] = loggable_value(declaration, now)
         except ConfigError as error:
             problems.append(str(error))
-    _raise_all(problems)
+    raise_all(problems)
     return result
 
 

@@ -53,7 +53,7 @@ class KeyRow:
     """A key of `.env`. Its value may be a secret."""
 
     source: str
-    exported: bool  # it is in the environment, or `init()` would put it there
+    exported: bool = False  # it is in the environment, or `init()` would put it there
     note: str = ""
 
 
@@ -102,7 +102,10 @@ def report() -> Report:
                 _fill_variable(row, now.data.declared[name], now)
         with result.noting_errors():
             for entry in filter(_is_a_name, now.keys.entries().values()):
-                result.dotenv.keys[mask(entry.key)] = _key_row(entry, now)
+                key = result.dotenv.keys[mask(entry.key)] = KeyRow(entry.source)
+                with result.noting_errors():
+                    key.note = mask(_why_not_exported(entry, now))
+                    key.exported = not key.note
         resolution = now.resolution
         for each in (*TOPOLOGY, *JOB):
             with result.noting_errors():
@@ -121,11 +124,6 @@ def _is_a_name(entry: Entry) -> bool:
         return False
     has_sound_value = (entry.text or "").strip("=") != "" and not entry.problem
     return entry.key.isupper() or has_sound_value
-
-
-def _key_row(entry: Entry, now: Current) -> KeyRow:
-    why_not = _why_not_exported(entry, now)
-    return KeyRow(entry.source, exported=not why_not, note=mask(why_not))
 
 
 def _why_not_exported(entry: Entry, now: Current) -> str:

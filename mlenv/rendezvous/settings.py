@@ -26,6 +26,7 @@ from mlenv.core.values import Value, censored
 from mlenv.core.wording import grouped, listed, name_ranks
 from mlenv.registry.current import current
 from mlenv.registry.declaration import AnyDeclaration
+from mlenv.registry.declared import malformed, raise_all
 from mlenv.registry.resolution import DEFAULT
 from mlenv.runtime.interfaces import GLOO, named_for_gloo
 
@@ -36,6 +37,7 @@ _MOST_LISTED = 4  # of settings, and of values for each
 
 def shared_settings(backends: Collection[str], world_size: int) -> str:
     """Return this rank's settings, as `disagreement()` reads them."""
+    raise_all(malformed(is_before_roll_call=True).values())
     declared = [each for each in current().data.declared.values() if each.same_on_all_ranks]
     settings = [_declared(declaration) for declaration in declared]
     for variable, effect in _effects_on_torch(backends, world_size).items():
