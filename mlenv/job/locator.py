@@ -13,6 +13,7 @@ import time
 import traceback
 from dataclasses import replace
 
+from mlenv.core.secrets import mask
 from mlenv.job import calls, frames, long_waits
 from mlenv.job.calls import Call
 from mlenv.job.channels import Uplink
@@ -223,7 +224,7 @@ def _wait_in(collective: Collective, wait: Wait) -> Wait:
 
 def summary_of(error: BaseException) -> str:
     """Return the line that names an exception."""
-    text = "".join(traceback.format_exception_only(error)).strip()
+    text = mask("".join(traceback.format_exception_only(error))).strip()
     return text.partition("\n")[0][:_LONGEST_CAUSE]
 
 

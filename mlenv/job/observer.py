@@ -27,9 +27,7 @@ from mlenv.errors import ConfigError
 from mlenv.job import running
 from mlenv.job.channels import TICK
 from mlenv.job.watched import Watched
-from mlenv.registry.precedence import apply_precedence
-from mlenv.registry.resolution import Inputs
-from mlenv.registry.state import state
+from mlenv.registry.current import resolution_of
 from mlenv.registry.torch_bridge import default_group
 from mlenv.runtime import flight_recorder
 from mlenv.runtime.options import limits_from
@@ -76,10 +74,9 @@ def _turn_recorder_on() -> None:
 
 
 def job_id_in(environ: Environment) -> str:
-    """Return what `getjob_id_in()` would. That reads `.env`, which is for the script to time."""
-    inputs = Inputs(state.data.launchers, environ, at_import=environ)
+    """Return what `get_job_id()` would. That reads `.env`, which is for the script to time."""
     try:
-        return apply_precedence(inputs).get(fields.JOB_ID) or ""
+        return resolution_of(environ).get(fields.JOB_ID) or ""
     except ConfigError:
         return ""
 

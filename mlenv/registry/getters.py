@@ -6,22 +6,11 @@ Each can be called anywhere: before `init()`, in a DataLoader worker, or under `
 from __future__ import annotations
 
 from mlenv.core import fields
+from mlenv.core.values import Values
 from mlenv.registry.caching import getter
+from mlenv.registry.checks import check_ranges
 from mlenv.registry.current import current
 from mlenv.registry.state import state
-from mlenv.registry.torch_bridge import BaseSession
-
-
-def _live_session() -> BaseSession | None:
-    """Return the session of `init()`, if it can answer for the group that is torch's default.
-
-    This is a shortcut for the three getters that programs call at every step. Traced code does
-    not take it, since torch 2.7 would compile anew for each group.
-    """
-    session = state.session
-    if session is not None and not session.is_compiling() and session.is_live():
-        return session
-    return None
 
 
 def get_rank() -> int:
@@ -37,8 +26,8 @@ def get_rank() -> int:
     Example:
         torch.manual_seed(1234 + env.get_rank())
     """
-    session = _live_session()
-    return _rank() if session is None else session.rank
+    session = state.session
+    return session.rank if session is not None and session.can_answer() else _rank()
 
 
 def get_world_size() -> int:
@@ -51,8 +40,8 @@ def get_world_size() -> int:
     Example:
         shard = files[env.get_rank() :: env.get_world_size()]
     """
-    session = _live_session()
-    return _world_size() if session is None else session.world_size
+    session = state.session
+    return session.world_size if session is not None and session.can_answer() else _world_size()
 
 
 def is_master() -> bool:
@@ -66,8 +55,8 @@ def is_master() -> bool:
         if env.is_master():
             torch.save(model.state_dict(), "model.pt")
     """
-    session = _live_session()
-    return _is_master() if session is None else session.is_master
+    session = state.session
+    return session.is_master if session is not None and session.can_answer() else _is_master()
 
 
 @getter
@@ -278,7 +267,14 @@ def is_local_master() -> bool:
         NotSetError: the process is one of several, and nothing supplies its local rank.
         ConfigError: a variable is malformed, or at odds with another.
     """
-    return get_local_rank() == 0
+    local_rank = get_local_rank()
+    resolution = current().resolution
+    if local_rank and resolution.has_group():
+        # Where a framework has put the GPU's number there, no rank of the node may have 0.
+        check_ranges(
+            Values(resolution.value(fields.LOCAL_RANK), resolution.value(fields.WORLD_SIZE))
+        )
+    return local_rank == 0
 
 
 @getter

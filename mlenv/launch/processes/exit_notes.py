@@ -14,6 +14,7 @@ import signal
 import time
 import traceback
 
+from mlenv.core.secrets import mask
 from mlenv.errors import (
     STALL_STATUS,
     AlreadySetError,
@@ -57,7 +58,10 @@ def note_failure(folder: Folder, index: int, error: BaseException, *, is_functio
     if not is_plain_exit:
         lines = traceback.format_exception(without_our_frames(error))
         failure = dataclasses.replace(
-            failure, summary=_summary(error), place=_place(error), traceback="".join(lines)
+            failure,
+            summary=mask(_summary(error)),
+            place=_place(error),
+            traceback=mask("".join(lines)),
         )
     if is_function:
         import cloudpickle  # of which a script may have a copy of its own
