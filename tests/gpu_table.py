@@ -21,6 +21,10 @@ if not (sys.argv[1:] or torch.cuda.is_available()):
     sys.exit(f"torch {torch.__version__} sees no GPU. Name a Python whose torch does in PYTHON.")
 table = Table()
 options = ["-p", "mlenv.testing.plugin", "-q", "--tb=short", *(sys.argv[1:] or ["-m", "gpu"])]
+if not sys.argv[1:]:
+    # Four at a time. A test that hangs in pytest's own process ends only its worker.
+    options += ["-p", "xdist.plugin", "-n4", "-o", "faulthandler_timeout=300"]
+    options += ["-o", "faulthandler_exit_on_timeout=true"]
 status = pytest.main(options, [table])
 device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
 print(f"\n{device}, torch {torch.__version__}, Python {platform.python_version()}\n")

@@ -30,6 +30,11 @@ ranks = [
         torch_version="",
         milliseconds_left=600_000,
         release=RELEASE,
+        timeout=0.0,
+        trial_address="",
+        trial_port=0,
+        gpus="",
+        last_nonce="",
     )
     for rank in range(size)
 ]

@@ -3,4 +3,4 @@
 Start with `fields.py`, which lists all that the registry knows, and then `values.py`.
 """
 
-RELEASE = "0.4.0"
+RELEASE = "0.5.0"

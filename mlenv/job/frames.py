@@ -88,10 +88,18 @@ def users_line(stack: Stack) -> str:
 def with_place(status: Status, stack: Stack) -> Status:
     """Add the user's line, and the DataLoader worker that is awaited there."""
     status = replace(status, where=users_line(stack))
+    frame = awaits_loader(stack)
+    if frame is None:
+        return status
+    pid = torch_private.awaited_worker(frame)
+    detail = f"a DataLoader worker (pid {pid})" if pid else "a DataLoader worker"
+    return replace(status, detail=detail, worker=pid)
+
+
+def awaits_loader(stack: Stack) -> FrameType | None:
+    """Return the frame in which a DataLoader waits for its workers, if there is one."""
     for frame, _ in stack:
         is_loaders = module_of(frame) == "torch.utils.data.dataloader"
         if is_loaders and frame.f_code.co_name == "_get_data":
-            pid = torch_private.awaited_worker(frame)
-            detail = f"a DataLoader worker (pid {pid})" if pid else "a DataLoader worker"
-            return replace(status, detail=detail, worker=pid)
-    return status
+            return frame
+    return None

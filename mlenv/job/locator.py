@@ -70,7 +70,7 @@ class Locator:
             self._sampler.is_on_gpu = self.watched.device_in_use().type != "cpu"
         is_in_long_wait = bool(self._waiter.call or long_waits.excused_call())
         self._sampler.sample(self._clock.now, is_in_long_wait=is_in_long_wait)
-        self.progress.sample(self._clock.now)
+        self.progress.sample(self._clock.now, has_worked=self._sampler.has_worked)
 
     def waited(self) -> float:
         """Return the seconds for which the thread has stood still in what may be a wait."""

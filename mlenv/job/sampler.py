@@ -21,7 +21,14 @@ from mlenv.core.process import task_state
 from mlenv.job.bytecode_probe import has_main_thread_run
 from mlenv.job.calls import Call, kind_of_call
 from mlenv.job.channels import TICK
-from mlenv.job.frames import MAY_READ_RUNNING, Stack, innermost_frames, of_frame, python_threads
+from mlenv.job.frames import (
+    MAY_READ_RUNNING,
+    Stack,
+    awaits_loader,
+    innermost_frames,
+    of_frame,
+    python_threads,
+)
 
 # Where running frames cannot be read, a status reads those of a thread that stands this long.
 _STILL_ENOUGH_TO_READ = 1.0
@@ -32,6 +39,7 @@ _COUNTED_AS_WAITING = (Call.COMMUNICATION, Call.NAMED_WAIT, Call.BACKWARD, Call.
 class _Sample(NamedTuple):
     call: Call | None = None  # the kind that the thread may be waiting in; None if it is not
     place: tuple[int, int] | None = None  # the code's id, and the instruction
+    is_loading: bool = False
 
 
 class Sampler:
@@ -42,6 +50,7 @@ class Sampler:
         self.thread = thread.ident
         self.is_on_gpu = False
         self.still_since = 0.0
+        self.has_worked = False  # since the last sample, and not just in a wait for a DataLoader
         self._is_main = thread is threading.main_thread()
         # After a fork, an older Python leaves the main thread with its parent's `native_id`.
         self._task = f"self/task/{os.getpid() if self._is_main else thread.native_id}"
@@ -72,12 +81,15 @@ class Sampler:
 
     def sample(self, now: float, *, is_in_long_wait: bool) -> None:
         self._sampled_at = now
+        has_run = self._has_run()
         if not MAY_READ_RUNNING:
-            if self._has_run():
+            self.has_worked = has_run
+            if has_run:
                 self.still_since = now
             return
         sample = self._look()
-        if sample.call is None or sample.place != self._last.place or self._has_run():
+        self.has_worked = has_run and not sample.is_loading
+        if sample.call is None or sample.place != self._last.place or has_run:
             self.still_since = now
         self._last = sample
         self._was_waiting.append(is_in_long_wait or sample.call in _COUNTED_AS_WAITING)
@@ -106,8 +118,9 @@ class Sampler:
             return _Sample()
         call = kind_of_call(frame)
         place = (id(frame.f_code), frame.f_lasti)
+        is_loading = awaits_loader(of_frame(frame)) is not None
         del frame
-        return _Sample(call if self._may_wait_in(call) else None, place)
+        return _Sample(call if self._may_wait_in(call) else None, place, is_loading)
 
     def _may_wait_in(self, call: Call) -> bool:
         if call in (Call.COMMUNICATION, Call.NAMED_WAIT):

@@ -71,6 +71,8 @@ class Watch:
     def answer(self, inquiry: Inquiry) -> Answer:
         if inquiry.alarm.trouble is Trouble.FAILED_COLLECTIVE:
             self._has_heard_of_failure = True
+        if inquiry.alarm.trouble is Trouble.PROGRESS_LIMIT:
+            self._locator.progress.look_closely(self._clock.now)
         if open_alarm := self._open:  # the coordinator is alive, and needs time for the others
             open_alarm.answer_by = self._clock.now + 2 * self._time_to_answer()
         answer = Answer(inquiry.number, self.status())
@@ -126,7 +128,7 @@ class Watch:
     def _check_for_progress(self) -> None:
         if self._open is not None or not self._is_past_progress_limit():
             return
-        self._locator.progress.ask_recorder(self._clock.now)
+        self._locator.progress.look_closely(self._clock.now)
         if self._is_past_progress_limit():
             self._raise_alarm(Alarm(Trouble.PROGRESS_LIMIT, self.limits.progress_limit))
 

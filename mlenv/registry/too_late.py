@@ -7,11 +7,13 @@ from collections.abc import Mapping
 
 from mlenv.errors import ConfigError
 from mlenv.registry.job_keys import VISIBLE_GPUS
+from mlenv.registry.torch_bridge import has_started_gpu
 from mlenv.registry.writes import Writes
 
 _DEBUG = "TORCH_DISTRIBUTED_DEBUG"
 _LOG_LEVEL = "TORCH_CPP_LOG_LEVEL"
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+_ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # How the names begin that are read on a module's import. But for the first three, all are off
 # by default.
 _READ_ON_IMPORT = {
@@ -40,7 +42,7 @@ def check_in_time(new: Writes, environ: Mapping[str, str]) -> None:
             continue
         if variable == _DEBUG and text.upper() not in ("", "OFF", "INFO", "DETAIL"):
             problem = "is no level. Use OFF, INFO or DETAIL"
-        elif variable in VISIBLE_GPUS and _has_other_gpus(text, environ.get(variable)):
+        elif _is_too_late_for_gpus(variable, text, environ.get(variable)):
             problem = (
                 "comes too late, since this process has begun to use its GPUs. Call init() or "
                 "load_dotenv() first, or start the job with `mlenv run`"
@@ -79,10 +81,12 @@ def _is_in_effect(variable: str, text: str, environ: Mapping[str, str]) -> bool:
     return text.upper() in defaults and has_seen.upper() in defaults
 
 
-def _has_other_gpus(wanted: str, visible: str | None) -> bool:
-    """Tell whether the process has settled on other GPUs than the list `wanted` names."""
+def _is_too_late_for_gpus(variable: str, wanted: str, present: str | None) -> bool:
+    """Tell whether the process has settled on other GPUs, or another allocator, than `wanted`."""
     cuda = sys.modules["torch"].cuda
-    if not cuda.is_initialized():
+    if variable in _ALLOCATOR:
+        return bool(wanted and cuda.is_initialized())
+    if variable not in VISIBLE_GPUS or not has_started_gpu():
         return False
-    in_use = visible or ",".join(map(str, range(cuda.device_count())))
+    in_use = present or ",".join(map(str, range(cuda.device_count())))
     return wanted.replace(" ", "") != in_use.replace(" ", "")

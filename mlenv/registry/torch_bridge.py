@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import weakref
 from collections.abc import Callable
 from sys import modules
 from typing import Protocol
+
+_DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd")  # open once CUDA or ROCm has started
 
 
 class Group(Protocol):
@@ -30,6 +34,19 @@ def default_group() -> Group | None:
     except AttributeError:  # it is still being imported
         return None
     return groups.WORLD
+
+
+def has_started_gpu() -> bool:
+    """Tell whether the driver has: its GPUs are then settled, and a fork cannot use them.
+
+    `torch.cuda.is_available()` is enough for that, after which torch still says that it has not.
+    """
+    if "torch.cuda" in modules and modules["torch.cuda"].is_initialized():
+        return True
+    with contextlib.suppress(OSError):
+        files = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
+        return any(file in _DRIVER_FILES for file in files)
+    return False
 
 
 class BaseSession:

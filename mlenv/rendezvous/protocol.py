@@ -39,11 +39,7 @@ class LaunchIdentity(Message):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckIn(LaunchIdentity):
-    """Who a rank is.
-
-    The master refuses a rank of another release, and names both. For that it must be able to read
-    this message from any release, so the fields without a default never change.
-    """
+    """Who a rank is."""
 
     rank: int
     world_size: int
@@ -56,13 +52,13 @@ class CheckIn(LaunchIdentity):
     size_origin: str
     torch_version: str
     milliseconds_left: int  # until its deadline
-    release: str = "0.3.1 or earlier"  # which do not say
-    timeout: float = 0.0  # its seconds for each step of the roll call
+    release: str
+    timeout: float  # its seconds for each step of the roll call
     # Where gloo would listen, with a port that is open for a trial. Empty if it will not.
-    trial_address: str = ""
-    trial_port: int = 0
-    gpus: str = ""  # the same for ranks that are bound to the same GPUs
-    last_nonce: str = ""  # of its last roll call at this endpoint, if that one's master still lives
+    trial_address: str
+    trial_port: int
+    gpus: str  # the same for ranks that are bound to the same GPUs
+    last_nonce: str  # of its last roll call at this endpoint, if that one's master still lives
 
     @property
     def place(self) -> str:
@@ -129,7 +125,7 @@ class Go(Message):
 
 @dataclass(frozen=True)
 class Fault(Message):
-    """Why the ranks cannot meet. Its fields never change, so that any release can read it."""
+    """Why the ranks cannot meet."""
 
     check: str  # the one of `mlenv doctor` that it fails
     message: str

@@ -20,7 +20,7 @@ class StoreQueue:
     """The keys of one queue: a counter, and for each number one for a message and its answer."""
 
     def __init__(self, prefix: str) -> None:
-        self.counter = f"{prefix}/seats"  # as every release spells it
+        self.counter = f"{prefix}/count"
         self._prefix = prefix
 
     def message_key(self, number: int) -> str:

@@ -1,8 +1,8 @@
-"""An object as plain data, which torch's object collectives can carry without failing.
+"""An object as plain data, which can be sent without failing.
 
-Those pickle and unpickle by themselves, but an error there is raised on one rank while the others
-wait. They also send a DTensor's local part, and load a tensor onto the sender's GPU. So an object
-is pickled here first, with its tensors set aside.
+Torch's object collectives pickle and unpickle by themselves, but an error there is raised on one
+rank while the others wait. They also send a DTensor's local part, and load a tensor onto the
+sender's GPU. So an object is pickled here first, with its tensors set aside.
 """
 
 from __future__ import annotations

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
+import pickle
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple, cast
@@ -121,9 +121,18 @@ class Peers:
         if self.size == 1:
             return {get_rank(): data}
 
-        everyones = [data] * self.size
-        with _as_current(self.device()):
-            dist.all_gather_object(everyones, data, group=self.group)
+        # Not `all_gather_object()`, which copies each rank's data twice more.
+        import numpy
+
+        pickled = pickle.dumps(data, pickle.HIGHEST_PROTOCOL)
+        length = torch.tensor([len(pickled)], device=self.device())
+        own = numpy.empty(int(self.reduce(length, "max")), numpy.uint8)
+        own[: len(pickled)] = numpy.frombuffer(pickled, numpy.uint8)
+        own[len(pickled) :] = 0  # unpickling stops before it
+        sent = torch.from_numpy(own).to(self.device())
+        received = [torch.empty_like(sent) for _ in range(self.size)]
+        dist.all_gather(received, sent, group=self.group)
+        everyones = [pickle.loads(each.cpu().numpy().data) for each in received]
         return dict(zip(self.ranks(), everyones, strict=True))
 
     def broadcast(self, data: T | None, source: int) -> T:
@@ -138,12 +147,3 @@ class Peers:
         if self.tally("", 1 if problem else 0).total:
             problems = [each for each in self.gather(problem).values() if each]
             raise self.error(problems[0])
-
-
-def _as_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Make `device` the thread's current one, which torch gathers on. In a new thread that is 0."""
-    if device.index is None:
-        return contextlib.nullcontext()
-    selected: contextlib.AbstractContextManager[object]
-    selected = torch.get_device_module(device).device(device.index)
-    return selected

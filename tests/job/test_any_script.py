@@ -233,30 +233,3 @@ def test_the_launchers_limit_holds_again_after_an_init_block(run):
     output = run("adopts_for_a_block", LONG=3, MLENV_STALL_LIMIT=6).fails()
     assert output.startswith("after the block\n")
     assert_blames(1, output)
-
-
-# On a GPU, where one rank is all that is certain to fit
-
-UNINSTALLED_RUN = f"{PYTHON} -m mlenv run"  # `./dev gpu` has no `mlenv` command
-
-
-@pytest.mark.gpu
-def test_nccls_collectives_count_as_progress(run):
-    job = run(
-        "train", size=1, launcher=UNINSTALLED_RUN, DEVICE="cuda", LONG=25, MLENV_PROGRESS_LIMIT=15
-    )
-    assert "mlenv:" not in job.succeeds()
-
-
-@pytest.mark.gpu
-def test_a_plain_script_on_nccl_ends_at_the_progress_limit(run):
-    variables = {"DEVICE": "cuda", "MLENV_PROGRESS_LIMIT": 15}
-    job = run("one_hangs", size=1, flags="--max-restarts 1", launcher=UNINSTALLED_RUN, **variables)
-    assert re.search(rf"no rank has made progress.*\n.* is at {ASLEEP}", job.succeeds())
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_plain_script_on_nccl_ends_at_the_stall_limit(run):
-    variables = {"DEVICE": "cuda", "MLENV_STALL_LIMIT": 15, "TORCH_FR_BUFFER_SIZE": 2000}
-    assert_blames(1, run("one_hangs", launcher=UNINSTALLED_RUN, **variables).fails())

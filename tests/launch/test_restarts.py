@@ -233,3 +233,24 @@ def test_a_node_that_is_cut_off_after_another_has_finished_may_end_well(cluster)
         time.sleep(5)  # past the keep-alive time
         Path("go").touch()
     assert [job.succeeds().splitlines().count("ran") for job in jobs] == [1, 1]
+
+
+def test_nothing_restarts_beside_a_rank_that_sigkill_does_not_end(processes):
+    """As one in a driver's call would be. Here the kill is left out instead."""
+    program = script("""
+        import os, signal, time
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        print("began")
+        time.sleep(600 if os.environ["RANK"] == "0" else 1)
+        raise KeyError
+    """)
+    job = processes.python(f"""
+        import sys
+        from mlenv.cli import main
+        from mlenv.launch.processes import supervision, system
+        system.kill_sessions = lambda pids: None
+        supervision._TIME_TO_DIE = 0.1
+        supervision.JobOutput.wait_for_end = lambda _: None  # the supervisor's end ends the rank
+        sys.exit(main(["run", "-n2", "--max-restarts=1", "--shutdown-timeout=0", {program!r}]))
+    """)
+    assert job.fails().count("began\n") == 2 and "SIGKILL has not ended rank 0" in said(job)[-1]

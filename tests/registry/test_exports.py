@@ -375,3 +375,25 @@ def test_shutdown_takes_back_an_export_that_a_block_has_covered_for_a_while():
             assert os.environ["STEPS"] == "1"
         assert os.environ["STEPS"] == "5"
     assert "STEPS" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("line", "is_initialized"),
+    [("CUDA_VISIBLE_DEVICES=3", False), ("PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:64", True)],
+)
+def test_a_key_that_the_driver_or_the_allocator_has_read_is_refused(
+    monkeypatch, line, is_initialized
+):
+    """`is_available()` starts the driver, which then keeps a file open. This one stands for it."""
+    import torch
+
+    from mlenv.registry import torch_bridge
+
+    key = line.partition("=")[0]
+    os.environ.pop(key, None)
+    Path(".env").write_text(line)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: is_initialized)
+    monkeypatch.setattr(torch_bridge, "_DRIVER_FILES", [os.path.realpath(".env")])
+    with open(".env"), pytest.raises(env.ConfigError, match=f"{key} .* comes too late"):
+        env.load_dotenv()
+    assert key not in os.environ

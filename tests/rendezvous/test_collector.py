@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import pickle
 import random
 
@@ -28,6 +27,11 @@ def arrival(rank, host="a", size=4, **changes):
         torch_version="",
         milliseconds_left=0,
         release=RELEASE,
+        timeout=0.0,
+        trial_address="",
+        trial_port=0,
+        gpus="",
+        last_nonce="",
     )
     return dataclasses.replace(entry, **changes)
 
@@ -103,12 +107,9 @@ def test_who_belongs_to_a_second_roll_call(newcomer, alive, standing):
     assert standing_of(newcomer, roster, alive.__contains__) is standing
 
 
-def test_a_release_that_does_not_name_itself_is_refused():
-    name, content = json.loads(wire.encode(arrival(1)))
-    del content["release"]
-    older = wire.decode(json.dumps([name, content]).encode(), CheckIn)
-    message = roster_of(arrival(0)).add(older).message
-    assert f"runs mlenv 0.3.1 or earlier, which cannot meet mlenv {RELEASE}" in message
+def test_another_release_is_refused():
+    message = roster_of(arrival(0)).add(arrival(1, release="9.0.0")).message
+    assert f"runs mlenv 9.0.0, which cannot meet mlenv {RELEASE}" in message
 
 
 def test_only_well_formed_messages_are_decoded():

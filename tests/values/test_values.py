@@ -422,12 +422,12 @@ def collectives():
 
         def collective(*args, **kwargs):
             sent = args[position]
-            sizes.append(sent.nbytes if name == "all_reduce" else len(pickle.dumps(sent)))
+            sizes.append(sent.nbytes if torch.is_tensor(sent) else len(pickle.dumps(sent)))
             return real(*args, **kwargs)
 
         return collective
 
-    positions = {"all_reduce": 0, "all_gather_object": 1, "broadcast_object_list": 0}
+    positions = {"all_reduce": 0, "all_gather": 1, "broadcast_object_list": 0}
     with mock.patch.multiple(dist, **{name: noting(name, n) for name, n in positions.items()}):
         yield sizes
 

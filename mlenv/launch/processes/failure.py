@@ -87,7 +87,7 @@ class Outcome:
 
     failures: list[Failure]  # the cause comes first
     unfinished: list[int]  # the ranks that still ran at the time limit, or when told to end
-    problem: str = ""  # why no rank was started
+    problem: str = ""  # why no rank was started, or none may be again
     ran_to_end: bool = False  # every rank has ended well, and `should_stop()` had not told it to
     stop_reason: str = ""  # why `should_stop()` had told a rank to stop, if it had
     has_lost_output: bool = False  # a log file could not be written

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from mlenv.detection.torchrun import Torchrun
 from mlenv.errors import ConfigError
+from mlenv.registry.torch_bridge import has_started_gpu
 
 COMPILER = "torch._dynamo"  # optimizers and DDP import it, which takes as long as torch itself
 _TORCH_AND_OURS = (
@@ -36,7 +37,6 @@ _READ_ONCE = (
 _ASK_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"  # for `torch.cuda.is_available()`
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _UNKNOWN = "unknown until the fork"
-_DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd")  # open once CUDA or ROCm has started
 
 
 class Preload(NamedTuple):
@@ -165,13 +165,3 @@ def _what_has_started() -> str:
     if threading.active_count() > 1:
         return "an import has started a thread"
     return ""
-
-
-def has_started_gpu() -> bool:
-    """Tell whether this process has, after which its forks cannot use one."""
-    if "torch.cuda" in sys.modules and sys.modules["torch.cuda"].is_initialized():
-        return True
-    with contextlib.suppress(OSError):
-        files = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
-        return any(file in _DRIVER_FILES for file in files)
-    return False

@@ -296,11 +296,21 @@ class Supervision:
         return Outcome(
             [after_exit.get(failure.index, failure) for failure in failures],
             unfinished,
+            problem=self._survivors(),
             ran_to_end=have_ended_well and were_never_stopped,
             stop_reason=exit_notes.noted_stop_reason(self._folder, count),
             has_lost_output=self._output.is_incomplete,
             notes=self._evidence.notes,
             has_later_errors=sum(self._folder.has(FAILURE, index) for index in range(count)) > 1,
+        )
+
+    def _survivors(self) -> str:
+        """Return what to say of ranks that SIGKILL has not ended. New ones must not join them."""
+        if not self._ranks.running or self._job.is_function:
+            return ""
+        return (
+            f"SIGKILL has not ended {self._name(self._ranks.running)}, which may still hold a GPU. "
+            "Look for a driver or a file system that hangs on this node."
         )
 
     def _name(self, indices: Iterable[int]) -> str:

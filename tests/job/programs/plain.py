@@ -14,8 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 RANK = int(os.environ["RANK"])
 SIZE = int(os.environ["WORLD_SIZE"])
 IS_FIRST_ATTEMPT = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
-DEVICE = torch.device("cuda", RANK) if os.environ.get("DEVICE") == "cuda" else torch.device("cpu")
-BACKEND = "gloo" if DEVICE.type == "cpu" else "nccl"
 LONG = float(os.environ.get("LONG", 1))  # so that the watch has begun, and its limits would pass
 KEPT = []  # before torch 2.10, destroying a group can deadlock while gloo frees its last tensor
 
@@ -25,14 +23,14 @@ def read_shard(*_):
 
 
 def meet():
-    total = torch.ones(1, device=DEVICE)
+    total = torch.ones(1)
     dist.all_reduce(total)
     total.item()
 
 
 def meet_for(seconds):
     end = time.monotonic() + seconds
-    is_time_left = torch.ones(1, device=DEVICE)
+    is_time_left = torch.ones(1)
     KEPT.append(is_time_left)
     while is_time_left:
         time.sleep(0.05)
@@ -53,10 +51,10 @@ def report(*words):
 
 def train():
     torch.manual_seed(RANK)
-    dist.init_process_group(BACKEND)
-    model = DistributedDataParallel(torch.nn.Linear(8, 1).to(DEVICE))
+    dist.init_process_group("gloo")
+    model = DistributedDataParallel(torch.nn.Linear(8, 1))
     for _ in range(5):
-        model(torch.randn(4, 8, device=DEVICE)).square().mean().backward()
+        model(torch.randn(4, 8)).square().mean().backward()
     meet_for(LONG)
     report(model.module.weight.grad.sum().item(), "with threads:", threading.active_count())
     time.sleep(0.5)  # the model frees the group, which can deadlock while gloo frees a tensor
@@ -64,7 +62,7 @@ def train():
 
 
 def one_hangs():
-    dist.init_process_group(BACKEND)
+    dist.init_process_group("gloo")
     meet()
     hang_last_rank()
     report("done")
@@ -72,14 +70,14 @@ def one_hangs():
 
 def hangs_before_a_group():
     """The others then wait in the store, and hold its client."""
-    dist.init_process_group(BACKEND)
+    dist.init_process_group("gloo")
     if RANK == SIZE - 1:
         read_shard()
     dist.new_group()
 
 
 def all_hang():
-    dist.init_process_group(BACKEND)
+    dist.init_process_group("gloo")
     meet()
     if IS_FIRST_ATTEMPT and RANK == 2:
         read_shard()
@@ -92,7 +90,7 @@ def all_hang():
 
 def some_are_idle():
     """Rank 0 has nothing to do for long, while the others work in a group of their own."""
-    dist.init_process_group(BACKEND)
+    dist.init_process_group("gloo")
     workers = dist.new_group(range(1, SIZE))
     for _ in range(int(LONG / 0.1) if RANK else 0):
         dist.barrier(workers)
@@ -102,7 +100,7 @@ def some_are_idle():
 
 
 def only_sends():
-    dist.init_process_group(BACKEND)
+    dist.init_process_group("gloo")
     for _ in range(int(LONG / 0.3)):
         if RANK == 0:
             time.sleep(0.3)
@@ -117,7 +115,7 @@ def second_group(port):
     """Rank 0 serves both stores on one port, so nobody may have kept the first."""
     for is_second in (False, True):
         store = dist.TCPStore("127.0.0.1", int(port), SIZE, RANK == 0, use_libuv=True)
-        dist.init_process_group(BACKEND, store=store, rank=RANK, world_size=SIZE)
+        dist.init_process_group("gloo", store=store, rank=RANK, world_size=SIZE)
         del store
         meet_for(LONG)
         if is_second:
@@ -131,17 +129,17 @@ def second_group(port):
 def second_group_in_one_store():
     """The second group finds the first one's keys, but for gloo's own, which it could not use."""
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    dist.init_process_group(BACKEND, store=store, rank=RANK, world_size=SIZE)
+    dist.init_process_group("gloo", store=store, rank=RANK, world_size=SIZE)
     meet_for(LONG)
     dist.destroy_process_group()
     dist.distributed_c10d._world.group_count = 100  # which names gloo's keys
-    dist.init_process_group(BACKEND, store=store, rank=RANK, world_size=SIZE)
+    dist.init_process_group("gloo", store=store, rank=RANK, world_size=SIZE)
     hang_last_rank()
 
 
 def through_a_file():
     url = Path("store").absolute().as_uri()
-    dist.init_process_group(BACKEND, init_method=url, rank=RANK, world_size=SIZE)
+    dist.init_process_group("gloo", init_method=url, rank=RANK, world_size=SIZE)
     hang_last_rank()
 
 
@@ -149,7 +147,7 @@ def forks():
     """The first child leaves through Python's exit. The second could not destroy gloo's copy."""
     for has_group in (False, True):
         if has_group:
-            dist.init_process_group(BACKEND)
+            dist.init_process_group("gloo")
             meet_for(LONG)
         child = os.fork()
         if child == 0:
@@ -171,7 +169,7 @@ def has_no_group():
 
 
 def crashes():
-    dist.init_process_group(BACKEND)
+    dist.init_process_group("gloo")
     meet_for(LONG)
     if RANK == SIZE - 1:
         raise KeyError("no such shard")
@@ -180,7 +178,7 @@ def crashes():
 
 def adopts(ranks):
     """These ranks call init() on the script's group, and the others have no mlenv."""
-    dist.init_process_group(BACKEND)
+    dist.init_process_group("gloo")
     if str(RANK) in ranks:
         from mlenv import env
 
@@ -194,7 +192,7 @@ def adopts_for_a_block():
     """The block's limit would end what follows it, and what it calls `master_first()` for."""
     from mlenv import env
 
-    dist.init_process_group(BACKEND)
+    dist.init_process_group("gloo")
     with env.init(stall_limit=LONG / 2), env.master_first():
         time.sleep(0 if RANK else LONG)
     time.sleep(0 if RANK else LONG)

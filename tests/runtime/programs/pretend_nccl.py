@@ -114,8 +114,7 @@ for name in ("empty", "zeros", "ones", "tensor"):
     setattr(torch, name, with_device(getattr(torch, name)))
 for name in ("all_reduce", "all_gather", "broadcast"):
     setattr(dist, name, only_on_gpu(getattr(dist, name)))
-for name in ("all_gather_object", "broadcast_object_list"):
-    setattr(dist, name, with_objects(getattr(dist, name)))
+dist.broadcast_object_list = with_objects(dist.broadcast_object_list)
 dist.barrier = barrier
 dist.init_process_group = init_process_group
 dist.is_backend_available = lambda name: name in ("gloo", "nccl")
