@@ -80,7 +80,7 @@ def init(
         RendezvousError: The ranks have not all met in time, or differ in what must be the same.
 
     Example:
-        with env.init(stall_limit=600) as ctx:
+        with env.init(stall_limit=300) as ctx:
             model = DistributedDataParallel(model.to(ctx.device))
     """
     options = Options(

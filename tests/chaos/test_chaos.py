@@ -12,7 +12,7 @@ from launch.journal import events, notes, said, whole_attempts
 from support import eventually
 
 SEEDS = range(*map(int, os.environ.get("CHAOS_SEEDS", "0:3").split(":")))
-TIME_TO_END = 120
+TIME_TO_END = 180
 
 
 @pytest.mark.cluster
@@ -34,6 +34,7 @@ def test_a_disturbed_job(cluster, seed):
     status_0_means_finished_or_stopped_on_request(launchers)
     the_record_is_whole_and_comes_once(launchers)
     a_bad_node_is_used_only_if_it_is_needed(JOBS[scenario.job].min_nodes, launchers)
+    no_healthy_node_is_blamed(scenario.bad_host, launchers)
     a_spare_waits_for_the_end(launchers)
     if scenario.job == "any number":
         the_job_goes_on_while_its_first_node_does(launchers)
@@ -106,6 +107,14 @@ def a_bad_node_is_used_only_if_it_is_needed(min_nodes, launchers):
         is_bad = host in HOSTS[1:] and host == at_fault.get(event["attempt"] - 2)
         if is_bad and host not in may_be_repaired:
             assert host not in event["hosts"] or len(event["hosts"]) == min_nodes
+
+
+def no_healthy_node_is_blamed(bad_host, launchers):
+    guilty = {bad_host, *(launcher.host for launcher in launchers if launcher.suffered)}
+    assert {event["host"] for event in events("node_left_out")} <= guilty
+    for event in events("attempt_ended"):
+        if event.get("kind") == "stall" and "host" in event:
+            assert event["host"] in guilty, event
 
 
 def a_spare_waits_for_the_end(launchers):

@@ -15,6 +15,9 @@ parser.add_argument("--steps", type=int, default=10**9, help="or until the file 
 parser.add_argument("--stop-on", default="SIGUSR1,SIGTERM")
 parser.add_argument("--shard", type=float, default=0, help="the last rank's seconds at the end")
 parser.add_argument("--bad-host", help="its ranks raise after a few steps of each attempt")
+parser.add_argument(
+    "--hung-host", help="its ranks hang there, until torch's timeout ends the others"
+)
 options = parser.parse_args()
 env.stop_on(*(getattr(signal, name) for name in options.stop_on.split(",")))
 checkpoint = Path("checkpoint")
@@ -43,6 +46,8 @@ def train():
             return "stopped", step
         if socket.gethostname() == options.bad_host and step == first_step + 3:
             raise RuntimeError("uncorrectable ECC error")
+        if socket.gethostname() == options.hung_host and step == first_step + 3:
+            time.sleep(600 if env.get_restart_count() < 3 else 0)
         time.sleep(0.05)
         step += 1
         if step % 5 == 0:
@@ -51,7 +56,7 @@ def train():
 
 
 note("started")
-with env.init():
+with env.init(timeout=7 if options.hung_host else None):
     ending, step = train()
     save(step)
     if env.get_rank() == env.get_world_size() - 1:
