@@ -16,7 +16,7 @@ from mlenv.registry.state import state
 Check = Callable[[], bool]
 
 
-def check_everything() -> Check:
+def _check_everything() -> Check:
     """Return the check for an answer that may depend on any variable, or on torch's group."""
     return current().is_current
 
@@ -39,10 +39,11 @@ class _Cache(Generic[T]):
 
 def getter(compute: Callable[[], T]) -> Callable[[], T]:
     """Keep the answer of `compute` until something changes, and let `torch.compile` call it."""
-    return functools.wraps(compute)(cached(compute, check_everything))
+    return functools.wraps(compute)(cached(compute, _check_everything))
 
 
 def cached(compute: Callable[[], T], new_check: Callable[[], Check]) -> Callable[[], T]:
+    """Return `compute`, with its answer kept for as long as a check from `new_check` passes."""
     cache: _Cache[T] = _Cache()
 
     def get() -> T:

@@ -23,7 +23,7 @@ from mlenv.registry.dotenv_keys import Keys
 from mlenv.registry.environ_copy import EnvironCopy
 from mlenv.registry.precedence import resolve
 from mlenv.registry.resolution import GroupNumbers, Resolution, Variables
-from mlenv.registry.state import Data, Snapshot, state, world_variables
+from mlenv.registry.state import Data, state, world_variables
 from mlenv.registry.torch_bridge import Group, default_group
 from mlenv.registry.writes import held, undoing
 
@@ -40,7 +40,7 @@ class Current:
     Attributes:
         data: the state.
         environ: a copy of `os.environ`.
-        writes: those of this process that `environ` still shows.
+        writes: this process's writes and exports that `environ` still shows.
         dotenv: the `.env` files; by default the process's.
         keys: their keys, with references filled in.
     """
@@ -71,6 +71,7 @@ class Current:
     # The fields that launchers have a say in
 
     def get(self, field: Field[T]) -> T:
+        """Return the field's value or its default, or raise `NotSetError`."""
         return self.resolution.get_or_default(field)
 
     def get_optional(self, field: Field[T]) -> T | None:
@@ -78,14 +79,17 @@ class Current:
 
     @property
     def resolution(self) -> Resolution:
-        """It is worked out on demand, so that a launcher's faults spare the user's variables."""
+        """The outcome of precedence.
+
+        It is worked out on demand, so that a launcher's faults spare the user's variables.
+        """
         if self._resolution is None:
             self._resolution = self.supposing(Values())
         return self._resolution
 
     def supposing(self, assigned: Values) -> Resolution:
         """Return the resolution that there would be after setters had assigned these."""
-        variables = _sorted_by_writer(Snapshot(self.data, self.environ))
+        variables = _split_by_writer(self.data, self.environ)
         variables = variables._replace(assigned=Values(*variables.assigned, *assigned))
         return resolve(variables, self._fields_in_dotenv(), self._group_numbers)
 
@@ -165,25 +169,26 @@ def resolution_of(environ: Environment) -> Resolution:
     return resolve(Variables(state.data.launchers, environ, at_start=environ), Values(), None)
 
 
-def _sorted_by_writer(snapshot: Snapshot) -> Variables:
-    """Part what mlenv has written to `os.environ` from what the launchers have.
+def _split_by_writer(data: Data, environ: Environment) -> Variables:
+    """Separate what mlenv has written to `os.environ` from what the launchers have.
 
     Say that srun starts a task, whose script calls `load_dotenv()` and `set_rank()`. The setter's
     RANK must beat srun's, and the file's MASTER_ADDR must still count as the file's. Neither may
     look like the work of a second launcher.
     """
-    data, environ = snapshot
     inherited = environ
     assigned: list[Value[Any]] = [*_programs_local_numbers(data, environ), *data.nodes]
     for writes in (data.exports, data.writes):  # from the top layer down
         holding = held(writes, inherited.texts)
         previous = undoing(writes, inherited.texts)
-        changes = {}
+        changes: dict[str, str | None] = {}
         for field in _RESOLVED:
             if write := holding.get(field.variable):
-                # A file that has replaced a variable, with `override=True`, is meant to beat it.
-                changes[field.variable] = None if write.entry else previous[field.variable]
-                if write.entry is None:
+                if write.entry:
+                    # A file that has replaced a variable, with `override=True`, is to beat it.
+                    changes[field.variable] = None
+                else:
+                    changes[field.variable] = previous[field.variable]
                     assigned.insert(0, Value(field, field.variable, write.text, write.source))
         if inheritance.VARIABLE in previous:
             changes[inheritance.VARIABLE] = previous[inheritance.VARIABLE]

@@ -64,7 +64,7 @@ def with_derived_endpoint(resolution: Resolution) -> Resolution:
 
 def without_laptop_endpoint(resolution: Resolution) -> Resolution:
     """Drop a loopback address of `.env` where it cannot work, so that the derived one counts."""
-    if not any(resolution.dotenv.values):
+    if not any(resolution.left_to_dotenv.values):
         return resolution
 
     def counts(source: Source, value: Value[T]) -> bool:

@@ -1,8 +1,8 @@
 """Finding what python-dotenv's own `load_dotenv()` has copied from `.env` into `os.environ`.
 
 A copy leaves no trace, and a laptop's RANK=0 and WORLD_SIZE=1 would pass for the program's own
-choice. So a copy counts as the file's, and one that the launcher contradicts is an error: see
-`conflicts.py`.
+choice. So a copy counts as the file's, and a rank or size that the launcher contradicts is an
+error: see `conflicts.py`.
 """
 
 from __future__ import annotations

@@ -47,7 +47,7 @@ _LONGEST = 128 * 1024  # in bytes. Linux starts no program that has a longer var
 
 
 def export_dotenv(*, is_before_roll_call: bool) -> None:
-    """Export the keys that are unset, until the session of `init()` ends."""
+    """Export the keys that `is_exported()` accepts, until the session of `init()` ends."""
     now = current()
     entries = now.keys.entries().values()
     wanted = [entry for entry in entries if is_exported(entry, now)]
@@ -65,12 +65,12 @@ def export_dotenv(*, is_before_roll_call: bool) -> None:
 
 def is_exported(entry: Entry, now: Current) -> bool:
     """Tell whether `init()` goes on with an entry: to export it, or to raise its error."""
-    if not _is_offered(entry) or not _is_lacking(entry, now.environ.texts):
+    if not _may_be_exported(entry) or not _is_lacking(entry, now.environ.texts):
         return False
     if field := STANDARD_VARIABLES.get(entry.key):
         supplier = now.resolution.supplier(field)
         return supplier is not None and supplier.kind == "dotenv"
-    return not is_launchers_variable(entry.key)
+    return not _is_launchers_variable(entry.key)
 
 
 def writes_for(entries: Iterable[Entry], now: Current) -> tuple[dict[str, Write], list[str]]:
@@ -79,10 +79,11 @@ def writes_for(entries: Iterable[Entry], now: Current) -> tuple[dict[str, Write]
     warnings = []
     for entry in entries:
         value = as_value(entry)
+        # `is_laptop_only()` asks this too, but needs the resolution, which may raise.
         if names_loopback(value) and is_laptop_only(value, now.resolution):
             warnings.append(ignoring_loopback(value))
         else:
-            new[entry.key] = Write(checked_text(entry), entry.source, entry)
+            new[entry.key] = Write(_checked_text(entry), entry.source, entry)
     too_late.check_in_time(new, now.environ.texts)
     return new, warnings
 
@@ -123,7 +124,7 @@ def with_shared_keys(environ: Mapping[str, str]) -> dict[str, str]:
     entries = now.keys.entries()
     for key, entry in entries.items():
         # What was exported for this process's own rank, as from `${RANK}`, is not for theirs.
-        if entry.is_per_rank and _is_offered(entry) and now.entry_behind(key):
+        if entry.is_per_rank and _may_be_exported(entry) and now.entry_behind(key):
             shared.pop(key, None)
     if entries:
         debug("%s has %d keys", now.dotenv.whereabouts(), len(entries))
@@ -162,9 +163,9 @@ def _with_keys(
 
 def is_for_ranks(entry: Entry, environ: Mapping[str, str]) -> bool:
     """Tell whether a new rank with `environ` still lacks a key that it is to have."""
-    if not _is_offered(entry) or not _is_lacking(entry, environ):
+    if not _may_be_exported(entry) or not _is_lacking(entry, environ):
         return False
-    return not is_launchers_variable(entry.key)
+    return not _is_launchers_variable(entry.key)
 
 
 def is_left_to_script(entry: Entry) -> bool:
@@ -190,7 +191,7 @@ def _add_to_list(environ: dict[str, str], variable: str, item: str) -> None:
 
 
 def _checked_for_new_program(entry: Entry) -> str:
-    text = checked_text(entry)
+    text = _checked_text(entry)
     problem = why_unwritable(entry.key, text)
     if not problem and len(os.fsencode(f"{entry.key}={text}")) >= _LONGEST:
         problem = "is over 128 KiB, with which no program can be started. Shorten it"
@@ -202,7 +203,7 @@ def _checked_for_new_program(entry: Entry) -> str:
 # What all exports have in common
 
 
-def is_launchers_variable(key: str) -> bool:
+def _is_launchers_variable(key: str) -> bool:
     """Tell whether a key would make a process, or its children, take another identity."""
     if key in (LAUNCHER.variable, DOTENV.variable, inheritance.VARIABLE, *Torchrun.also_reads):
         return True
@@ -214,14 +215,15 @@ def why_refused(entry: Entry) -> str:
     return entry.problem if is_job_key(entry.key) else entry.error
 
 
-def checked_text(entry: Entry) -> str:
+def _checked_text(entry: Entry) -> str:
     """Return the text to export, or raise the entry's error."""
     if why_refused(entry) or entry.key in STANDARD_VARIABLES:
         return str(as_value(entry).get())
     return entry.text or ""
 
 
-def _is_offered(entry: Entry) -> bool:
+def _may_be_exported(entry: Entry) -> bool:
+    """Tell whether a key is of a named file or the job's. A found file's LR, say, is only read."""
     return entry.is_named or is_job_key(entry.key)
 
 

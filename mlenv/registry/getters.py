@@ -1,6 +1,9 @@
 """The functions that read the registry. None of them writes, warns or imports torch.
 
 Each can be called anywhere: before `init()`, in a DataLoader worker, or under `torch.compile`.
+
+`get_rank()`, `get_world_size()` and `is_master()` have a shortcut: after `init()` they take the
+numbers of its session, which is quicker than the cache's look at `os.environ`.
 """
 
 from __future__ import annotations

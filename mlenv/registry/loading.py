@@ -99,7 +99,7 @@ def _may_load(entry: Entry, now: Current, override: bool) -> bool:
         if state.session is not None or not (entry.problem or significant(key, entry.text)):
             return False
         is_unset = now.environ.text(key) is None
-        return field in now.resolution.dotenv.values and (is_unset or override)
+        return field in now.resolution.left_to_dotenv.values and (is_unset or override)
     if entry.text is None and not why_refused(entry):
         return False
     if key in now.environ.texts and not override:

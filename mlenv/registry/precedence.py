@@ -48,7 +48,7 @@ def resolve(variables: Variables, dotenv: Values, group: GroupNumbers | None) ->
     note = read_note(variables.inherited)
     copies = find_copies(variables, dotenv, note.meant)
     as_before = {value.variable: variables.at_start.texts.get(value.variable) for value in copies}
-    environ = variables.inherited.changed(as_before)
+    environ = variables.inherited.changed(as_before)  # a copy counts as the file's, in step 2
     found = detect(variables.launchers, environ)
     note = applied(note, variables.inherited, found)
     variables = variables._replace(inherited=environ)
@@ -57,9 +57,19 @@ def resolve(variables: Variables, dotenv: Values, group: GroupNumbers | None) ->
 
     def with_own(own: Sequence[Source]) -> Resolution:
         # 2. `.env`, as far as the launcher leaves room for it.
-        file = Source(_left_to_file(dotenv, own, launchers, forced), kind="dotenv")
-        learnt = Resolution(variables, note, own, found, forced, launchers, dotenv, file, copies)
-        return _completed(learnt.with_sources([*own, *launchers, file]))
+        left_to_dotenv = Source(_left_to_dotenv(dotenv, own, launchers, forced), kind="dotenv")
+        learnt = Resolution(
+            variables=variables,
+            parents_note=note,
+            own=own,
+            found=found,
+            forced=forced,
+            launchers=launchers,
+            in_dotenv=dotenv,
+            left_to_dotenv=left_to_dotenv,
+            copies=copies,
+        )
+        return _completed(learnt.with_sources([*own, *launchers, left_to_dotenv]))
 
     assigned = variables.assigned
     setters = Source(assigned, kind="assigned", defines_world=assigned.has(*WORLD))
@@ -74,7 +84,7 @@ def resolve(variables: Variables, dotenv: Values, group: GroupNumbers | None) ->
 
 
 def _completed(resolution: Resolution) -> Resolution:
-    # The innermost source that defines a world supplies it. Others fill in where they agree.
+    """Drop the values that do not fit together, and add those that follow from the rest."""
     resolution = _one_world(resolution)
     resolution = _one_job(resolution)
     resolution = with_conflicts(resolution)
@@ -191,7 +201,7 @@ def _only_job_facts(source: Source) -> Source:
 # 2. `.env`, and one world from all of these
 
 
-def _left_to_file(
+def _left_to_dotenv(
     file: Values, own: Sequence[Source], launchers: Sequence[Source], forced: Value[str] | None
 ) -> Values:
     """Return the file's standard variables without those that are a launcher's business."""

@@ -19,7 +19,7 @@ DEFAULT = "default"  # as a value's source
 
 
 class Variables(NamedTuple):
-    """A process's environment, sorted by who has written it."""
+    """A process's environment, split by who has written it."""
 
     launchers: Sequence[Launcher]  # those that may have
     inherited: Environment  # by launchers and the program: all but mlenv's own writes
@@ -52,8 +52,8 @@ class Resolution(NamedTuple):
     found: Sequence[Source]  # the launchers, before any was overruled
     forced: Value[str] | None  # MLENV_LAUNCHER, if it applies
     launchers: Sequence[Source]  # those that count, with all that they say
-    file: Values  # the standard variables of `.env`, and its MLENV_LAUNCHER
-    dotenv: Source  # those that the launcher leaves to the file
+    in_dotenv: Values  # the standard variables of `.env`, and its MLENV_LAUNCHER
+    left_to_dotenv: Source  # those that the launcher leaves to the file
     copies: Values  # those that the program has copied into `os.environ`
     # The outcome, which `with_sources()` sets:
     sources: Sequence[Source] = ()
@@ -80,6 +80,7 @@ class Resolution(NamedTuple):
         return self.chosen.get(field)
 
     def get(self, field: Field[T]) -> T | None:
+        """Return the field's value, parsed; None if no source has one, even with a default."""
         value = self.chosen.get(field)
         return None if value is None else value.get()
 
@@ -92,7 +93,7 @@ class Resolution(NamedTuple):
 
     def shadowed(self, field: Field[T]) -> list[Value[T]]:
         """Return the other values on offer for `field`."""
-        sources = (*self.own, *self.launchers, Source(self.file), *self.found)
+        sources = (*self.own, *self.launchers, Source(self.in_dotenv), *self.found)
         offers = [source.values[field] for source in sources if field in source.values]
         distinct = {(offer.source, offer.text): offer for offer in offers}
         if chosen := self.value(field):
@@ -105,7 +106,7 @@ class Resolution(NamedTuple):
 
     def is_forced_by_dotenv(self) -> bool:
         """Tell whether MLENV_LAUNCHER applies and is the file's, so that it may be left over."""
-        return self.forced is not None and self.forced is self.file.get(fields.LAUNCHER)
+        return self.forced is not None and self.forced is self.in_dotenv.get(fields.LAUNCHER)
 
     # The shape of the job
 
@@ -166,6 +167,9 @@ class Resolution(NamedTuple):
 
     def get_or_default(self, field: Field[T]) -> T:
         """Return the field's value, else its default if that fits all that is known.
+
+        This is a getter's answer. Unlike `value_or_default()`, it also gives the default to a
+        program that is still setting the fields one by one.
 
         Raises:
             NotSetError: nothing supplies the value, and a default would be a guess.
@@ -240,7 +244,7 @@ class Resolution(NamedTuple):
             why = f"{self.forced} forces it" if self.forced else starter.why
             return starter.launcher.name, why
         # No launcher has, but something else may have given a rank or a world size.
-        for source in (*self.own, *self.launchers, self.dotenv):
+        for source in (*self.own, *self.launchers, self.left_to_dotenv):
             stated = source.values.get(fields.RANK) or source.values.get(fields.WORLD_SIZE)
             if stated and source.kind != "group":
                 name = source.launcher.name if source.problem else Plain.name

@@ -135,7 +135,9 @@ def set_dist(
     """Say who this process is and where its job meets, as a launcher would.
 
     The fields are checked together, and then all are assigned or none. They beat the launcher's
-    variables and `.env`, and go into `os.environ` until `reset()`. None leaves a field alone.
+    variables and `.env`, and go into `os.environ` until `reset()`. An optional field that is None
+    is left alone. `init_method` is always assigned, so `is_distributed()` is true afterwards, even
+    in a world of one.
 
     Args:
         rank: this process's number in the job, from 0.
@@ -277,6 +279,7 @@ def before_init(action: str) -> Iterator[None]:
 
 
 def _set(values: Values, override: bool) -> None:
+    """Assign standard variables, if they fit each other and `init()` has no session open."""
     check_ranges(values)
     with before_init(f"Setting {', '.join(value.variable for value in values)}"):
         assign(values, override=override)

@@ -41,7 +41,7 @@ def ignoring_loopback(value: Value[T]) -> str:
 
 def _ignored_launcher(resolution: Resolution) -> Iterator[str]:
     """Warn of the file's MLENV_LAUNCHER, if following it would have given other ranks."""
-    in_file = resolution.file.get(LAUNCHER)
+    in_file = resolution.in_dotenv.get(LAUNCHER)
     if in_file is None or resolution.forced:
         return
     source = next(filter(evidence_of_several, resolution.found), None)
@@ -58,6 +58,6 @@ def _ignored_launcher(resolution: Resolution) -> Iterator[str]:
 
 
 def _ignored_loopback(resolution: Resolution) -> Iterator[str]:
-    for value in resolution.dotenv.values.only(ENDPOINT):
+    for value in resolution.left_to_dotenv.values.only(ENDPOINT):
         if resolution.supplier(value.field) is None and is_laptop_only(value, resolution):
             yield ignoring_loopback(value)
