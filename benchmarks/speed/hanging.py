@@ -1,4 +1,4 @@
-"""hanging.py one|all: takes steps, and hangs once. Prints the time of that and of the next step."""
+"""hanging.py one|all|early: hangs once. Prints the time of that, and of the next step."""
 
 import os
 import sys
@@ -10,6 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 IS_FIRST_ATTEMPT = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
 
+if IS_FIRST_ATTEMPT and sys.argv[1] == "early" and os.environ["RANK"] == "1":
+    print(time.time(), flush=True)
+    time.sleep(600)
 dist.init_process_group("gloo")
 model = DistributedDataParallel(torch.nn.Linear(64, 64))
 optimizer = torch.optim.AdamW(model.parameters())

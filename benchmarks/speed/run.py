@@ -59,7 +59,7 @@ def importing() -> None:
         lambda: milliseconds_inside("import torch.distributed"),
         runs=9,
     )
-    row("import and first `get_rank()` / `import torch.distributed`", *times, "ms", 1 / 40)
+    row("import and first `get_rank()` / `import torch.distributed`", *times, "ms", 1 / 50)
 
 
 def getters() -> None:
@@ -67,9 +67,12 @@ def getters() -> None:
     for call, times in found["fast"].items():
         row(f"`{call}` after `init()` / torch's `get_rank()`", *times, "ns", 1 / 2)
     for case, times in found["others"].items():
-        row(f"{case} / `os.environ`", *times, "ns", 3)
+        row(f"{case} / `os.environ`", *times, "ns", 2)
     for count, times in found["many"].items():
-        row(f"{count} declared variables beside {count} keys / python-dotenv", *times, "ms", 5)
+        row(f"{count} declared variables beside {count} keys / python-dotenv", *times, "ms", 3)
+    print(
+        f"| calls of mlenv's functions in the first `get_rank()` | {found['calls']} | | | 500 | |"
+    )
     print(f"| graphs for a function that calls getters | {found['graphs']} | | | 1 | |")
 
 
@@ -159,9 +162,13 @@ def hanging(runs: int = 3, limit: int = 5) -> None:
         hang, step = map(float, output_of(*command, HERE / "hanging.py", ranks).split())
         return step - hang
 
-    for ranks, variable in (("one", "MLENV_STALL_LIMIT"), ("all", "MLENV_PROGRESS_LIMIT")):
+    for ranks, whose, variable in (
+        ("one", "one of 8 ranks", "MLENV_STALL_LIMIT"),
+        ("early", "one before the group", "MLENV_STALL_LIMIT"),
+        ("all", "all", "MLENV_PROGRESS_LIMIT"),
+    ):
         seconds = statistics.median(hang_to_step(ranks, variable) for _ in range(runs))
-        what = f"from a hang of {ranks} of 8 ranks to the next step / `{variable}`"
+        what = f"from a hang of {whose} to the next step / `{variable}`"
         row(what, seconds, limit, "s", 1, slack=3)
 
 
@@ -179,9 +186,10 @@ def connections(runs: int = 3) -> None:
 
 
 def running_job() -> None:
-    found = json.loads(output_of(*mlenv_run(2), HERE / "running_job.py"))
+    recorder = ("env", "TORCH_FR_BUFFER_SIZE=20000")  # which the job fills first
+    found = json.loads(output_of(*recorder, *mlenv_run(2), HERE / "running_job.py"))
     for case in ("idle", "training", "waiting", "after 2,000 groups"):
-        row(f"the stall watch's CPU time, {case} / the wall clock", found[case], 100, "%", 1 / 100)
+        row(f"the stall watch's CPU time, {case} / the wall clock", found[case], 100, "%", 1 / 200)
     row("`should_stop()` / an all-reduce of one number", *found["should_stop"], "µs", 1 / 20)
     row("`all_reduce()` of 20 metrics / 20 of torch's", *found["metrics"], "ms", 1)
     row("`mlenv status` / `import torch`", *found["status"], "s", 1 / 2)
@@ -192,7 +200,14 @@ def running_job() -> None:
 def large_objects() -> None:
     found = json.loads(output_of(*mlenv_run(2), HERE / "large_objects.py"))
     for kind, times in found.items():
-        row(f"`all_gather()` of 200 MB, {kind} / `all_gather_object`", *times, "s", 1.2)
+        row(f"`all_gather()` of 200 MB, {kind} / `all_gather_object`", *times, "s", 1)
+
+
+def other_calls() -> None:
+    for what, (ours, peer, unit, most) in json.loads(
+        output_of(*mlenv_run(2), HERE / "calls.py")
+    ).items():
+        row(what, ours, peer, unit, most)
 
 
 def spawning() -> None:
@@ -225,6 +240,7 @@ def main() -> None:
             spawning,
             running_job,
             large_objects,
+            other_calls,
         ):
             if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 benchmark()

@@ -49,6 +49,8 @@ def train() -> None:
 
 
 with env.init():
+    for _ in range(20_000):
+        dist.all_reduce(ONE)
     found = {
         "idle": 100 * share_of_a_core(lambda: time.sleep(10)),
         "training": 100 * share_of_a_core(train),

@@ -22,7 +22,7 @@ TURNS = 8
 
 class Job:
     def __init__(self, watch: str) -> None:
-        variables = os.environ | {"MLENV_WATCH": watch}
+        variables = os.environ | {"MLENV_WATCH": watch, "TORCH_FR_BUFFER_SIZE": "20000"}
         self._launcher = subprocess.Popen(
             [*COMMAND, str(TURNS)], env=variables, stdout=subprocess.PIPE
         )

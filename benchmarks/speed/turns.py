@@ -15,6 +15,9 @@ STEPS = 400  # enough for a few of the watch's samples
 dist.init_process_group("gloo")
 pids = [0] * dist.get_world_size()
 dist.all_gather_object(pids, os.getpid())
+own, _ = dist.new_subgroups(1)
+for _ in range(20_000):  # which fills the recorder
+    dist.all_reduce(torch.ones(1), group=own)
 model = DistributedDataParallel(torch.nn.Linear(256, 256))
 optimizer = torch.optim.AdamW(model.parameters())
 for _ in range(1 + int(sys.argv[1])):

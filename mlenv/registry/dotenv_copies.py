@@ -20,12 +20,16 @@ def find_copies(variables: Variables, dotenv: Values, meant: Collection[str]) ->
 
     `meant` has the variables that mlenv wrote in a parent process.
     """
+    at_start = variables.at_start
+    has_agent = any(map(at_start.text, Torchrun.markers))
 
     def is_programs(variable: str) -> bool:
         return variables.is_changed(variable) and variable not in meant
 
     def is_copy(value: Value[object]) -> bool:
         variable = value.variable
+        if value.field not in IDENTITY and at_start.text(variable) and not has_agent:
+            return False  # it has replaced the user's own, and the last write wins
         return is_programs(variable) and variables.inherited.text(variable) == value.text
 
     copies = dotenv.where(is_copy)

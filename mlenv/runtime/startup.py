@@ -215,7 +215,7 @@ def _adopt(resolution: Resolution, values: Values, options: Options) -> Session:
         if not _matches(asked, device):
             device = asked
     name = backends.get(device.type) or next(iter(backends.values()))
-    context = new_context(values, resolution.launcher()[0], device, name)
+    context = new_context(values, resolution.launcher_name(), device, name)
     _refuse_change(context, options.backend, None, "init_process_group")
     export_topology(values, resolution)
     job = watching.start(context, options, is_own_group=False)
@@ -273,7 +273,7 @@ def _new_session(creation: Creation, roll_call: RollCall | None) -> Session:
 
     options = creation.options
     backend = creation.choice.backend
-    launcher = creation.resolution.launcher()[0]
+    launcher = creation.resolution.launcher_name()
     context = new_context(creation.values, launcher, creation.device, backend)
     links = roll_call.links if roll_call else None
     job = watching.start(context, options, links=links, is_own_group=True)

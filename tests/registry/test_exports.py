@@ -397,3 +397,13 @@ def test_a_key_that_the_driver_or_the_allocator_has_read_is_refused(
     with open(".env"), pytest.raises(env.ConfigError, match=f"{key} .* comes too late"):
         env.load_dotenv()
     assert key not in os.environ
+
+
+def test_a_port_that_the_program_writes_wins_although_the_file_has_it_too(processes):
+    Path(".env").write_text("MASTER_PORT=20500")
+    source = """
+        import os, mlenv
+        os.environ["MASTER_PORT"] = "20500"
+        print(mlenv.get_master_port())
+    """
+    assert processes.python(source, MASTER_PORT=20400).succeeds() == "20500\n"
