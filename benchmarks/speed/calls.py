@@ -122,7 +122,7 @@ def settings() -> None:
         compare(f"`load_dotenv()` of {count} keys / python-dotenv's", load, by_dotenv, 3)
         env.load_dotenv(path)
         for key in keys:
-            env.declare(key, int)
+            env.declare(key, int, default=0)
         for call in (env.settings, env.explain):
             what = f"`{call.__name__}()` of {count} / python-dotenv's reading"
             compare(what, call, lambda path=path: dotenv.dotenv_values(path), 5)

@@ -313,7 +313,7 @@ class _Agent:
         host = f" on {socket.gethostname()}" if len(layout.sizes) > 1 else ""
         text = f"rank {rank}{host} {failure.ending()}"
         if failure.place:
-            text = f"{text.rstrip('.')}, at {failure.place}."
+            text = f"{text.rstrip('.:')}, at {failure.place}."
 
         # The traceback is for the end, unless it is in sight already.
         if failure.summary:
