@@ -83,6 +83,8 @@ def spawn_call(
     host: str,
     port: int | None,
     time_limit: float | timedelta | None,
+    *,
+    shutdown_timeout: float = LocalJob.shutdown_timeout,
 ) -> list[object]:
     """Do the work of `spawn()`, with ranks that meet at `host`."""
     check(call)
@@ -107,7 +109,16 @@ def spawn_call(
         if method != "fork":
             _store(call, folder)
             work = run_stored_call
-        job = LocalJob(work, "function", ranks, method, base, _preload(), time_limit=limit)
+        job = LocalJob(
+            work,
+            "function",
+            ranks,
+            method,
+            base,
+            _preload(),
+            time_limit=limit,
+            shutdown_timeout=shutdown_timeout,
+        )
         if not system.IS_POSIX:
             listener.close()  # Windows cannot hand it down
         with launch(folder, job, listener=listener.fileno()) as running:
@@ -123,9 +134,10 @@ def _base_environ() -> dict[str, str]:
 def _preload() -> Preload:
     """Return what the ranks would each import, which is more if this process runs tests."""
     modules = ["mlenv.launch.processes.work"]
-    modules += [name for name in ("pytest", "coverage") if name in sys.modules]
-    if "pytest" in modules:
-        modules.append("mlenv.testing.running")
+    if "pytest" in sys.modules:
+        modules += ["mlenv.testing.rank_pytest", "mlenv.testing.running"]
+    if "coverage" in sys.modules:
+        modules.append("coverage")
     return Preload(tuple(modules))
 
 

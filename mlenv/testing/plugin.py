@@ -5,28 +5,19 @@ Every project that has mlenv installed loads it, so it leaves alone each test th
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import pytest
 
-from mlenv.errors import ConfigError, SpawnError
-from mlenv.testing.distributed import run_distributed_test
 from mlenv.testing.fakes import isolated
 
 _MARKER = "mlenv_distributed"
 _SHORT_MARKER = "distributed"  # ours too, unless the project registers one of that name
 _SIZE = "_mlenv_world_size"
 _OPTIONS = ("world_size", "log_from_all_ranks", "backend", "start_method", "time_limit")
-# A copy of one of these might pickle, but would watch nothing.
-_BOUND_TO_THIS_PROCESS = (
-    pytest.CaptureFixture,
-    pytest.LogCaptureFixture,
-    pytest.FixtureRequest,
-    pytest.WarningsRecorder,
-)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -38,10 +29,15 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture
-def clean_registry() -> Iterator[None]:
+def clean_registry(pytestconfig: pytest.Config) -> Iterator[None]:
     """A registry with no assignments, no launcher's variables and no `.env`."""
-    with isolated({}):
+    # A marked test's ranks were started from a clean one, and must keep their place in the job.
+    with contextlib.nullcontext() if _is_rank(pytestconfig) else isolated({}):
         yield
+
+
+def _is_rank(config: pytest.Config) -> bool:
+    return config.pluginmanager.has_plugin("mlenv-rank")
 
 
 def _projects_marker(config: pytest.Config) -> str | None:
@@ -82,45 +78,50 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    tests = [item for item in session.items if _our_marker(item) or _starts_ranks(item)]
-    if tests:
-        from mlenv.testing.fixture_watch import FixtureWatch
+    if _is_rank(session.config) or not any(map(_ranks_options, session.items)):
+        return
+    from mlenv.testing.marked import MarkedTests  # which few projects need
 
-        session.config.pluginmanager.register(FixtureWatch(tests))
+    # Being the last to be registered, it is the first to be offered each test.
+    session.config.pluginmanager.register(MarkedTests(_ranks_options))
 
 
-def _starts_ranks(item: pytest.Item) -> bool:
-    """Tell whether the test or its module names `run_distributed_test`."""
-    if not isinstance(item, pytest.Function):
-        return False
-    code = getattr(item.function, "__code__", None)
-    name = run_distributed_test.__name__
-    return name in getattr(code, "co_names", ()) or hasattr(item.module, name)
+def _ranks_options(item: pytest.Item) -> dict[str, Any] | None:
+    """Return the options of the test's ranks, if it has a sound marker of ours."""
+    marker = _our_marker(item)
+    if marker is None or _problem_with_ours(marker):
+        return None
+    options = _options(marker)
+    options["world_size"] = _parameters(item).get(_SIZE, options["world_size"])
+    return options
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Refuse a test that is meant for ranks, but is about to run in this process alone."""
+    if _is_rank(item.config):
+        return
     marker = _our_marker(item)
-    problem = _problem_with_ours(item, marker) if marker else _problem_with_projects(item)
+    if marker is None:
+        problem = _problem_with_projects(item)
+    else:
+        problem = _problem_with_ours(marker) or (
+            f"The {marker.name} marker has come too late to start ranks, or another plugin has "
+            "taken over this test. Call run_distributed_test() inside the test."
+        )
     if problem:
         pytest.fail(problem, pytrace=False)
 
 
-def _problem_with_ours(item: pytest.Item, marker: pytest.Mark) -> str | None:
-    is_unittest = hasattr(getattr(item, "cls", None), "skipTest")
-    if is_unittest or inspect.iscoroutinefunction(getattr(item, "obj", None)):
-        return (
-            f"The {marker.name} marker cannot run a unittest method or a coroutine on ranks. "
-            "Call run_distributed_test() inside the test."
-        )
-    if len(marker.args) > 1 or marker.kwargs.keys() - set(_OPTIONS):
-        problem = (
-            f"mlenv's {marker.name} marker got {(*marker.args, dict(marker.kwargs))}. It takes "
-            f"{', '.join(_OPTIONS)}; put several world sizes in a list."
-        )
-        if marker.name == _SHORT_MARKER:
-            problem += " If it is the project's own marker, register it under `markers`."
-        return problem
-    return None
+def _problem_with_ours(marker: pytest.Mark) -> str | None:
+    if len(marker.args) <= 1 and marker.kwargs.keys() <= set(_OPTIONS):
+        return None
+    problem = (
+        f"mlenv's {marker.name} marker got {(*marker.args, dict(marker.kwargs))}. It takes "
+        f"{', '.join(_OPTIONS)}; put several world sizes in a list."
+    )
+    if marker.name == _SHORT_MARKER:
+        problem += " If it is the project's own marker, register it under `markers`."
+    return problem
 
 
 def _problem_with_projects(item: pytest.Item) -> str | None:
@@ -145,51 +146,3 @@ def _uses_mlenv(item: pytest.Item) -> bool:
         return False
     sources = map(inspect.getmodule, vars(module).values())
     return any(source.__name__.partition(".")[0] == "mlenv" for source in sources if source)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
-    marker = _our_marker(pyfuncitem)
-    if marker is None:
-        return None
-    options = _options(marker)
-    options["world_size"] = _parameters(pyfuncitem).get(_SIZE, options["world_size"])
-    available = pyfuncitem.funcargs
-    wanted = inspect.signature(pyfuncitem.obj).parameters
-    arguments = {name: available[name] for name in wanted if name in available}
-    try:
-        _check_fixtures(arguments, pickled=options.get("start_method") != "fork")
-        results = run_distributed_test(pyfuncitem.obj, func_kwargs=arguments, **options)
-    except (ConfigError, SpawnError) as error:
-        if error.__cause__ and any("raises" in m.kwargs for m in pyfuncitem.iter_markers("xfail")):
-            raise error.__cause__ from None  # the rank's own, whose type that marker checks
-        message = str(error)
-    else:
-        _warn_of_results(pyfuncitem, results)
-        return True
-    pytest.fail(message, pytrace=False)
-
-
-def _warn_of_results(item: pytest.Item, results: list[object]) -> None:
-    """Warn as pytest does of any other test, since `return a == b` checks nothing."""
-    __tracebackhide__ = True
-    returned = [result for result in results if result is not None]
-    if returned:
-        category = getattr(pytest, "PytestReturnNotNoneWarning", pytest.PytestWarning)
-        message = f"{item.nodeid} returned {type(returned[0])}, not None. Did you mean `assert`?"
-        warnings.warn(category(message), stacklevel=1)
-
-
-def _check_fixtures(arguments: dict[str, object], *, pickled: bool) -> None:
-    from mlenv.launch.processes.packing import why_unpicklable
-
-    for name, value in arguments.items():
-        if isinstance(value, _BOUND_TO_THIS_PROCESS):
-            reason: str | None = "it works only in pytest's own process"
-        else:
-            reason = why_unpicklable(value) if pickled else None
-        if reason:
-            raise ConfigError(
-                f"The fixture {name!r} cannot be sent to the ranks ({reason}). Make the object "
-                "inside the test, or have the fixture return something that can be pickled."
-            )

@@ -13,20 +13,16 @@ rank has a note, none can fail any more. A rank that fails first ends the test a
 
 from __future__ import annotations
 
-import contextlib
-import json
 import linecache
 import re
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass
 from os import listdir  # by name, like the next, since a test may patch the module
 from pathlib import Path
 from time import process_time, sleep
 from types import FrameType
-from typing import Literal, NamedTuple, NoReturn
 
 from mlenv.core.threads import start_thread
 from mlenv.job.frames import innermost_frames
@@ -37,43 +33,6 @@ _TICKS_TO_BE_SURE = 10  # in which a rank that has just been released takes its 
 _IDLE_SECONDS_IN_TICK = 0.005  # of the CPU, which mlenv's own threads may use
 _NATIVE_WAIT = re.compile(r"\.wait(_all)?\(")
 
-Kind = Literal["skip", "xfail", "unittest"]
-
-
-class SkipOrXfail(Exception):
-    """Ends the ranks, since one has skipped and none has failed."""
-
-
-class Skip(NamedTuple):
-    rank: int
-    kind: Kind
-    reason: str
-
-    def conclude(self) -> NoReturn:
-        """End the test that is running in this process."""
-        __tracebackhide__ = True
-        if self.kind == "unittest" or "pytest" not in sys.modules:
-            import unittest
-
-            raise unittest.SkipTest(self.reason)
-        import pytest
-
-        if self.kind == "xfail":
-            pytest.xfail(self.reason)
-        pytest.skip(self.reason)
-
-
-def _kind_of_skip(error: BaseException) -> Kind | None:
-    pytest = sys.modules.get("pytest")
-    unittest = sys.modules.get("unittest")
-    if unittest and isinstance(error, unittest.SkipTest):
-        return "unittest"
-    if pytest and isinstance(error, pytest.skip.Exception):
-        return "skip"
-    if pytest and isinstance(error, pytest.xfail.Exception):
-        return "xfail"
-    return None
-
 
 @dataclass(frozen=True)
 class SkipNotes:
@@ -82,60 +41,66 @@ class SkipNotes:
     directory: Path
     world_size: int
 
-    def first_skip(self) -> Skip | None:
-        """Return that of the lowest rank which has skipped."""
-        rank = min(self._ranks_that_are("skipped"), default=None)
-        if rank is None:
-            return None
-        kind, reason = json.loads((self.directory / f"reason.{rank}").read_text())
-        return Skip(rank, kind, reason)
+    @classmethod
+    def make(cls, parent: Path, world_size: int) -> SkipNotes:
+        (parent / "skips").mkdir()
+        return cls(parent / "skips", world_size)
 
-    @contextlib.contextmanager
-    def running(self, rank: int) -> Iterator[None]:
-        """Run a rank's part of the test. A skip in it is held back until no rank can fail."""
-        has_ended = threading.Event()
-        thread = threading.get_ident()
-        start_thread(
-            "skips",
-            lambda: self._note_waits(rank, thread, has_ended),
-            "another rank's skip ends this test only at its time limit",
-        )
-        try:
-            yield
-        except BaseException as error:
-            has_ended.set()
-            if isinstance(error, SystemExit) and not error.code:
-                (self.directory / f"done.{rank}").touch()
-            kind = _kind_of_skip(error)
-            if kind is None:
-                raise
-            (self.directory / f"reason.{rank}").write_text(json.dumps([kind, str(error)]))
-            (self.directory / f"skipped.{rank}").touch()
-            self._wait_for_the_others()
-            raise SkipOrXfail from None
-        has_ended.set()
-        (self.directory / f"done.{rank}").touch()
-
-    def _ranks_that_are(self, *states: str) -> set[int]:
+    def ranks_that_are(self, *states: str) -> set[int]:
         notes = (name.partition(".") for name in listdir(self.directory))
         return {int(rank) for state, _, rank in notes if state in states}
 
-    def _wait_for_the_others(self) -> None:
+    def explain(self, failure: str) -> str:
+        """Add to a failure's text that a rank had skipped, since the others may have missed it."""
+        rank = min(self.ranks_that_are("skipped"), default=None)
+        if rank is None:
+            return failure
+        reason = (self.directory / f"reason.{rank}").read_bytes().decode()
+        return f"{failure}\n\nRank {rank} had skipped: {reason}"
+
+
+class RanksPart:
+    """One rank's part of a test, which begins now in this thread, and which it ends or skips."""
+
+    def __init__(self, notes: SkipNotes, rank: int) -> None:
+        self._notes = notes
+        self._rank = rank
+        self._has_ended = threading.Event()
+        self._sampler = _WaitSampler(threading.get_ident())
+        start_thread(
+            "skips", self._note_waits, "another rank's skip ends this test only at its time limit"
+        )
+
+    def end(self) -> None:
+        self._has_ended.set()
+        self._note("done").touch()
+
+    def skip(self, reason: str) -> bool:
+        """Wait until no other rank can fail. Tell whether some are left waiting for this one."""
+        self._has_ended.set()
+        self._note("reason").write_bytes(reason.encode(errors="replace"))
+        self._note("skipped").touch()
         settled_ticks = 0
-        while len(self._ranks_that_are("skipped", "done")) < self.world_size:
-            is_settled = len(self._ranks_that_are("skipped", "done", "waiting")) == self.world_size
+        while not self._all_are("skipped", "done"):
+            is_settled = self._all_are("skipped", "done", "waiting")
             settled_ticks = settled_ticks + 1 if is_settled else 0
             if settled_ticks > _TICKS_TO_BE_SURE:
-                return
+                return True
             sleep(_TICK)
+        return False
 
-    def _note_waits(self, rank: int, thread: int, has_ended: threading.Event) -> None:
-        note = self.directory / f"waiting.{rank}"
-        sampler = _WaitSampler(thread)
-        while not has_ended.wait(_TICK):
-            if not self._ranks_that_are("skipped"):
+    def _note(self, state: str) -> Path:
+        return self._notes.directory / f"{state}.{self._rank}"
+
+    def _all_are(self, *states: str) -> bool:
+        return len(self._notes.ranks_that_are(*states)) == self._notes.world_size
+
+    def _note_waits(self) -> None:
+        note = self._note("waiting")
+        while not self._has_ended.wait(_TICK):
+            if not self._notes.ranks_that_are("skipped"):
                 continue
-            if sampler.ticks_in_one_wait() >= _TICKS_TO_BE_WAITING:
+            if self._sampler.ticks_in_one_wait() >= _TICKS_TO_BE_WAITING:
                 note.touch()
             else:
                 note.unlink(missing_ok=True)

@@ -173,11 +173,3 @@ def why_unpicklable(item: object) -> str | None:
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return None
-
-
-def is_part_of(part: object, whole: object) -> bool:
-    """Tell whether a pickle of `whole` has a copy of `part`."""
-    with open(os.devnull, "wb") as nowhere, _pickler(nowhere) as pickler:
-        with contextlib.suppress(Exception):  # whoever sends `whole` reports that
-            pickler.dump(whole)
-        return id(part) in pickler.memo.copy()
