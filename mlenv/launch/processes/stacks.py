@@ -17,6 +17,7 @@ from mlenv.launch.processes.uncaught import OUR_CODE
 _RANKS_START = os.path.join(os.path.dirname(__file__), "rank.py")
 _MOST_FRAMES = 100  # that `faulthandler` dumps of a thread
 _TORCH_DISTRIBUTED = os.sep + os.path.join("torch", "distributed", "")
+_PYTEST = re.compile(r"[/\\](_pytest|pluggy)[/\\]")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U[0-9a-f]{8})")  # the dump is ASCII
 _NOT_THE_PROJECTS = (OUR_CODE, sysconfig.get_path("stdlib") + os.sep, "<frozen ")
@@ -37,6 +38,11 @@ class DumpedFrame(NamedTuple):
     @property
     def is_ours(self) -> bool:
         return self.file.startswith(OUR_CODE)
+
+    @property
+    def is_runners(self) -> bool:
+        """Tell whether it is ours or pytest's, which lead up to a rank's function or test."""
+        return self.is_ours or bool(_PYTEST.search(self.file))
 
 
 Frames = tuple[DumpedFrame, ...]  # the innermost comes last
@@ -110,7 +116,7 @@ def _shortened(frames: Frames) -> Frames:
 def _without_start(frames: Frames) -> Frames:
     """Leave out the frames that started the function. If it has not begun, one frame stays."""
     last_start = max(_starts_in(frames), default=0)
-    rest = tuple(itertools.dropwhile(lambda frame: frame.is_ours, frames[last_start:]))
+    rest = tuple(itertools.dropwhile(lambda frame: frame.is_runners, frames[last_start:]))
     return rest or frames[-1:]
 
 
