@@ -1,8 +1,9 @@
-"""When the ranks of `run_distributed_test()` can be forks of the test's process."""
+"""When a test's ranks can be forks of its process, and what they need for that."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import random
@@ -12,8 +13,12 @@ from collections.abc import Callable, Iterator
 
 from mlenv.core.process import read_proc
 from mlenv.launch.processes.preloading import has_started_gpu
+from mlenv.testing import thread_pools
 
 _AUTOGRAD_THREAD = "pt_autograd"  # how the name of a device's thread begins
+_OMP_PAUSE_SOFT = 1
+
+Step = Callable[[], object]
 
 
 def can_fork(backend: str) -> bool:
@@ -30,18 +35,35 @@ def _has_autograd_threads() -> bool:
 
 
 @contextlib.contextmanager
-def without_fork_warning() -> Iterator[None]:
-    """From 3.12, Python warns of a fork beside threads, which importing torch starts."""
-    with warnings.catch_warnings():
+def ready_for(start_method: str | None) -> Iterator[None]:
+    """Prepare this process to start ranks by that method."""
+    if start_method != "fork" or sys.platform != "linux":
+        yield
+        return
+    _end_openmp_threads()
+    with warnings.catch_warnings():  # from Python 3.12, any other thread draws this one
         warnings.filterwarnings("ignore", r".*use of fork\(\)", DeprecationWarning)
         yield
 
 
-def save_generators() -> list[Callable[[], object]]:
-    """Return what gives a fork this process's random state, since `spawn()` seeds ranks apart."""
-    restorers: list[Callable[[], object]] = [functools.partial(random.setstate, random.getstate())]
+def _end_openmp_threads() -> None:
+    """A fork that raises its number of threads would wait for these. They come back when needed."""
+    process = ctypes.CDLL(None)
+    if hasattr(process, "omp_pause_resource_all"):  # torch has loaded OpenMP, of version 5 or later
+        process.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+def first_steps() -> list[Step]:
+    """Return what a fork must do to go on as this process would."""
+    pools = thread_pools.pools_with_threads()
+    return [*(functools.partial(thread_pools.forget_threads, pool) for pool in pools), *_seeding()]
+
+
+def _seeding() -> list[Step]:
+    """Return what restores the present random state, since `spawn()` seeds its ranks apart."""
+    steps: list[Step] = [functools.partial(random.setstate, random.getstate())]
     if torch := sys.modules.get("torch"):
-        restorers.append(functools.partial(torch.set_rng_state, torch.get_rng_state()))
+        steps.append(functools.partial(torch.set_rng_state, torch.get_rng_state()))
     if numpy := sys.modules.get("numpy.random"):
-        restorers.append(functools.partial(numpy.set_state, numpy.get_state()))
-    return restorers
+        steps.append(functools.partial(numpy.set_state, numpy.get_state()))
+    return steps

@@ -22,9 +22,8 @@ from mlenv.errors import ConfigError, SpawnError, is_broken_connection
 from mlenv.launch import spawning
 from mlenv.launch.processes.folder import new_folder
 from mlenv.launch.processes.work import Call
-from mlenv.testing import pytest_private
+from mlenv.testing import forking, pytest_private
 from mlenv.testing.fakes import isolated
-from mlenv.testing.forking import without_fork_warning
 from mlenv.testing.measurement import Measurement
 from mlenv.testing.output import Output, Sections
 from mlenv.testing.rank_pytest import Address, NotRun, RankPytest
@@ -148,8 +147,9 @@ class _MarkedTest:
     def _spawn(self, rank: RankPytest) -> ConfigError | SpawnError | None:
         options = self._options
         is_clean = "clean_registry" in getattr(self._item, "fixturenames", ())
+        registry = isolated({}) if is_clean else contextlib.nullcontext()
         try:
-            with isolated({}) if is_clean else contextlib.nullcontext(), without_fork_warning():
+            with registry, forking.ready_for(options.start_method):
                 spawning.spawn_call(
                     Call(rank, (), {}, options.backend),
                     options.world_size,

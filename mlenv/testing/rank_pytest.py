@@ -201,6 +201,7 @@ class _Session:
         """Let them clean up, but not hear of the session's end, at which they write their files."""
         if not self._is_ending:  # else this very hook has raised
             self._is_ending = True
-            self._config.hook.pytest_unconfigure(config=self._config)
+            with redirected(1, os.devnull):
+                self._config.hook.pytest_unconfigure(config=self._config)
         for plugin in self._config.pluginmanager.get_plugins():
             self._config.pluginmanager.unregister(plugin)

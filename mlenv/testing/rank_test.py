@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import threading
@@ -78,7 +79,7 @@ class RankTest:
         item = self._item
         hook = getattr(item.ihook, f"pytest_runtest_{phase}")
         call = pytest.CallInfo.from_call(
-            lambda: hook(item=item, **arguments),
+            functools.partial(hook, item=item, **arguments),
             phase,
             reraise=(pytest.exit.Exception, KeyboardInterrupt),
         )

@@ -68,14 +68,14 @@ def run_on_ranks(
             call.function,
             log_from_all_ranks,
             start_method == "fork",
-            forking.save_generators() if start_method == "fork" else (),
+            forking.first_steps() if start_method == "fork" else (),
             SkipNotes.make(Path(folder.path), world_size),
             WarningRelay(Path(folder.file("warnings"))),
             Measurement.of_this_process(folder.path),
         )
         whole = dataclasses.replace(call, function=body)
         try:
-            with forking.without_fork_warning():
+            with forking.ready_for(start_method):
                 return spawning.spawn_call(whole, world_size, start_method, host, port, time_limit)
         except SpawnError as error:
             skipped = error.__cause__
@@ -122,7 +122,7 @@ class _Body:
     function: Callable[..., object]
     log_from_all_ranks: bool
     is_fork: bool
-    restore_generators: Sequence[Callable[[], object]]
+    first_steps: Sequence[forking.Step]
     skips: SkipNotes
     warnings: WarningRelay
     measurement: Measurement | None
@@ -135,8 +135,8 @@ class _Body:
                 self.measurement.running() if self.measurement else contextlib.nullcontext(),
                 self.warnings.noting(has_filters=self.is_fork),
             ):
-                for restore in self.restore_generators:
-                    restore()
+                for step in self.first_steps:
+                    step()
                 result = self.function(*args, **kwargs)
         except BaseException as error:
             if kind := _kind_of_skip(error):

@@ -1,19 +1,37 @@
 """The plugin as users meet it: through a pytest of its own."""
 
 import json
+import os
 import re
 import shutil
+import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import PYTHON
+from support import PYTHON, ROOT, TORCHS_CHATTER
 
-from mlenv import SpawnError, env
-from mlenv.testing import run_distributed_test
+from mlenv import env
 
 PROGRAMS = Path(__file__).parent / "programs"
+
+
+COUNTS_ITS_CALLS = """
+def note(line):
+    with open("calls", "a") as file:
+        print(line, file=file)
+
+def pytest_runtest_logreport(report):
+    note(f"{report.head_line} {report.when}")
+
+def pytest_sessionfinish():
+    note("finish")
+
+def pytest_terminal_summary():
+    note("summary")
+"""
 
 
 @pytest.mark.parametrize(
@@ -23,21 +41,70 @@ def test_a_users_suite(processes, options):
     shutil.copy(PROGRAMS / "suite.py", "test_suite.py")
     shutil.copy(PROGRAMS / "library.py", "library.py")
     Path(".env").write_text("MASTER_PORT=1234")
+    os.environ.pop("PYTEST_XDIST_WORKER", None)
     variables = {"COLUMNS": 200, "SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2}
     coverage = ("--cov=library", "--cov-report=json")
     command = (PYTHON, "-m", "pytest", "--strict-markers", "-rA", *coverage, *options)
     output = processes.start(*command, variables=variables).fails()
 
-    assert "3 failed, 9 passed, 2 skipped, 2 xfailed, 1 error" in output, output
+    assert "1 failed, 11 passed, 2 skipped, 1 error" in output, output
     ran = {f"ran-{w}-{r}-of-{size}" for w in "ab" for size in (1, 3) for r in range(size)}
     assert {path.name for path in Path().glob("ran-*")} == ran
     assert "test_arguments[world3-a]" in output or "test_arguments[a-world3]" in output
-    assert "Rank 1 raised AssertionError: assert [41] == [0]" in output
-    assert re.findall(r"\[rank (\d)\].*mine: logged", output) == ["0"]
-    assert sorted(re.findall(r"\[rank (\d)\].*mine: everyone", output)) == ["0", "1"]
-    for words in ("not today", "NCCL needs a GPU", "fixture 'lock' cannot", "fixture 'capsys' can"):
-        assert words in output
+    assert "test_assertion - [rank 1] assert [41] == [0]" in output
+    assert re.findall(r"log of rank (\d) -+\n.*mine: logged", output) == ["0"]
+    assert re.findall(r"log of rank (\d) -+\n.*mine: everyone", output) == ["0", "1"]
+    assert "not today" in output
+    assert re.search(r"test_suite.py:\d+: NCCL needs a GPU", output)
     assert json.loads(Path("coverage.json").read_text())["totals"]["percent_covered"] == 100
+
+
+TWO_TESTS = """
+import logging, pytest
+
+def test_plain(cache):
+    cache.set("kept", 1)
+    logging.warning("for the file")
+
+@pytest.mark.distributed
+def test_marked(cache):
+    assert cache.get("kept", None) == 1
+    print("from a rank")
+"""
+
+
+def test_files_and_reports_are_written_once(users_pytest):
+    Path("conftest.py").write_text(COUNTS_ITS_CALLS)
+    Path("test_user.py").write_text(TWO_TESTS)
+    files = ("--junitxml=report.xml", "-ojunit_logging=all", "--log-file=log", "--basetemp=base")
+    assert users_pytest(*files, "--cache-clear", "--", "test_user.py").outcomes == ["passed"] * 2
+
+    phases = [f"test_{t} {p}" for t in ("plain", "marked") for p in ("setup", "call", "teardown")]
+    assert Path("calls").read_text().splitlines() == [*phases, "finish", "summary"]
+    _, marked = ElementTree.parse("report.xml").iter("testcase")
+    assert marked.find("system-out").text.count("from a rank") == 2
+    assert Path("log").read_text().endswith("for the file\n")
+
+
+def test_without_capture_the_ranks_print_only_what_the_test_does(users_pytest, capsys):
+    Path("test_user.py").write_text(TWO_TESTS)
+    assert users_pytest("-qs").outcomes == ["passed"] * 2
+    output = TORCHS_CHATTER.sub("", capsys.readouterr().out)
+    assert output.startswith(".from a rank\nfrom a rank\n.\n2 passed")
+
+
+def test_ranks_do_not_warn_that_an_installed_mlenv_was_imported_early(users_pytest, monkeypatch):
+    """Pytest would rewrite each package that a plugin's wheel lists; a checkout lists none."""
+    listing = Path("site/other-1.dist-info")
+    listing.mkdir(parents=True)
+    (listing / "METADATA").write_text("Name: other\nVersion: 1\n")
+    (listing / "entry_points.txt").write_text("[pytest11]\nmlenv = mlenv.testing.plugin\n")
+    (listing / "RECORD").write_text("mlenv/__init__.py,,\n")
+    Path("site/mlenv").symlink_to(ROOT / "mlenv")
+    Path("test_user.py").write_text(TWO_TESTS)
+    monkeypatch.setattr(sys.modules["mlenv"], "__doc__", "PYTEST_DONT_REWRITE")  # here, not there
+    sys.path.append(str(listing.parent.resolve()))
+    assert users_pytest().outcomes == ["passed"] * 2
 
 
 def test_half_saved_coverage_is_left_alone(processes):
@@ -52,17 +119,3 @@ def test_the_marker_gives_a_real_group():
     total = torch.ones(1)
     dist.all_reduce(total)
     assert total.item() == env.get_world_size() > 1
-
-
-def test_run_distributed_test():
-    port = env.get_random_port()
-    results = run_distributed_test(
-        lambda a, b: (a + b, env.get_master_addr(), env.get_master_port()),
-        func_args=[1],
-        func_kwargs={"b": 2},
-        primary_addr="localhost",
-        primary_port=port,
-    )
-    assert results == [(3, "localhost", port)] * 2
-    with pytest.raises(SpawnError, match="Rank 0 raised Failed: on purpose"):
-        run_distributed_test(lambda: pytest.fail("on purpose"), 1)

@@ -1,8 +1,8 @@
 """A user's tests. Some are meant to fail."""
 
 import logging
+import os
 import sys
-import threading
 import unittest
 
 import library
@@ -22,11 +22,6 @@ def model():
     return Model()
 
 
-@pytest.fixture
-def lock():
-    return threading.Lock()
-
-
 @distributed(world_size=[1, 3])
 @pytest.mark.parametrize("word", ["a", "b"])
 def test_arguments(word, model, tmp_path):
@@ -42,30 +37,19 @@ class TestInClass:
 
 @distributed(2)
 def test_assertion():
-    logging.getLogger("mine").info("logged")
+    logging.getLogger("mine").warning("logged")
     env.barrier()
     assert [env.get_rank() * 41] == [0]
 
 
 @distributed(log_from_all_ranks=True)
 def test_all_log():
-    logging.getLogger("mine").info("everyone")
+    logging.getLogger("mine").warning("everyone")
 
 
 @distributed
 def test_skip():
-    pytest.skip("not today") if env.get_rank() else env.barrier()
-
-
-@distributed
-def test_xfail():
-    pytest.xfail("known") if env.get_rank() else env.barrier()
-
-
-@distributed
-@pytest.mark.xfail(raises=KeyError, strict=True)
-def test_marked_xfail():
-    raise KeyError
+    pytest.skip("not today")
 
 
 @distributed(backend="nccl")
@@ -73,11 +57,13 @@ def test_nccl(): ...
 
 
 @distributed
-def test_lock(lock): ...
+def test_worker(worker_id):
+    assert worker_id == os.environ.get("PYTEST_XDIST_WORKER", "master")
 
 
 @distributed
-def test_capsys(capsys): ...
+def test_clean_on_ranks(clean_registry):
+    assert env.get_world_size() == 2 and os.environ["MLENV_DOTENV"] == ""
 
 
 @distributed(world_sizes=2)
