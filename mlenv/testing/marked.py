@@ -27,7 +27,7 @@ from mlenv.testing.fakes import isolated
 from mlenv.testing.measurement import Measurement
 from mlenv.testing.output import Output, Sections
 from mlenv.testing.rank_pytest import Address, NotRun, RankPytest
-from mlenv.testing.rank_test import TIME_TO_TEAR_DOWN, Exchange, Phase
+from mlenv.testing.rank_test import TIME_TO_TEAR_DOWN, Exchange, call_phase
 from mlenv.testing.reports import Verdict, deciding_entry, read_entries
 from mlenv.testing.running import why_skip
 from mlenv.testing.skipping import SkipNotes
@@ -74,18 +74,17 @@ class _MarkedTest:
         self._options = options
         self._is_captured = item.config.getoption("capture", "no") != "no"
         self._sections: Sections = []
+        self._has_crashed_or_hung = False
 
     def run(self, nextitem: pytest.Item | None) -> Reports:
         """Return the test's reports, from its setup to its teardown."""
         start = time.perf_counter()
         with self._capturing():
-            setup = self._report("setup", self._skip_if_it_must)
-            reports = self._run_on_ranks(setup) if setup.passed else [setup]
+            reports = self._set_up_and_call()
             # This ends the fixtures that earlier tests have left, unless the next one needs them.
             tear_down = self._hook_of("pytest_runtest_teardown", "runner")
-            teardown = self._report(
-                "teardown", lambda: tear_down(item=self._item, nextitem=nextitem)
-            )
+            call = call_phase("teardown", tear_down, item=self._item, nextitem=nextitem)
+            teardown = self._report(call)
         if teardown.failed or reports[-1].when != "teardown":
             reports.append(teardown)
         for report in reports:
@@ -93,6 +92,16 @@ class _MarkedTest:
         overhead = time.perf_counter() - start - sum(report.duration for report in reports)
         reports[0].duration += max(0.0, overhead)
         return reports
+
+    def _set_up_and_call(self) -> Reports:
+        setup = self._report(call_phase("setup", self._skip_if_it_must))
+        if not setup.passed:
+            return [setup]
+        call = call_phase("call", self._run_on_ranks)
+        if call.excinfo is None:
+            return call.result
+        # A test that the ranks could not run has not failed as expected.
+        return [setup, self._report(call, xfails=self._has_crashed_or_hung)]
 
     def _skip_if_it_must(self) -> None:
         """Skip before any rank starts, since one may not even get as far as pytest."""
@@ -106,21 +115,18 @@ class _MarkedTest:
             self._item.add_marker(pytest.mark.skip(reason))  # which is reported at the test's line
             follow_marks(item=self._item)
 
-    def _run_on_ranks(self, setup: pytest.TestReport) -> Reports:
+    def _run_on_ranks(self) -> Reports:
+        """Return the reports of the rank that decides the outcome, or fail if none does."""
         with new_folder() as folder:
             rank = self._describe_rank(Path(folder.path))
             error = self._spawn(rank)
             entries = read_entries(rank.exchange.reports)
-            self._sections += rank.exchange.output.sections(self._options.world_size)
-            problem = rank.exchange.skips.explain(_text_of(error)) if error else ""
-
-        deciding = deciding_entry(entries)
-        # With no exception behind it, the error is a crash or the time limit.
-        is_crash = isinstance(error, SpawnError) and error.__cause__ is None
-        if deciding and _speaks_for_test(deciding.verdict, error):
-            return [entry.report(self._item) for entry in entries if entry.rank == deciding.rank]
-        failure = self._report("call", lambda: pytest.fail(problem, pytrace=False), xfails=is_crash)
-        return [setup, failure]
+            deciding = deciding_entry(entries)
+            if deciding and _speaks_for_test(deciding.verdict, error):
+                return [each.report(self._item) for each in entries if each.rank == deciding.rank]
+            assert error is not None
+            self._has_crashed_or_hung = isinstance(error, SpawnError) and error.__cause__ is None
+            pytest.fail(rank.exchange.skips.explain(_text_of(error)), pytrace=False)
 
     def _describe_rank(self, directory: Path) -> RankPytest:
         options = self._options
@@ -162,16 +168,14 @@ class _MarkedTest:
         except (ConfigError, SpawnError) as error:
             return error
         finally:
+            self._sections += rank.exchange.output.sections(options.world_size)
             rank.warnings.show()
             if rank.measurement:
                 rank.measurement.merge()
         return None
 
-    def _report(
-        self, phase: Phase, action: Callable[[], object], *, xfails: bool = True
-    ) -> pytest.TestReport:
-        """Return the report of what this process does. With `xfails`, that marker applies to it."""
-        call = pytest.CallInfo.from_call(action, phase, (pytest.exit.Exception, KeyboardInterrupt))
+    def _report(self, call: pytest.CallInfo[Any], *, xfails: bool = True) -> pytest.TestReport:
+        """Return the report of what this process did. With `xfails`, that marker applies to it."""
         plugins = ("runner", "skipping") if xfails else ("runner",)
         make_report = self._hook_of("pytest_runtest_makereport", *plugins)
         report: pytest.TestReport = make_report(item=self._item, call=call)

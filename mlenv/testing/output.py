@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +50,7 @@ class Capture:
             for kind, descriptor in _DESCRIPTORS.items():
                 file = output.file(kind, rank)
                 cleanup.enter_context(redirected(descriptor, file))
+                getattr(sys, kind).reconfigure(errors="replace")  # as under pytest's capture
                 self._readers[kind] = cleanup.enter_context(file.open("rb"))
         if output.log_from_all_ranks or rank == 0:
             cleanup.enter_context(_logging_to(output.file("log", rank)))

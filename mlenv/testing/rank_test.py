@@ -7,7 +7,7 @@ import functools
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,6 +15,7 @@ from typing import Any, Literal
 import pytest
 
 from mlenv import env
+from mlenv.core.fields import T
 from mlenv.core.process import after_fork
 from mlenv.errors import RendezvousError, is_broken_connection
 from mlenv.testing.output import Capture, Output
@@ -37,6 +38,12 @@ class Exchange:
     reports: Path
     output: Output
     skips: SkipNotes
+
+
+def call_phase(phase: Phase, action: Callable[..., T], **arguments: object) -> pytest.CallInfo[T]:
+    """Call `action`, and keep its result, or any exception that does not stop pytest."""
+    stopping = (pytest.exit.Exception, KeyboardInterrupt)
+    return pytest.CallInfo.from_call(functools.partial(action, **arguments), phase, stopping)
 
 
 class RankTest:
@@ -78,11 +85,7 @@ class RankTest:
     def _run(self, phase: Phase, **arguments: object) -> pytest.TestReport:
         item = self._item
         hook = getattr(item.ihook, f"pytest_runtest_{phase}")
-        call = pytest.CallInfo.from_call(
-            functools.partial(hook, item=item, **arguments),
-            phase,
-            reraise=(pytest.exit.Exception, KeyboardInterrupt),
-        )
+        call = call_phase(phase, hook, item=item, **arguments)
         for kind, text in self._capture.take_new().items():
             item.add_report_section(phase, kind, text)
         report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)

@@ -154,6 +154,24 @@ def test_a_marked_test_ends_the_fixtures_that_earlier_tests_have_left(users_pyte
     assert torn_down() == [0, 1, 9]
 
 
+TIMES_OUT = """
+import signal, pytest
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_protocol():
+    earlier = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("time is up"))
+    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    yield
+    signal.signal(signal.SIGALRM, earlier)
+"""
+
+
+def test_a_plugins_own_timeout_fails_only_that_test(run):
+    Path("conftest.py").write_text(TIMES_OUT)
+    result = run("hangs")
+    assert result.status == 1 and "time is up" in result.failure
+
+
 MARKS_LATE = """
 import pytest
 

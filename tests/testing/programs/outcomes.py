@@ -153,6 +153,10 @@ def test_passed_with_capfd(capfd):
     assert capfd.readouterr() == ("", "text")
 
 
+def test_passed_with_text_that_has_no_encoding():
+    print("\udcff")
+
+
 def test_passed_with_caplog(caplog):
     logging.getLogger("library").info("below the level")
     logging.getLogger("library").warning("heard")
