@@ -22,7 +22,8 @@ def run_distributed_test(
 ) -> list[Any]:
     """Run `func` on initialised ranks, and return their results in rank order.
 
-    The ranks have the test's warning filters and what its fixtures have changed. A rank's `skip` or
+    With gloo on Linux the ranks are forks of this process, and so have its patches. Otherwise, or
+    once it has used a GPU, they are those of `spawn()`, and patches stay behind. A rank's `skip` or
     `xfail` becomes the test's, unless another rank fails.
 
     Args:
@@ -30,13 +31,13 @@ def run_distributed_test(
         world_size: The number of ranks.
         log_from_all_ranks: Show each rank's log records, and not only rank 0's.
         backend: The process group's. With NCCL, the test skips unless each rank has a GPU.
-        start_method: As for `spawn()`.
+        start_method: As for `spawn()`. By default "fork", where that can work.
         primary_addr: The address of this machine at which the ranks meet.
         primary_port: The port for that. By default a free one.
         time_limit: Seconds after which the test fails, with each rank's stack.
 
     Raises:
-        ConfigError: An argument is wrong, or a fixture's effect cannot reach the ranks.
+        ConfigError: An argument is wrong.
         SpawnError: A rank has failed, or the time is up.
 
     Example:

@@ -34,7 +34,7 @@ def why_skip(world_size: int, backend: str) -> str | None:
     """Return why this machine cannot run a test, if it cannot.
 
     Raises:
-        ConfigError: `world_size` is none.
+        ConfigError: `world_size` is no positive number.
     """
     number(WORLD_SIZE, world_size, "the test")
     if "nccl" not in str(backend).lower():
