@@ -105,7 +105,6 @@ class _MarkedTest:
 
     def _skip_if_it_must(self) -> None:
         """Skip before any rank starts, since one may not even get as far as pytest."""
-        __tracebackhide__ = True
         follow_marks = self._hook_of("pytest_runtest_setup", "skipping")
         follow_marks(item=self._item)
         try:

@@ -99,8 +99,8 @@ def test_ranks_can_go_backward_after_the_caller_has():
 
 
 def test_a_fork_does_not_hang_after_threads_a_backward_pass_or_the_compiler(processes):
-    command = (PYTHON, "-Werror:This process", PROGRAMS / "forks_after_work.py", "eager")
-    assert processes.start(*command).succeeds() == ""
+    command = (PYTHON, "-Walways:This process", PROGRAMS / "forks_after_work.py", "eager")
+    assert "Warning" not in processes.start(*command).succeeds()
 
 
 @either_way
