@@ -22,6 +22,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # These start ranks or torch's compiler without the fixture `processes`.
 SLOW_FILES = ("test_spawn.py", "test_values.py", "test_meshes.py", "test_compiling.py")
+SLOW_FILES += ("test_without_marker.py",)
 
 
 def pytest_addoption(parser):
@@ -44,7 +45,7 @@ def is_quick(item):
         return True
     if item.path.name in SLOW_FILES or item.get_closest_marker("distributed"):
         return False
-    return "warm_python" not in item.fixturenames
+    return not {"warm_python", "users_pytest"} & set(item.fixturenames)
 
 
 def pytest_runtest_setup(item):
