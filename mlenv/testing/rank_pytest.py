@@ -41,8 +41,6 @@ _RANKS_OPTIONS: dict[str, object] = {
     # The test is named by its path.
     "pyargs": False,
 }
-# A rank has imported mlenv before pytest starts, and an installed mlenv is a plugin.
-_ALREADY_IMPORTED = "-Wignore:Module already imported:pytest.PytestAssertRewriteWarning"
 
 
 class NotRun(Exception):
@@ -84,18 +82,12 @@ class RankPytest:
             if self.measurement:
                 cleanup.enter_context(self.measurement.running())
             session = _Session(self, cleanup)
-            status = pytest.main(self._arguments(), [*self.plugins, session])
+            status = pytest.main(list(self.arguments), [*self.plugins, session])
         if session.test and session.test.ending:
             raise session.test.ending
         if session.problem or not (session.test and session.test.has_finished()):
             problem = session.problem or f"pytest has ended with {status!r}."
             raise NotRun(f"Rank {env.get_rank()} could not run the test: {problem}")
-
-    def _arguments(self) -> list[str]:
-        arguments = list(self.arguments)
-        end_of_options = arguments.index("--") if "--" in arguments else len(arguments)
-        arguments.insert(end_of_options, _ALREADY_IMPORTED)
-        return arguments
 
 
 class _Session:

@@ -4,14 +4,13 @@ import json
 import os
 import re
 import shutil
-import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import PYTHON, ROOT, TORCHS_CHATTER
+from support import PYTHON, TORCHS_CHATTER
 
 from mlenv import env
 
@@ -91,20 +90,6 @@ def test_without_capture_the_ranks_print_only_what_the_test_does(users_pytest, c
     assert users_pytest("-qs").outcomes == ["passed"] * 2
     output = TORCHS_CHATTER.sub("", capsys.readouterr().out)
     assert output.startswith(".from a rank\nfrom a rank\n.\n2 passed")
-
-
-def test_ranks_do_not_warn_that_an_installed_mlenv_was_imported_early(users_pytest, monkeypatch):
-    """Pytest would rewrite each package that a plugin's wheel lists; a checkout lists none."""
-    listing = Path("site/other-1.dist-info")
-    listing.mkdir(parents=True)
-    (listing / "METADATA").write_text("Name: other\nVersion: 1\n")
-    (listing / "entry_points.txt").write_text("[pytest11]\nmlenv = mlenv.testing.plugin\n")
-    (listing / "RECORD").write_text("mlenv/__init__.py,,\n")
-    Path("site/mlenv").symlink_to(ROOT / "mlenv")
-    Path("test_user.py").write_text(TWO_TESTS)
-    monkeypatch.setattr(sys.modules["mlenv"], "__doc__", "PYTEST_DONT_REWRITE")  # here, not there
-    sys.path.append(str(listing.parent.resolve()))
-    assert users_pytest().outcomes == ["passed"] * 2
 
 
 def test_half_saved_coverage_is_left_alone(processes):
