@@ -135,7 +135,7 @@ def _preload() -> Preload:
     """Return what the ranks would each import, which is more if this process runs tests."""
     modules = ["mlenv.launch.processes.work"]
     if "pytest" in sys.modules:
-        modules += ["mlenv.testing.plugin", "mlenv.testing.marked"]
+        modules.append("mlenv.testing.marked")  # not the plugin, which pytest must import itself
     if "coverage" in sys.modules:
         modules.append("coverage")
     return Preload(tuple(modules))

@@ -92,6 +92,13 @@ def test_without_capture_the_ranks_print_only_what_the_test_does(users_pytest, c
     assert output.startswith(".from a rank\nfrom a rank\n.\n2 passed")
 
 
+def test_the_plugin_can_be_named_where_it_is_not_installed(processes):
+    Path("test_user.py").write_text(TWO_TESTS)
+    command = (PYTHON, "-m", "pytest", "-Werror", "-p", "mlenv.testing.plugin")
+    output = processes.start(*command, variables={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}).succeeds()
+    assert "2 passed" in output
+
+
 def test_half_saved_coverage_is_left_alone(processes):
     """From Python 3.13 on, to open such a file draws a `ResourceWarning`."""
     shutil.copy(PROGRAMS / "cut_short.py", "test_cut_short.py")
