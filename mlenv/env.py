@@ -75,6 +75,7 @@ __all__ = [
     "set_master_port",
     "set_rank",
     "set_world_size",
+    "settings",
     "should_stop",
     "shutdown",
     "spawn",
@@ -93,8 +94,8 @@ if TYPE_CHECKING:
     )
     from mlenv.job.stopping import get_stop_reason, request_stop, requeue, should_stop, stop_on
     from mlenv.launch.spawning import spawn
+    from mlenv.registry.declared import settings
     from mlenv.registry.explain import explain
-    from mlenv.registry.exports import load_dotenv
     from mlenv.registry.getters import (
         get_init_method,
         get_init_method_optional,
@@ -118,6 +119,7 @@ if TYPE_CHECKING:
         is_local_master,
         is_master,
     )
+    from mlenv.registry.loading import load_dotenv
     from mlenv.registry.registration import register_launcher
     from mlenv.registry.setters import (
         scoped,
@@ -130,12 +132,12 @@ if TYPE_CHECKING:
         set_rank,
         set_world_size,
     )
-    from mlenv.registry.slurm_job import get_job_end_time, get_time_left
     from mlenv.registry.topology import Topology, resolve, topology
     from mlenv.registry.variables import Variable, declare
     from mlenv.rendezvous.network import get_random_port
     from mlenv.runtime.master import RankFilter, configure_logging, master_only, print_master
     from mlenv.runtime.session import Context, get_device, is_initialized, reset, shutdown
+    from mlenv.runtime.slurm_job import get_job_end_time, get_time_left
     from mlenv.runtime.startup import init
     from mlenv.values.collectives import all_gather, all_reduce, barrier, broadcast, master_first
 else:
@@ -153,7 +155,8 @@ else:
         "stop_on": "mlenv.job.stopping",
         "spawn": "mlenv.launch.spawning",
         "explain": "mlenv.registry.explain",
-        "load_dotenv": "mlenv.registry.exports",
+        "load_dotenv": "mlenv.registry.loading",
+        "settings": "mlenv.registry.declared",
         "get_init_method": "mlenv.registry.getters",
         "get_init_method_optional": "mlenv.registry.getters",
         "get_job_id": "mlenv.registry.getters",
@@ -185,8 +188,8 @@ else:
         "set_master_port": "mlenv.registry.setters",
         "set_rank": "mlenv.registry.setters",
         "set_world_size": "mlenv.registry.setters",
-        "get_job_end_time": "mlenv.registry.slurm_job",
-        "get_time_left": "mlenv.registry.slurm_job",
+        "get_job_end_time": "mlenv.runtime.slurm_job",
+        "get_time_left": "mlenv.runtime.slurm_job",
         "Topology": "mlenv.registry.topology",
         "resolve": "mlenv.registry.topology",
         "topology": "mlenv.registry.topology",

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from mlenv import env
-from mlenv.job.hidden_thread import running_threads
+from mlenv.core.threads import running_threads
 
 METRICS = {f"metric {number}": number / 7 for number in range(20)}
 ONE, STEPS = torch.ones(1), itertools.count()
@@ -49,6 +49,8 @@ def train() -> None:
 
 
 with env.init():
+    for _ in range(20_000):
+        dist.all_reduce(ONE)
     found = {
         "idle": 100 * share_of_a_core(lambda: time.sleep(10)),
         "training": 100 * share_of_a_core(train),

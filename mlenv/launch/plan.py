@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 
 from mlenv.core.fields import (
     PROGRESS_LIMIT,
@@ -19,6 +20,7 @@ from mlenv.detection.torchrun import STARTED
 from mlenv.errors import ConfigError, warn
 from mlenv.launch.attempts import Attempt
 from mlenv.launch.command import Command, Kind
+from mlenv.launch.env_files import hand_down_found_file, read_env_files
 from mlenv.launch.flags import BadValue, Flags, Given
 from mlenv.launch.placement import find_placement
 from mlenv.launch.placement.outer import outer_launcher
@@ -51,6 +53,8 @@ class Plan:
         flags.refuse_unsupported()
         self._flags = flags
         self.given_command = Command.from_flags(flags, words)
+        script = words[0] if self.given_command.kind is Kind.SCRIPT else None
+        read_env_files(script, flags.all("env-file"))
         self.is_node_count_given = _is_node_count_given(flags)
         self._command = self.given_command.resolved(flags)
         self.start_method = self._choose_start_method()
@@ -79,11 +83,13 @@ class Plan:
         self._own_gpus = _own_gpus(flags.get("virtual-local-rank"), self.rank_count, self.environ)
         self.output = RankOutput(flags, self.rank_count)
 
-    def serve_store(self, layout: Layout, job: LocalJob) -> contextlib.AbstractContextManager[None]:
+    def serve_store(
+        self, layout: Layout, job: LocalJob, say: Callable[[str], None]
+    ) -> contextlib.AbstractContextManager[None]:
         """Serve the ranks a new store during the block, if this is the node that does."""
         if layout.node_rank != 0 or not self._has_store:
             return contextlib.nullcontext()
-        return store.serving(layout, job)
+        return store.serving(layout, job, say)
 
     def job(self, attempt: Attempt, folder: Folder, held: tuple[int, ...]) -> LocalJob:
         """Return this node's part of an attempt. The ranks are owed the signals in `held`."""
@@ -116,6 +122,7 @@ class Plan:
             ERROR_FILE: self.output.error_file(folder, rank, counts.restarts),
             STARTED: f"{attempt.job_began:.3f}",
             **self._watch_variables,
+            **hand_down_found_file(folder),
         }
         if self._own_gpus:
             variables["LOCAL_RANK"] = "0"

@@ -10,11 +10,13 @@ from typing import SupportsIndex
 from mlenv.core import fields
 from mlenv.core.fields import AnyField, Field, T
 from mlenv.core.log import debug
-from mlenv.core.values import HIDDEN, Value, Values, known
+from mlenv.core.secrets import HIDDEN
+from mlenv.core.values import Value, Values, known
 from mlenv.errors import AlreadySetError, ConfigError, call_site
 from mlenv.registry.checks import check_ranges
 from mlenv.registry.scopes import scope
 from mlenv.registry.state import state
+from mlenv.registry.writes import Write
 
 
 def set_rank(rank: int, *, override: bool = False) -> None:
@@ -133,7 +135,9 @@ def set_dist(
     """Say who this process is and where its job meets, as a launcher would.
 
     The fields are checked together, and then all are assigned or none. They beat the launcher's
-    variables and `.env`, and go into `os.environ` until `reset()`. None leaves a field alone.
+    variables and `.env`, and go into `os.environ` until `reset()`. An optional field that is None
+    is left alone. `init_method` is always assigned, so `is_distributed()` is true afterwards, even
+    in a world of one.
 
     Args:
         rank: this process's number in the job, from 0.
@@ -256,10 +260,8 @@ def _given(arguments: Mapping[AnyField, object]) -> Values:
     for field, given in arguments.items():
         if given is None:
             continue
-        if field in (fields.MASTER_ADDR, fields.INIT_METHOD):
-            values.append(text(field, given))
-        else:
-            values.append(number(field, given))
+        check = number if field.parse in fields.NUMBER_PARSERS else text
+        values.append(check(field, given))
     return Values(*values)
 
 
@@ -277,6 +279,7 @@ def before_init(action: str) -> Iterator[None]:
 
 
 def _set(values: Values, override: bool) -> None:
+    """Assign standard variables, if they fit each other and `init()` has no session open."""
     check_ranges(values)
     with before_init(f"Setting {', '.join(value.variable for value in values)}"):
         assign(values, override=override)
@@ -295,7 +298,7 @@ def assign(values: Values, *, override: bool) -> None:
                     f"Cannot set {value}: it was already set to {shown} at {first.source}. "
                     "Remove one of the calls, or pass override=True."
                 )
-        state.assign({value.variable: (value.text, value.source) for value in values})
+        state.write({value.variable: Write(value.text, value.source) for value in values})
 
 
 def log_assigned(values: Values) -> None:

@@ -34,7 +34,7 @@ def test_the_commands_flags_are_pinned(processes):
         "--log-dir --local-ranks-filter -t --tee -r --redirects --role --shutdown-timeout "
         "--preload --rdzv-conf --local-addr --max-restarts --virtual-local-rank "
         "--log-line-prefix-template --exit-barrier-timeout --stall-warning --stall-limit "
-        "--progress-limit",
+        "--progress-limit --env-file",
     }.items():
         text = processes.start("mlenv", command, "--help").succeeds()
         listed = " ".join(re.findall(r"(?m)^  (-\S+(?: \S+)*)", text))
@@ -135,7 +135,7 @@ def test_a_virtual_local_rank_sees_one_gpu(run):
 def test_a_hidden_ranks_failure_is_shown(run):
     program = script("import os\nassert os.environ['RANK'] == '0', 'the cause'")
     output = run("-n2", "--local-ranks-filter=0", program).fails()
-    assert re.search(r"(?s)rank 1 raised AssertionError.*program.py\", line 2", output)
+    assert re.search(r"(?s)program.py\", line 2.*rank 1 raised AssertionError", output)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_what_cannot_be_done_is_refused_before_anything_runs(run, line, words):
 
 def test_a_flag_without_effect_is_named(run):
     output = run("-n1", "--standalone", "--rdzv-id=7", "--preload=json", "--no-python", "true")
-    assert re.search(r"--rdzv-id 7 has no effect.*\n.*--preload json needs", output.succeeds())
+    assert re.search(r"--preload json needs.*\n.*--rdzv-id 7 has no effect", output.succeeds())
     assert (
         "ignoring 'colour'"
         in run("-n1", "--rdzv-conf=colour=red", "--no-python", "true").succeeds()

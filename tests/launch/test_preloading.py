@@ -49,8 +49,11 @@ def test_ranks_with_values_of_their_own_for_torchs_import_are_not_forked(run):
 def test_the_rank_gets_the_path_that_python_would(run, method):
     Path("library").mkdir()
     script("print('mine')", "library/mine.py")
-    job = run(script("import mine"), "-n1", method=method, variables={"PYTHONPATH": "library"})
-    assert job.succeeds() == "mine\n"
+    Path(".env").write_text("PYTHONPATH=library")
+    os.environ.pop("PYTHONPATH", None)
+    assert (
+        run(script("import mine"), "-n1", "--env-file=.env", method=method).succeeds() == "mine\n"
+    )
 
 
 @pytest.fixture
