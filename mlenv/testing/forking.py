@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 
 from mlenv.core.process import read_proc
-from mlenv.launch.processes.preloading import has_started_gpu
+from mlenv.registry.torch_bridge import has_started_gpu
 from mlenv.testing import thread_pools
 
 _AUTOGRAD_THREAD = "pt_autograd"  # how the name of a device's thread begins
