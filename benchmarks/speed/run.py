@@ -215,6 +215,12 @@ def spawning() -> None:
     row("warm `spawn` of 4 ranks / `torch.multiprocessing.spawn`", *times, "s", 1 / 20)
 
 
+def marked_tests() -> None:
+    for tests, times in json.loads(output_of(PYTHON, HERE / "marked_tests.py")).items():
+        what = f"a warm marked test on 2 ranks, among {tests} / `torch.multiprocessing.spawn`"
+        row(what, *times, "s", 1 / 10)
+
+
 def main() -> None:
     # Torch looks up the name of every store connection, and a slow name server would be timed.
     os.environ.update(RES_OPTIONS="attempts:0", CUDA_VISIBLE_DEVICES="", BENCHMARK=str(os.getpid()))
@@ -238,6 +244,7 @@ def main() -> None:
             init,
             roll_call,
             spawning,
+            marked_tests,
             running_job,
             large_objects,
             other_calls,

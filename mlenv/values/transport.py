@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import pickle
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from mlenv.core.fields import T
 from mlenv.errors import ConfigError, call_site
@@ -121,29 +122,54 @@ class Peers:
         if self.size == 1:
             return {get_rank(): data}
 
-        # Not `all_gather_object()`, which copies each rank's data twice more.
-        import numpy
-
-        pickled = pickle.dumps(data, pickle.HIGHEST_PROTOCOL)
-        length = torch.tensor([len(pickled)], device=self.device())
-        own = numpy.empty(int(self.reduce(length, "max")), numpy.uint8)
-        own[: len(pickled)] = numpy.frombuffer(pickled, numpy.uint8)
-        own[len(pickled) :] = 0  # unpickling stops before it
-        sent = torch.from_numpy(own).to(self.device())
-        received = [torch.empty_like(sent) for _ in range(self.size)]
-        dist.all_gather(received, sent, group=self.group)
-        everyones = [pickle.loads(each.cpu().numpy().data) for each in received]
-        return dict(zip(self.ranks(), everyones, strict=True))
+        # Torch's object collectives would copy the data several times more.
+        file = _pickled(data)
+        length = int(self.reduce(self._length_of(file), "max"))
+        file.write(bytes(length - file.tell()))  # unpickling stops before these
+        received = [self._room_for(length) for _ in range(self.size)]
+        dist.all_gather(received, self._bytes_of(file), group=self.group)
+        own_rank = get_rank()
+        return {
+            rank: data if rank == own_rank else _unpickled(each)
+            for rank, each in zip(self.ranks(), received, strict=True)
+        }
 
     def broadcast(self, data: T | None, source: int) -> T:
         """Return the data of `source`, on the terms of `gather()`. The others pass None."""
-        received = [data]
-        if self.size > 1:
-            dist.broadcast_object_list(received, source, group=self.group, device=self.device())
-        return cast(T, received[0])
+        if self.size == 1:
+            return cast(T, data)
+
+        file = _pickled(data)
+        length = self._length_of(file)
+        dist.broadcast(length, source, group=self.group)
+        if source == get_rank():
+            dist.broadcast(self._bytes_of(file), source, group=self.group)
+            return cast(T, data)
+        received = self._room_for(int(length))
+        dist.broadcast(received, source, group=self.group)
+        return cast(T, _unpickled(received))
+
+    def _length_of(self, file: io.BytesIO) -> torch.Tensor:
+        return torch.tensor([file.tell()], device=self.device())
+
+    def _bytes_of(self, file: io.BytesIO) -> torch.Tensor:
+        return torch.frombuffer(file.getbuffer(), dtype=torch.uint8).to(self.device())
+
+    def _room_for(self, length: int) -> torch.Tensor:
+        return torch.empty(length, dtype=torch.uint8, device=self.device())
 
     def raise_if_any(self, problem: str) -> None:
         """Raise on every rank if any has a problem: that of the first. The others pass ""."""
         if self.tally("", 1 if problem else 0).total:
             problems = [each for each in self.gather(problem).values() if each]
             raise self.error(problems[0])
+
+
+def _pickled(data: object) -> io.BytesIO:
+    file = io.BytesIO()
+    pickle.dump(data, file, pickle.HIGHEST_PROTOCOL)
+    return file
+
+
+def _unpickled(received: torch.Tensor) -> Any:
+    return pickle.loads(received.cpu().numpy().data)
