@@ -71,7 +71,7 @@ def test_the_batch_script_trains_on_two_nodes(cluster):
 
 
 def test_the_launcher_table_is_the_codes():
-    rows = re.findall(r"(?m)^\| `(\w+)` \|.*\|(.*)\|$", (DOCS / "launchers.md").read_text())
+    rows = re.findall(r"(?m)^\| `(\w+)` \|.*\|(.*)\|$", (DOCS / "platforms.md").read_text())
     documented = [(name, set(re.findall(r"`(\w+)`", cell))) for name, cell in rows]
     assert documented == [(each.name, each.variables()) for each in in_order()]
 

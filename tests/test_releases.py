@@ -15,7 +15,7 @@ import mlenv
 from mlenv import env
 
 PICKLES = TESTS / "pickles"
-RELEASES = ["0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0"]
+RELEASES = ["0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "0.5.0"]
 
 
 def load(release, name):
