@@ -173,7 +173,11 @@ def _try_watch(context: Context) -> list[_Check]:
 
 
 def _watch_sees_a_wait() -> bool:
-    own = [address for address in status_socket.local_ranks() if address.pid == os.getpid()]
+    own = [
+        address
+        for address in status_socket.local_ranks()
+        if address.pid == os.getpid() and not address.world.startswith(status_socket.BY_LAUNCHER)
+    ]
 
     def has_seen() -> bool:
         time.sleep(0.2)  # each question goes to every rank

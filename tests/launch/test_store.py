@@ -80,10 +80,10 @@ def server_of(job):
 
     def has_begun():
         """The zygote holds the socket while it imports torch, and has children."""
-        return len(holders()) == 1 and family(holders()[0]) == holders()
+        found = holders()
+        return len(found) == 1 and family(found[0]) == found and found[0]
 
-    eventually(has_begun)
-    return holders()[0]
+    return eventually(has_begun)
 
 
 def sockets_of(pid):

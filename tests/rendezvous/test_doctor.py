@@ -37,6 +37,11 @@ def test_on_one_host_it_vouches_for_no_name_and_no_network(examine, port):
     assert checks["roll call"][0] == checks["agreement"][0] == checks["open files"][0] == "ok"
 
 
+def test_under_mlenv_run_it_sees_the_watch_work(processes):
+    output = processes.start("mlenv", "run", "-n2", "-m", "mlenv", "doctor").succeeds()
+    assert re.search("stall watch +ok", output) and "FAILED" not in output
+
+
 def test_a_name_that_the_ranks_have_used_is_ok(examine, port):
     checks = examine(INIT_METHOD=f"tcp://localhost:{port}")
     assert checks["name resolution"] == ("ok", "localhost")

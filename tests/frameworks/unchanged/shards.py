@@ -53,3 +53,5 @@ def network():
 def report(parameters):
     total = sum(each.detach().double().square().sum().item() for each in parameters)
     os.write(1, f"\nRESULT of rank {RANK}: {total!r}\n".encode())
+    # Under any launcher, a rank aborts if gloo's thread frees the last tensor while Python exits.
+    time.sleep(0.5)
