@@ -16,4 +16,5 @@ for step in range(2):
     if step == 0 and dist.get_rank() == 1:
         print(time.time())
         assert os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
+time.sleep(0.2)  # under any launcher, an exit right after a collective can abort in gloo
 dist.destroy_process_group()

@@ -24,4 +24,5 @@ if dist.get_rank() == 1:
 if IS_FIRST_ATTEMPT and (dist.get_rank() == 1 or sys.argv[1] == "all"):
     time.sleep(600)
 model(torch.randn(8, 64)).square().mean().backward()
+time.sleep(0.2)  # under any launcher, an exit right after a collective can abort in gloo
 dist.destroy_process_group()

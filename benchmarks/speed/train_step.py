@@ -18,4 +18,5 @@ if "--pss" in sys.argv:
     import memory
 
     memory.report()
+time.sleep(0.2)  # under any launcher, an exit right after a collective can abort in gloo
 dist.destroy_process_group()

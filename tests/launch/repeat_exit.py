@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPT = Path(__file__).resolve().parents[2] / "benchmarks" / "speed" / "train_step.py"
+SCRIPT = Path(__file__).resolve().with_name("programs") / "local_model.py"
 DEADLINE = 120
 
 

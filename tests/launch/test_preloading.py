@@ -137,3 +137,21 @@ def test_ranks_are_not_forked_once_an_import_has_started_something(run, source, 
     script(source, "eager.py")
     output = run(script(f"print({IS_FORKED})"), "-n1", "--preload=eager").succeeds()
     assert "False\n" in output and f"started {what}, so each rank is a fresh interpreter" in output
+
+
+OUTLIVED_GROUP = """
+    import gc, weakref, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    group = weakref.ref(dist.group.WORLD)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    dist.destroy_process_group()
+    del model
+    gc.collect()
+    assert group() is not None
+"""
+
+
+@pytest.mark.life
+def test_a_destroyed_group_does_not_go_with_its_ddp_model(processes):
+    """If it did, gloo's destructor would hang most ranks that have finished."""
+    processes.start("mlenv", "run", "-n2", "--preload=torch", script(OUTLIVED_GROUP)).succeeds()

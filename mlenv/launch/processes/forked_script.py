@@ -9,12 +9,13 @@ import types
 import zipfile
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 
-from mlenv.launch.processes import python_private
+from mlenv.launch.processes import bound_group, python_private
 from mlenv.launch.processes.folder import Folder
 
 
 def run_module(folder: Folder, index: int, listener: int) -> None:
     """Run the module that `sys.argv` names, as `python -m` does."""
+    bound_group.hold_for_ddp()
     name = sys.argv[0]
     _empty_main()
     sys.argv[0] = "-m"  # while the module is looked for
@@ -26,6 +27,7 @@ def run_script(folder: Folder, index: int, listener: int) -> None:
 
     `runpy.run_path()` would take `__main__` away while threads and exit handlers still need it.
     """
+    bound_group.hold_for_ddp()
     path = os.path.abspath(sys.argv[0])
     main = _empty_main()
     if is_bundle(path):  # which is first in `sys.path`
