@@ -14,6 +14,7 @@ from mlenv.runtime import torch, torch_private
 
 _SHORTEST_PAUSE = 0.5  # between two looks at the recorder's counts
 _PAUSES_IN_IDLE_TIME = 10
+_PAUSE_FOR_EACH_SECOND = 1000  # that a look has taken. That grows with each group ever made
 
 
 class Progress:
@@ -25,6 +26,7 @@ class Progress:
         self._changed_at: float | None = None
         self._recorders_counts: object = None
         self._asked_recorder_at = 0.0
+        self._least_pause = _SHORTEST_PAUSE
         self._worked_at = 0.0  # when the thread last ran, other than in a wait for a DataLoader
 
     def sample(self, now: float, *, has_worked: bool) -> None:
@@ -40,7 +42,7 @@ class Progress:
         self._counts = (collectives, position)
         if not self.first_at and (any(collectives or ()) or position != START):
             self.first_at = time.time()
-        pause = max(_SHORTEST_PAUSE, (self.idle(now) or 0.0) / _PAUSES_IN_IDLE_TIME)
+        pause = max(self._least_pause, (self.idle(now) or 0.0) / _PAUSES_IN_IDLE_TIME)
         if now - self._asked_recorder_at >= pause:
             self._ask_recorder(now)
 
@@ -52,7 +54,10 @@ class Progress:
 
     def _ask_recorder(self, now: float) -> None:
         """Add what the groups' counts miss: NCCL's sends, and groups that torch does not list."""
+        start = time.thread_time()
         counts = torch_private.recorders_counts()
+        cost = time.thread_time() - start
+        self._least_pause = max(_SHORTEST_PAUSE, cost * _PAUSE_FOR_EACH_SECOND)
         has_changed = self._recorders_counts not in (None, counts)
         if has_changed and self._changed_at is not None:
             self._changed_at = now

@@ -24,10 +24,13 @@ class Recorder:
 
     def collectives(self, *, may_read: bool) -> list[Collective]:
         """Return the latest and the unfinished ones, oldest first; none if that needs a reading."""
+        if self._counts is None and not may_read:  # even the counts are slow after many groups
+            return []
         counts = torch_private.recorders_counts()
         if counts == self._counts:
             return self._collectives
         if not may_read:
+            self._counts = None
             return []
         found = torch_private.recorded_collectives(self._since)
         unfinished = [each for each in found[:-_LATEST] if not each.is_finished]
