@@ -90,7 +90,7 @@ STEPS = (
     # These are the variables of the table in docs/migrating.md, and those that no two runs share.
     """
     own = ("MLENV_", "NODE_RANK", "MASTER_", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_RUN_ID")
-    own += ("TORCHELASTIC_SIGNALS_TO_HANDLE",)
+    own += ("TORCHELASTIC_SIGNALS_TO_HANDLE", "TORCHELASTIC_USE_AGENT_STORE")
     print(sorted(item for item in os.environ.items() if not item[0].startswith(own)))
     """,
 )
