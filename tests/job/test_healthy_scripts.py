@@ -98,4 +98,5 @@ def test_a_slow_process_outside_the_job_is_not_taken_for_a_rank(processes, other
     server = processes.start(*shlex.split(WARM_RUN), "-n1", program, "server")
     job = processes.start(*shlex.split(WARM_RUN), "-n2", "--stall-limit=3", program, other)
     assert re.match("mlenv: .* wait of rank 0 may be for another job", job.succeeds())
-    assert "holds up" not in job.output and server.succeeds() == ""
+    assert "holds up" not in job.output
+    assert "mlenv" not in server.succeeds()  # torch 2.16 itself warns of the second numbering

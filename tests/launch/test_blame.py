@@ -230,10 +230,8 @@ def test_the_real_traceback_is_the_last_and_its_line_is_in_the_record(late):
     job = late("step", "raises", flags="--log-dir=logs", size=3)
     assert job.wait() == 1
     cause = rf"rank 2 raised KeyError: 'label', {at('# the error')} in raises, from \S+\."
-    assert re.search(
-        rf"\nKeyError: 'label'\n(?!.*Traceback)(?s:.*)mlenv run: .*{cause}\n$", job.output
-    )
-    assert "KeyError" in job.output.rpartition("Traceback")[2].partition("mlenv run:")[0]
+    last_traceback = job.output.rpartition("Traceback")[2]
+    assert re.search(rf"KeyError: 'label'\n(?s:.*)mlenv run: .*{cause}\n$", last_traceback)
     assert re.fullmatch(cause, events("attempt_ended")[0]["cause"])
 
 
