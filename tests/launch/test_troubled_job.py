@@ -36,8 +36,10 @@ def test_a_lightning_job_outlives_two_hangs_and_a_bad_node(cluster):
     assert (one_hangs["kind"], one_hangs["rank"], one_hangs["host"]) == ("stall", 1, "node02")
     assert all_hang["kind"] == "stall" and not all_hang.keys() & {"rank", "host"}
     assert stuck_at in one_hangs["cause"] and stuck_at in all_hang["cause"]
-    cause = "rank 2 on node03 raised RuntimeError: uncorrectable ECC error"
-    assert [(each["host"], each["cause"]) for each in crashes] == [("node03", cause)] * 2
+    assert [each["host"] for each in crashes] == ["node03"] * 2
+    error = "rank 2 on node03 raised RuntimeError: uncorrectable ECC error"
+    raised_at = line_of(PROGRAM, "raise RuntimeError")
+    assert all(re.match(rf"{error}, at \S*{raised_at} ", each["cause"]) for each in crashes)
     assert last["result"] == "finished"
     assert [(each["attempt"], each["host"]) for each in events("node_left_out")] == [(5, "node03")]
     assert events("attempt_started")[-1]["hosts"] == ["node01", "node02"]
@@ -48,7 +50,8 @@ def test_a_lightning_job_outlives_two_hangs_and_a_bad_node(cluster):
     headline, *rows, bad_node = summary_of(job)
     assert headline == (
         f"finished after 5 attempts in {duration(end['seconds'])}; "
-        f"{duration(end['lost_seconds'])} went to stalls and restarts."
+        f"at least {duration(end['lost_seconds'])} went to stalls and restarts, "
+        "beside any work that was done again."
     )
     assert [re.split(r" {2,}", row, maxsplit=2) for row in rows] == [
         [f"attempt {each['attempt']}", duration(each["seconds"]), each["cause"]]
