@@ -8,6 +8,7 @@ import pytest
 from support import PYTHON, ROOT, script
 
 IS_FORKED = "b'-u' not in open('/proc/self/cmdline', 'rb').read().split(bytes(1))"
+TORCHS_FOLDER = re.compile(r"(?<=/)tmp\w{8}(?=')")  # torch 2.7 adds a random one to `sys.path`
 
 
 @pytest.mark.life
@@ -26,7 +27,34 @@ def test_the_imports_come_first_and_nothing_runs_twice(run, processes, flag):
     output = run(script(source), "-n1", flag).succeeds()
     assert output.startswith("True OFF mine\n") and Path("visits").read_text() == "ran\n"
     program = script(f"if True:\n        import torch._dynamo{source}")
-    assert output == processes.start(PYTHON, "-u", program, variables={"RANK": 0}).succeeds()
+    plain = processes.start(PYTHON, "-u", program, variables={"RANK": 0}).succeeds()
+    assert TORCHS_FOLDER.sub("", output) == TORCHS_FOLDER.sub("", plain)
+
+
+def test_a_preloaded_modules_change_to_the_path_stays(run):
+    Path("libs").mkdir()
+    script("WHOSE = 'pinned'", "libs/mine.py")
+    script("WHOSE = 'other'", "mine.py")
+    script("import sys; sys.path.insert(0, 'libs')", "paths.py")
+    output = run(script("import paths, mine; print(mine.WHOSE)"), "--preload=paths").succeeds()
+    assert output == "pinned\n" * 2
+
+
+@pytest.mark.parametrize(
+    ("change", "check", "what"),
+    [
+        ("os.chdir('data')", "os.getcwd().endswith('data')", "the working directory"),
+        ("sys.argv.append('--quiet')", "sys.argv[1:] == ['--quiet']", "sys.argv"),
+        ("sys.stderr = sys.stdout", "sys.stderr is sys.stdout", "a standard stream"),
+        ("signal.signal(15, print)", "signal.getsignal(15) is print", "a signal handler"),
+    ],
+)
+def test_ranks_are_not_forked_if_that_would_undo_an_import(run, change, check, what):
+    Path("data").mkdir()
+    script(f"import os, signal, sys; {change}", "eager.py")
+    program = script(f"import eager, os, signal, sys; print({check})")
+    output = run(program, "-n1", "--preload=eager").succeeds()
+    assert "True\n" in output and f"eager changes {what} on import, so each rank" in output
 
 
 @pytest.mark.life

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -17,6 +18,7 @@ from typing import NamedTuple
 
 from mlenv.detection.torchrun import Torchrun
 from mlenv.errors import ConfigError
+from mlenv.launch.processes import system
 from mlenv.registry.torch_bridge import has_started_gpu
 
 COMPILER = "torch._dynamo"  # optimizers and DDP import it, which takes as long as torch itself
@@ -55,6 +57,7 @@ class Imports:
 
     environ: dict[str, str] = field(default_factory=dict)  # before any import
     changes: dict[str, str | None] = field(default_factory=dict)  # to that; None for a deletion
+    path: list[str] = field(default_factory=list)  # a script's `sys.path`, as they have left it
     hindrance: str = ""  # why no rank may be forked
 
     def applied_to(self, environ: Mapping[str, str]) -> dict[str, str | None]:
@@ -103,6 +106,7 @@ def load(preload: Preload) -> None:
         _import_if_possible((*_TORCH_AND_OURS, *preload.optional))
     changed = _differences(imports.environ, os.environ)
     imports.changes = {name: os.environ.get(name) for name in changed}
+    imports.path = list(sys.path) if preload.path else []
     imports.hindrance = hindrance or _what_has_started()
 
 
@@ -124,13 +128,15 @@ def _set_meanwhile(variables: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(earlier)
 
 
-def _differences(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
+def _differences(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:
     return sorted(name for name in {*first, *second} if first.get(name) != second.get(name))
 
 
 def _import_users(modules: Iterable[str]) -> str:
     """Import the user's modules. Return why each rank must do that itself, if it must."""
     for module in modules:
+        directory = os.getcwd()
+        before = _set_anew_in_ranks()
         try:
             importlib.import_module(module)
         except (Exception, SystemExit) as error:
@@ -141,7 +147,22 @@ def _import_users(modules: Iterable[str]) -> str:
                 f"--preload {module} failed: {reason}. Name a module that the script can "
                 "import, or leave the flag out."
             ) from None
+        else:
+            for name in _differences(before, _set_anew_in_ranks()):
+                return f"{module} changes {name} on import"
+        finally:
+            os.chdir(directory)  # ranks that are not forked start from here
     return ""
+
+
+def _set_anew_in_ranks() -> dict[str, object]:
+    """Return the state that a forked rank does not take over, by its names in a message."""
+    return {
+        "the working directory": os.getcwd(),
+        "sys.argv": list(sys.argv),
+        "a standard stream": (sys.stdin, sys.stdout, sys.stderr),
+        "a signal handler": [signal.getsignal(number) for number in system.HELD],
+    }
 
 
 def _import_if_possible(modules: Iterable[str]) -> None:

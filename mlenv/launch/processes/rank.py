@@ -116,7 +116,7 @@ class Rank:
         status = 0
         try:
             os.chdir(self.job.working_directory)
-            sys.path[:] = self.job.path
+            sys.path[:] = imports.path or self.job.path
             sys.argv[:] = self._setup.argv
             if self.job.is_script:
                 sys.orig_argv[:] = [*self.job.interpreter, *sys.argv]
