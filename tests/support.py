@@ -28,7 +28,7 @@ WARM_RUN = f"{WARM_PYTHON} {TESTS / 'warm' / 'mlenv_run.py'}"
 DEADLINE = 180
 TORCHS_CHATTER = re.compile(
     r"(?m)^.*\[c10d\] The hostname of the client socket cannot.*\n"
-    r"|\[Gloo\] Rank \d+ is connected.*\n"
+    r"|\[Gloo\] Rank .*\n|^.* connected peer ranks is : .*\n"  # two ranks' may be mixed
 )
 THREAD_FAILURE = re.compile(r"mlenv: the .* has failed \(.*|Exception in thread mlenv.*")
 

@@ -78,6 +78,8 @@ STEPS = (
     print("took", first)
     """,
     """
+    import warnings
+    warnings.filterwarnings("ignore", "This process")  # an earlier step's thread may be ending
     if os.fork() == 0:
         os._exit(3)
     print(os.wait()[1])

@@ -21,7 +21,7 @@ def test_the_first_failure_is_shown_with_its_rank_and_every_ranks_output(run):
     assert result.outcomes == ["failed"] and torn_down() == [0, 1]
     assert result.reports[1].longrepr.reprcrash.message == "[rank 1] KeyError: 'label'"
     assert " on rank 1 " in result.failure and "Connection" not in result.failure
-    assert result.reports[-1].capstdout.endswith("printed by 0\nprinted by 1\n")
+    assert re.findall(r"printed by (\d)\n", result.reports[-1].capstdout) == ["0", "1"]
     assert re.findall(r"mine: logged by (\d)", result.reports[-1].caplog) == ["0"]
 
 
