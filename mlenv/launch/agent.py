@@ -199,7 +199,7 @@ class _Agent:
             )
         if outcome.has_lost_output:
             self._console.status = 1
-        failures = [self._described(failure, job, outcome) for failure in outcome.failures]
+        failures = [self._described(failure, job) for failure in outcome.failures]
         first = main_cause([*failures, oversight.stall])
         cause = self._in_view_of_signals(first) if first else None
         if cause and self._has_died_of_warning_signal(cause) and self._attempt.number == 1:
@@ -302,7 +302,7 @@ class _Agent:
 
     # Why ranks have failed
 
-    def _described(self, failure: Failure, job: LocalJob, outcome: Outcome) -> Failure:
+    def _described(self, failure: Failure, job: LocalJob) -> Failure:
         """Return a rank's failure as the other nodes need it: they know no local numbers."""
         assert failure.index is not None
         if failure.reason is Reason.STALL:
@@ -315,10 +315,10 @@ class _Agent:
         if failure.place:
             text = f"{text.rstrip('.:')}, at {failure.place}."
 
-        # The traceback is for the end, unless it is in sight already.
+        # The traceback is for the end, unless no other rank can have printed after it.
         if failure.summary:
             is_hidden = setup.prefixes[1] is None
-            is_in_sight = not is_hidden and len(layout.sizes) == 1 and not outcome.has_later_errors
+            is_in_sight = not is_hidden and sum(layout.sizes) == 1
         else:
             is_in_sight = setup.log is not None
             if failure.traceback and setup.log:

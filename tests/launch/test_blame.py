@@ -235,6 +235,25 @@ def test_the_real_traceback_is_the_last_and_its_line_is_in_the_record(late):
     assert re.fullmatch(cause, events("attempt_ended")[0]["cause"])
 
 
+def test_so_it_is_when_another_rank_is_killed_right_after_its_own_traceback(run):
+    source = """
+        import os, signal, time
+        from pathlib import Path
+        def complain(*_):
+            os.write(2, b"Traceback of an innocent rank\\n")
+            os._exit(1)
+        if os.environ["RANK"] == "1":
+            signal.signal(signal.SIGTERM, complain)
+            Path("ready").touch()
+            time.sleep(60)
+        while not Path("ready").exists():
+            time.sleep(0.05)
+        raise KeyError("label")
+    """
+    output = run(script(source)).fails()
+    assert "innocent" in output and "\nKeyError: 'label'\n" in output.rpartition("Traceback")[2]
+
+
 @pytest.mark.parametrize("ending", ["os._exit(3)", "os.write(2, b'mlenv: a report'); os._exit(3)"])
 def test_our_lines_do_not_stick_to_a_progress_bar(run, ending):
     job = run(script(f"import os, time; os.write(2, b'\\r 50%'); time.sleep(0.3); {ending}"), "-n1")

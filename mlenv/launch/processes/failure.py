@@ -92,4 +92,3 @@ class Outcome:
     stop_reason: str = ""  # why `should_stop()` had told a rank to stop, if it had
     has_lost_output: bool = False  # a log file could not be written
     notes: Sequence[Note] = ()  # of a script's ranks, by index, if they had to be ended
-    has_later_errors: bool = False  # several ranks have printed a traceback

@@ -18,7 +18,6 @@ from mlenv.launch.processes.folder import (
     CANNOT_MEET,
     EXIT_STATUS,
     FAILING,
-    FAILURE,
     NEVER_STOPPED,
     SCRIPT_ENDED,
     Folder,
@@ -301,7 +300,6 @@ class Supervision:
             stop_reason=exit_notes.noted_stop_reason(self._folder, count),
             has_lost_output=self._output.is_incomplete,
             notes=self._evidence.notes,
-            has_later_errors=sum(self._folder.has(FAILURE, index) for index in range(count)) > 1,
         )
 
     def _survivors(self) -> str:
