@@ -191,6 +191,8 @@ def first_leaves_early():
 
 
 TRAINING = [ddp, compiled, fsdp, pipeline, ring, unlisted_group, in_a_thread]
+if torch.__version__ < "2.8" or torch.__version__ >= "2.16.dev0":
+    TRAINING.remove(unlisted_group)  # torch keeps no count of it: see torchft in docs/platforms.md
 OTHERS = [forked_workers, spawned_workers, subprocesses, pool, background_checkpoint]
 OTHERS += [second_group, suspension]
 ENDINGS = [destroys, keeps_its_group, saves_afterwards, leaves_one_by_one, first_leaves_early]
