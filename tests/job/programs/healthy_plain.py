@@ -123,8 +123,13 @@ def load(method):
     assert sum(loader) == 6
 
 
+def settle():
+    """A fork right after a collective can hang on an old Python: see docs/tested.md."""
+    time.sleep(PAUSE / 5)
+
+
 def forked_workers():
-    for_long(lambda: (load("fork"), meet()))
+    for_long(lambda: (settle(), load("fork"), meet()))
 
 
 def spawned_workers():
@@ -132,10 +137,11 @@ def spawned_workers():
 
 
 def subprocesses():
-    for_long(lambda: (subprocess.run("true", preexec_fn=os.getpid, check=True), meet()))
+    for_long(lambda: (settle(), subprocess.run("true", preexec_fn=os.getpid, check=True), meet()))
 
 
 def pool():
+    settle()
     with multiprocessing.get_context("fork").Pool(2) as workers:
         for_long(lambda: (workers.map(abs, range(4)), meet()))
 
